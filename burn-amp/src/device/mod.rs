@@ -1,0 +1,205 @@
+//! Finding devices, with an error where Burn would panic.
+
+mod probe;
+
+use std::fmt;
+
+use burn::tensor::Device;
+
+/// Where to look for devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// CUDA, then a hardware wgpu adapter, then the CPU.
+    #[default]
+    Auto,
+    /// CUDA, then a hardware wgpu adapter. Never a CPU, not even behind wgpu.
+    Gpu,
+    /// NVIDIA GPUs through CUDA. Needs the `cuda` feature.
+    Cuda,
+    /// wgpu, with a software adapter if there is no other. Needs the `wgpu` feature.
+    Wgpu,
+    /// Burn's Flex backend. Needs the `flex` feature.
+    Cpu,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Gpu => "gpu",
+            Self::Cuda => "cuda",
+            Self::Wgpu => "wgpu",
+            Self::Cpu => "cpu",
+        })
+    }
+}
+
+/// Why there is no device to train on.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum DeviceError {
+    /// No backend that was tried has a device.
+    #[error(
+        "found no device for backend `{requested}`:{}",
+        attempt_lines(attempts)
+    )]
+    #[non_exhaustive]
+    NotFound {
+        /// What was asked for.
+        requested: Backend,
+        /// Each backend that was tried, with what was found there and what to do.
+        attempts: Vec<(Backend, String)>,
+    },
+
+    /// Zero devices were asked for, or more than there are.
+    #[error(
+        "asked for {requested} devices, but the count must be from 1 to {}: {backend} has {}{hint}",
+        found.len(), found.join(", ")
+    )]
+    #[non_exhaustive]
+    WrongCount {
+        /// How many were asked for.
+        requested: usize,
+        /// The backend that was searched.
+        backend: Backend,
+        /// The devices that it has.
+        found: Vec<String>,
+        /// What may be hiding others.
+        hint: String,
+    },
+
+    /// A device is listed but does not start.
+    #[error("cannot open {device}: {reason}")]
+    #[non_exhaustive]
+    Unusable {
+        /// Which one.
+        device: String,
+        /// What its runtime said.
+        reason: String,
+    },
+}
+
+fn attempt_lines(attempts: &[(Backend, String)]) -> String {
+    let line = |(backend, finding): &(Backend, String)| format!("\n  {backend}: {finding}");
+    attempts.iter().map(line).collect()
+}
+
+/// The devices of one backend. There is always at least one.
+///
+/// ```
+/// use burn_amp::{Backend, Devices};
+///
+/// # fn main() -> Result<(), burn_amp::DeviceError> {
+/// let devices = Devices::find(Backend::Auto)?;
+/// let device = devices.for_rank(3)?.autodiff();
+/// println!("training on {} through {}", Devices::name_of(&device), devices.backend());
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Devices {
+    backend: Backend,
+    hardware: bool,
+    devices: Vec<Device>,
+}
+
+impl Devices {
+    /// Finds the devices of the first backend that `requested` allows and that has any. Where wgpu
+    /// has both discrete and integrated GPUs, only the discrete ones count.
+    ///
+    /// # Errors
+    ///
+    /// [`DeviceError::NotFound`] says what was tried and what to do.
+    pub fn find(requested: Backend) -> Result<Self, DeviceError> {
+        let order: &[Backend] = match requested {
+            Backend::Auto => &[Backend::Cuda, Backend::Wgpu, Backend::Cpu],
+            Backend::Gpu => &[Backend::Cuda, Backend::Wgpu],
+            _ => &[requested],
+        };
+        let mut attempts = Vec::new();
+        for &backend in order {
+            let found = match backend {
+                Backend::Cuda => probe::cuda(),
+                Backend::Wgpu => probe::wgpu(requested == Backend::Wgpu),
+                _ => probe::cpu(),
+            };
+            match found {
+                Ok(devices) => return Ok(devices),
+                Err(finding) => attempts.push((backend, finding)),
+            }
+        }
+        Err(DeviceError::NotFound {
+            requested,
+            attempts,
+        })
+    }
+
+    /// The backend that was chosen: `Cuda`, `Wgpu` or `Cpu`.
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// Whether these are real GPUs, and not a CPU or a software adapter.
+    pub fn is_gpu(&self) -> bool {
+        self.hardware
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.devices.len()
+    }
+
+    /// Opens the first device.
+    ///
+    /// # Errors
+    ///
+    /// If it does not start.
+    pub fn first(&self) -> Result<Device, DeviceError> {
+        self.for_rank(0)
+    }
+
+    /// Opens the device of a process or thread. Ranks beyond the count wrap around.
+    ///
+    /// # Errors
+    ///
+    /// If it does not start.
+    pub fn for_rank(&self, rank: usize) -> Result<Device, DeviceError> {
+        let index = rank % self.count();
+        let device = &self.devices[index];
+        probe::open(device).map_err(|reason| DeviceError::Unusable {
+            device: format!("{} device {index}", self.backend),
+            reason,
+        })?;
+        Ok(device.clone())
+    }
+
+    /// Opens the first `count` devices.
+    ///
+    /// # Errors
+    ///
+    /// If `count` is zero or more than there are, or a device does not start.
+    pub fn take(&self, count: usize) -> Result<Vec<Device>, DeviceError> {
+        if (1..=self.count()).contains(&count) {
+            return (0..count).map(|rank| self.for_rank(rank)).collect();
+        }
+        let name = |rank| match self.for_rank(rank) {
+            Ok(device) => Self::name_of(&device),
+            Err(error) => error.to_string(),
+        };
+        Err(DeviceError::WrongCount {
+            requested: count,
+            backend: self.backend,
+            found: (0..self.count()).map(name).collect(),
+            hint: match self.backend {
+                Backend::Cuda => format!(". {}", probe::visible_devices()),
+                _ => String::new(),
+            },
+        })
+    }
+
+    /// The name of the adapter behind a device that is open, or "CPU".
+    pub fn name_of(device: &Device) -> String {
+        probe::adapter_name(device).unwrap_or_else(|| "CPU".to_owned())
+    }
+}

@@ -1,0 +1,166 @@
+//! Asks each backend what it has. An error says what was found instead, and what to try.
+
+use burn::tensor::Device;
+
+use super::{Backend, Devices};
+
+type Probe = Result<Devices, String>;
+
+pub fn visible_devices() -> String {
+    match std::env::var_os("CUDA_VISIBLE_DEVICES") {
+        Some(value) => format!("CUDA_VISIBLE_DEVICES is {value:?}"),
+        None => "CUDA_VISIBLE_DEVICES is not set".to_owned(),
+    }
+}
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+const CONTAINER: &str =
+    "A container must be started with GPU access, as in `docker run --gpus all`";
+
+#[cfg(not(all(feature = "cuda", feature = "wgpu", feature = "flex")))]
+fn not_built(backend: Backend) -> Probe {
+    let feature = match backend {
+        Backend::Cpu => "flex".to_owned(),
+        other => other.to_string(),
+    };
+    Err(format!(
+        "not in this build. Turn on burn-amp's `{feature}` feature"
+    ))
+}
+
+pub fn cpu() -> Probe {
+    cfg_select! {
+        feature = "flex" => Ok(Devices {
+            backend: Backend::Cpu,
+            hardware: false,
+            devices: vec![Device::flex()],
+        }),
+        _ => not_built(Backend::Cpu),
+    }
+}
+
+#[cfg(not(feature = "cuda"))]
+pub fn cuda() -> Probe {
+    not_built(Backend::Cuda)
+}
+
+#[cfg(feature = "cuda")]
+pub fn cuda() -> Probe {
+    // SAFETY: this only tries to load the driver's library. Any other call panics without it.
+    if !unsafe { cudarc::driver::sys::is_culib_present() } {
+        return Err(format!(
+            "no NVIDIA driver (libcuda). Install one. {CONTAINER}"
+        ));
+    }
+    let answer = match cudarc::driver::CudaContext::device_count() {
+        Ok(count @ 1..) => {
+            return Ok(Devices {
+                backend: Backend::Cuda,
+                hardware: true,
+                devices: (0..count).map(Device::cuda).collect(),
+            });
+        }
+        Ok(_) => "zero devices".to_owned(),
+        Err(error) => format!("{:?}", error.0),
+    };
+    Err(format!(
+        "the driver reports {answer}. {}; an empty value or -1 hides every GPU. {CONTAINER}",
+        visible_devices()
+    ))
+}
+
+#[cfg(not(feature = "wgpu"))]
+pub fn wgpu(_allow_software: bool) -> Probe {
+    not_built(Backend::Wgpu)
+}
+
+#[cfg(feature = "wgpu")]
+pub fn wgpu(allow_software: bool) -> Probe {
+    use burn::backend::WgpuDeviceKind as Kind;
+
+    const SOFTWARE: u8 = 4;
+    let preference = |device: &Device| match as_wgpu(device).map(|device| &device.kind) {
+        Some(Kind::DiscreteGpu(_)) => 0,
+        Some(Kind::IntegratedGpu(_)) => 1,
+        Some(Kind::VirtualGpu(_)) => 2,
+        Some(Kind::Cpu) => SOFTWARE,
+        _ => 3,
+    };
+    let mut devices = Device::enumerate(burn::tensor::DeviceType::Wgpu).into_vec();
+    let advice = format!("Install your GPU's Vulkan driver. {CONTAINER}");
+    let Some(best) = devices.iter().map(preference).min() else {
+        return Err(format!(
+            "no adapter. {advice}. Without a GPU, Debian's mesa-vulkan-drivers and libvulkan1 give \
+             a software adapter"
+        ));
+    };
+    if best == SOFTWARE && !allow_software {
+        return Err(format!(
+            "only a software adapter, which the backend `wgpu` accepts. {advice}"
+        ));
+    }
+    devices.retain(|device| preference(device) == best);
+    // wgpu can list an adapter that it cannot start.
+    open(&devices[0]).map_err(|reason| format!("no adapter starts ({reason}). {advice}"))?;
+    Ok(Devices {
+        backend: Backend::Wgpu,
+        hardware: best != SOFTWARE,
+        devices,
+    })
+}
+
+#[cfg(feature = "wgpu")]
+fn as_wgpu(device: &Device) -> Option<&burn::backend::WgpuDevice> {
+    use burn::backend::{CubeDevice, DispatchDevice};
+
+    match device.as_dispatch() {
+        DispatchDevice::Cube(CubeDevice::Wgpu(device)) => Some(device),
+        _ => None,
+    }
+}
+
+/// Starts the device's runtime. It makes no tensor, so the device can still be configured.
+pub fn open(device: &Device) -> Result<(), String> {
+    #[cfg(feature = "wgpu")]
+    if let Some(device) = as_wgpu(device) {
+        return open_wgpu(device);
+    }
+    // CUDA's runtime can only report a failure to start by panicking.
+    let start = std::panic::AssertUnwindSafe(|| adapter_name(device));
+    std::panic::catch_unwind(start).map(drop).map_err(|_| {
+        "its runtime failed to start. Check `nvidia-smi`: the GPU may be out of memory, or held by \
+         another process in exclusive mode"
+            .to_owned()
+    })
+}
+
+#[cfg(feature = "wgpu")]
+fn open_wgpu(device: &burn::backend::WgpuDevice) -> Result<(), String> {
+    use std::sync::{Mutex, PoisonError};
+
+    use cubecl::wgpu as runtime;
+
+    static OPEN: Mutex<Vec<burn::backend::WgpuDevice>> = Mutex::new(Vec::new());
+    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    if open.contains(device) {
+        return Ok(());
+    }
+    let started = runtime::RuntimeOptions::try_default()
+        .and_then(|options| runtime::try_init_setup::<runtime::AutoGraphicsApi>(device, options));
+    match started {
+        // Registration fails when the application has opened the device itself.
+        Ok(_) | Err(runtime::WgpuInitError::Registration { .. }) => {
+            open.push(device.clone());
+            Ok(())
+        }
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+#[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), allow(unused_variables))]
+pub fn adapter_name(device: &Device) -> Option<String> {
+    cfg_select! {
+        any(feature = "cuda", feature = "wgpu") => device.identity().map(|identity| identity.name),
+        _ => None,
+    }
+}

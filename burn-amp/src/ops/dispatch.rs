@@ -1,0 +1,89 @@
+//! Chooses between the kernels and the portable version.
+
+use std::sync::Once;
+
+use burn::backend::DispatchTensor;
+use burn::tensor::{Device, ExecutionError};
+
+use super::readback::Inbox;
+use super::tensor::device_of;
+use super::{Launch, Portable};
+
+pub use cube::{can_launch, start_read};
+
+pub fn run<O: Portable + Launch>(
+    op: O,
+    inputs: O::In<DispatchTensor>,
+) -> Result<O::Out<DispatchTensor>, ExecutionError> {
+    let device = device_of(O::anchor(&inputs));
+    #[cfg(feature = "kernels")]
+    if can_launch(&op, &device) {
+        return Ok(cube::run(op, inputs));
+    }
+    warn_if_gpu(&device);
+    op.portable(inputs)
+}
+
+fn warn_if_gpu(device: &Device) {
+    static WARNED: Once = Once::new();
+    // With no GPU feature of ours the variant cannot be named, but it can be printed.
+    if !WARNED.is_completed() && format!("{device:?}").contains("Cube(") {
+        let reason = if cfg!(feature = "kernels") {
+            "it allows too few buffers or threads per kernel"
+        } else {
+            "burn-amp was built without its `wgpu`, `vulkan`, `metal` or `cuda` feature"
+        };
+        WARNED.call_once(|| {
+            log::warn!(
+                "{device:?} runs loss scaling without the fused kernels, which is slower and waits \
+                 for the device at every step: {reason}"
+            );
+        });
+    }
+}
+
+#[cfg(feature = "kernels")]
+mod cube {
+    use burn::backend::{
+        BackendTensor, Cube, DispatchDevice, DispatchKindConversion, DispatchTensorKind,
+    };
+
+    use super::*;
+    use crate::ops::AmpOps;
+
+    pub fn can_launch(op: &impl Launch, device: &Device) -> bool {
+        #[allow(unreachable_patterns, reason = "the build may have no other backend")]
+        match device.as_dispatch() {
+            DispatchDevice::Cube(device) => op.fits(&device.client().properties().hardware),
+            _ => false,
+        }
+    }
+
+    pub fn run<O: Launch>(op: O, inputs: O::In<DispatchTensor>) -> O::Out<DispatchTensor> {
+        let inputs = O::map_in(inputs, |tensor| match tensor.kind {
+            DispatchTensorKind::Cube(tensor) => tensor,
+            _ => unreachable!("callers check that all operands are on one device"),
+        });
+        O::map_out(
+            Cube::run(op, inputs),
+            <DispatchTensor as DispatchKindConversion<Cube>>::from_backend,
+        )
+    }
+
+    pub fn start_read(tensor: DispatchTensor, inbox: Inbox) {
+        if let DispatchTensorKind::Cube(BackendTensor::Int(tensor)) = tensor.kind {
+            Cube::start_read(tensor, inbox);
+        }
+    }
+}
+
+#[cfg(not(feature = "kernels"))]
+mod cube {
+    use super::*;
+
+    pub fn can_launch(_: &impl Launch, _: &Device) -> bool {
+        false
+    }
+
+    pub fn start_read(_: DispatchTensor, _: Inbox) {}
+}

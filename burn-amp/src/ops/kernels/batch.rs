@@ -1,0 +1,398 @@
+//! Packs tensors of any size and layout into the slots of launches, and tells a cube where it is.
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::{DType, Shape};
+use burn_cubecl::kernel::{into_contiguous, untile};
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::ir::{ElemType, HardwareProperties};
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+/// Threads in a cube.
+pub const UNITS: u32 = 128;
+/// Each slot is a copy of the kernel's loop, so more slots cost compile time.
+const MAX_SLOTS: u32 = 32;
+/// With rows of this length, even the largest launch stays below the 65,535 cubes per dimension that
+/// every device allows.
+const GRID_COLUMNS: u32 = 1024;
+/// Outputs of one launch share a buffer. This keeps it below the 128 MiB that WebGPU guarantees.
+const MAX_SHARED_ELEMENTS: usize = 1 << 24;
+
+/// How many tensors fit in a launch that has `fixed` other buffers and binds `each` per tensor.
+pub fn slot_count(hardware: &HardwareProperties, fixed: u32, each: u32) -> usize {
+    if hardware.max_units_per_cube < UNITS {
+        return 0;
+    }
+    // The scalars travel in one more buffer.
+    (hardware.max_bindings.saturating_sub(fixed + 1) / each).min(MAX_SLOTS) as usize
+}
+
+/// One tensor in a launch. Lengths and offsets count vectors.
+#[derive(CubeType, CubeLaunch, CubeTypeMut)]
+pub struct Slot {
+    pub first_cube: u32,
+    pub len: u32,
+    /// The tensor's position in the operation's list.
+    pub index: u32,
+    /// Where it starts in the launch's output buffers.
+    pub output: u32,
+    /// Where it starts in the optimizer's moments.
+    pub moments: u32,
+}
+
+/// Maps row-major positions to memory, for up to four dimensions.
+#[derive(CubeType, CubeLaunch, CubeTypeMut)]
+pub struct Strides {
+    size_0: u32,
+    size_1: u32,
+    size_2: u32,
+    stride_0: u32,
+    stride_1: u32,
+    stride_2: u32,
+    stride_3: u32,
+}
+
+/// A thread's share of its cube's chunk: every `UNITS`th vector from `start` to `end`.
+#[derive(CubeType)]
+pub struct Share {
+    pub slot: u32,
+    pub index: u32,
+    pub output: u32,
+    pub moments: u32,
+    pub start: u32,
+    pub end: u32,
+    pub strides: Strides,
+}
+
+#[cube]
+pub fn cube_index() -> u32 {
+    CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X
+}
+
+/// Finds this cube's chunk of `span` vectors. `layouts` is empty when every tensor is packed.
+#[cube]
+pub fn locate(slots: &Sequence<Slot>, layouts: &Sequence<Strides>, span: u32) -> Share {
+    let cube = cube_index();
+    let mut which = 0u32;
+    let mut found = Slot {
+        first_cube: 0,
+        len: 0,
+        index: 0,
+        output: 0,
+        moments: 0,
+    };
+    let mut strides = Strides {
+        size_0: 1,
+        size_1: 1,
+        size_2: 1,
+        stride_0: 0,
+        stride_1: 0,
+        stride_2: 0,
+        stride_3: 0,
+    };
+    #[unroll]
+    for t in 0..slots.len() {
+        let slot = slots.index(t);
+        if cube >= slot.first_cube {
+            which = t as u32;
+            found.first_cube = slot.first_cube;
+            found.len = slot.len;
+            found.index = slot.index;
+            found.output = slot.output;
+            found.moments = slot.moments;
+            if comptime!(layouts.len() > 0) {
+                let layout = layouts.index(t);
+                strides.size_0 = layout.size_0;
+                strides.size_1 = layout.size_1;
+                strides.size_2 = layout.size_2;
+                strides.stride_0 = layout.stride_0;
+                strides.stride_1 = layout.stride_1;
+                strides.stride_2 = layout.stride_2;
+                strides.stride_3 = layout.stride_3;
+            }
+        }
+    }
+    let begin = (cube - found.first_cube) * span;
+    Share {
+        slot: which,
+        index: found.index,
+        output: found.output,
+        moments: found.moments,
+        start: begin + UNIT_POS_X,
+        end: (begin + span).min(found.len),
+        strides,
+    }
+}
+
+/// Where the gradient's value number `i` is in its buffer.
+#[cube]
+pub fn address(strides: &Strides, i: u32, #[comptime] strided: bool) -> usize {
+    let mut at = i;
+    if strided {
+        let a = i / strides.size_0;
+        let b = a / strides.size_1;
+        let c = b / strides.size_2;
+        at = (i - a * strides.size_0) * strides.stride_0
+            + (a - b * strides.size_1) * strides.stride_1
+            + (b - c * strides.size_2) * strides.stride_2
+            + c * strides.stride_3;
+    }
+    at as usize
+}
+
+/// `buffers[which][at] = value`, which `#[cube]` cannot express directly.
+#[cube]
+pub fn write<V: CubePrimitive>(
+    buffers: &mut Sequence<Box<[V]>>,
+    #[comptime] which: usize,
+    at: usize,
+    value: V,
+) {
+    let buffer: &mut [V] = buffers.index_mut(which);
+    buffer[at] = value;
+}
+
+/// A gradient, ready for a slot.
+pub struct Source {
+    pub index: usize,
+    pub tensor: CubeTensor,
+    pub len: usize,
+    /// Size and stride, innermost first, with neighbours merged where memory allows.
+    dims: Vec<(usize, usize)>,
+    /// Elements per access. Anything but a packed tensor of whole vectors is read one by one.
+    pub width: usize,
+}
+
+impl Source {
+    /// With `any_order` the kernel may visit the values as they lie in memory, which makes a
+    /// transposed or channels-last tensor a packed one.
+    pub fn new(index: usize, tensor: CubeTensor, width: usize, any_order: bool) -> Self {
+        let mut tensor = untile(tensor);
+        let mut dims = merged_dims(&tensor, any_order);
+        if dims.len() > 4 {
+            tensor = into_contiguous(tensor);
+            dims = merged_dims(&tensor, any_order);
+        }
+        let len = tensor.meta.num_elements();
+        let packed = dims == [(len, 1)] && len.is_multiple_of(width) && is_aligned(&tensor);
+        Self {
+            index,
+            tensor,
+            len,
+            dims,
+            width: if packed { width } else { 1 },
+        }
+    }
+
+    pub fn cubes(&self, chunk: usize) -> usize {
+        self.len.div_ceil(chunk)
+    }
+
+    fn strides(&self) -> StridesLaunch {
+        let dim = |d: usize| self.dims.get(d).copied().unwrap_or((1, 0));
+        let (size, stride) = (|d| dim(d).0 as u32, |d| dim(d).1 as u32);
+        StridesLaunch::new(
+            size(0),
+            size(1),
+            size(2),
+            stride(0),
+            stride(1),
+            stride(2),
+            stride(3),
+        )
+    }
+}
+
+fn merged_dims(tensor: &CubeTensor, any_order: bool) -> Vec<(usize, usize)> {
+    let (shape, strides) = (tensor.meta.shape(), tensor.meta.strides());
+    let dims = shape.iter().copied().zip(strides.iter().copied()).rev();
+    let mut dims: Vec<_> = dims.filter(|(size, _)| *size != 1).collect();
+    if any_order {
+        dims.sort_by_key(|(_, stride)| *stride);
+    }
+    dims.dedup_by(|outer, inner| {
+        let continues = outer.1 == inner.0 * inner.1;
+        if continues {
+            inner.0 *= outer.0;
+        }
+        continues
+    });
+    dims
+}
+
+fn is_aligned(tensor: &CubeTensor) -> bool {
+    tensor.handle.offset_start.unwrap_or(0).is_multiple_of(16)
+}
+
+/// Row-major and aligned for vector access; copied only if it is not.
+pub fn packed(tensor: CubeTensor) -> CubeTensor {
+    let tensor = into_contiguous(tensor);
+    if is_aligned(&tensor) {
+        tensor
+    } else {
+        into_contiguous(tensor.copy())
+    }
+}
+
+/// The tensors of one launch: same type, same width.
+pub struct Batch {
+    pub sources: Vec<Source>,
+    slots: usize,
+    /// Where each tensor starts in an output buffer, in elements; then the buffer's length.
+    offsets: Vec<usize>,
+}
+
+/// Splits `sources` into launches. Tensors share one only if `key` agrees; `slots` gives the room
+/// in a launch by its first tensor.
+pub fn batches<K: PartialEq>(
+    sources: impl IntoIterator<Item = Source>,
+    key: impl Fn(&Source) -> K,
+    slots: impl Fn(&Source) -> usize,
+    has_output: bool,
+) -> Vec<Batch> {
+    let mut batches: Vec<Batch> = Vec::new();
+    let mut open: Vec<((DType, usize, K), usize)> = Vec::new();
+    for source in sources {
+        // Every output starts where the device can bind it, even at two bytes per element.
+        let align = source.tensor.client.properties().memory.alignment.max(32) as usize / 2;
+        let class = (source.tensor.dtype, source.width, key(&source));
+
+        let latest = open.iter().position(|(other, _)| *other == class);
+        let has_room = |batch: &Batch| {
+            let fits = !has_output || batch.len() + source.len <= MAX_SHARED_ELEMENTS;
+            fits && batch.sources.len() < batch.slots
+        };
+        let at = match latest.map(|entry| open[entry].1) {
+            Some(at) if has_room(&batches[at]) => at,
+            _ => {
+                latest.map(|entry| open.swap_remove(entry));
+                open.push((class, batches.len()));
+                batches.push(Batch {
+                    sources: Vec::new(),
+                    slots: slots(&source),
+                    offsets: vec![0],
+                });
+                batches.len() - 1
+            }
+        };
+        let batch = &mut batches[at];
+        let end = batch.len() + source.len.next_multiple_of(align);
+        batch.offsets.push(end);
+        batch.sources.push(source);
+    }
+    batches
+}
+
+impl Batch {
+    fn len(&self) -> usize {
+        self.offsets[self.sources.len()]
+    }
+
+    pub fn first(&self) -> &Source {
+        &self.sources[0]
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.first().tensor.client
+    }
+
+    pub fn elem(&self) -> ElemType {
+        dtype_to_storage_type(self.first().tensor.dtype)
+    }
+
+    pub fn cubes(&self, chunk: usize) -> usize {
+        self.sources.iter().map(|source| source.cubes(chunk)).sum()
+    }
+
+    /// May have a few cubes too many. Their chunks lie past the end of the last tensor.
+    pub fn grid(&self, chunk: usize) -> CubeCount {
+        let cubes = self.cubes(chunk) as u32;
+        let rows = cubes.div_ceil(GRID_COLUMNS);
+        CubeCount::Static(cubes.div_ceil(rows), rows, 1)
+    }
+
+    /// One entry per slot. Spare slots repeat the first tensor, and no cube reaches them.
+    fn padded(&self) -> impl Iterator<Item = &Source> {
+        let spare = std::iter::repeat(self.first());
+        self.sources.iter().chain(spare).take(self.slots)
+    }
+
+    pub fn bind<'a, C: CubePrimitive>(
+        &'a self,
+        tensor: impl Fn(&'a Source) -> &'a CubeTensor,
+    ) -> SequenceArg<Box<[C]>> {
+        self.padded().map(|source| bind(tensor(source))).collect()
+    }
+
+    pub fn slots(&self, chunk: usize, moments: impl Fn(&Source) -> usize) -> SequenceArg<Slot> {
+        let mut next_cube = 0;
+        let used = self.sources.iter().zip(&self.offsets).map(|(source, at)| {
+            let first_cube = next_cube;
+            next_cube += source.cubes(chunk) as u32;
+            let vectors = |elements: usize| (elements / source.width) as u32;
+            SlotLaunch::new(
+                first_cube,
+                vectors(source.len),
+                source.index as u32,
+                vectors(*at),
+                vectors(moments(source)),
+            )
+        });
+        let spare = std::iter::repeat_with(|| SlotLaunch::new(u32::MAX, 0, 0, 0, 0));
+        used.chain(spare).take(self.slots).collect()
+    }
+
+    pub fn layouts(&self) -> SequenceArg<Strides> {
+        let strided = self.padded().filter(|source| source.width == 1);
+        strided.map(Source::strides).collect()
+    }
+
+    /// One buffer for this launch's outputs, and each tensor's view of it with the tensor's index.
+    /// One binding and one allocation then serve the whole launch.
+    pub fn allocate(&self, dtype: DType) -> (Handle, impl Iterator<Item = (usize, CubeTensor)>) {
+        let bytes = move |elements: usize| (elements * dtype.size()) as u64;
+        let buffer = self.client().empty(bytes(self.len()) as usize);
+        let whole = buffer.clone();
+        let views = self
+            .sources
+            .iter()
+            .zip(&self.offsets)
+            .map(move |(source, at)| {
+                let after = whole.size_in_used() - bytes(at + source.len);
+                let handle = whole.clone().offset_start(bytes(*at)).offset_end(after);
+                let like = &source.tensor;
+                (
+                    source.index,
+                    wrap(like, handle, like.meta.shape().clone(), dtype),
+                )
+            });
+        (buffer, views)
+    }
+}
+
+/// The tensors that launches produced, back in the order of the operation's list.
+pub fn in_order(mut tensors: Vec<(usize, CubeTensor)>) -> Vec<CubeTensor> {
+    tensors.sort_unstable_by_key(|(index, _)| *index);
+    tensors.into_iter().map(|(_, tensor)| tensor).collect()
+}
+
+/// A contiguous tensor over `handle`, on the device of `like`.
+pub fn wrap(like: &CubeTensor, handle: Handle, shape: Shape, dtype: DType) -> CubeTensor {
+    CubeTensor::new_contiguous(
+        like.client.clone(),
+        like.device.clone(),
+        shape,
+        handle,
+        dtype,
+    )
+}
+
+pub fn bind(tensor: &CubeTensor) -> BufferArg {
+    bind_handle(&tensor.handle, tensor.dtype.size())
+}
+
+pub fn bind_handle(handle: &Handle, element_size: usize) -> BufferArg {
+    let len = handle.size_in_used() as usize / element_size;
+    // SAFETY: the length is the handle's own.
+    unsafe { BufferArg::from_raw_parts(handle.clone(), len) }
+}

@@ -1,0 +1,130 @@
+//! One cube that adds up the chunk summaries, flags the tensors at fault and runs the scale rule.
+//!
+//! It reads 16 bytes per chunk.
+
+use burn::tensor::{DType, Shape};
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+
+use super::batch::{self, UNITS, bind};
+use super::reduce::{self, Partial, SHRINK};
+use super::scan::Partials;
+use crate::ops::{Check, Evidence, Verdict, record_words};
+use crate::rule::{
+    self, Findings, INFINITY_BITS, MAGNITUDE_MASK, STATE_WORDS, Settings, SettingsLaunch,
+};
+
+/// Six buffers and the scalars.
+pub const BINDINGS: u32 = 7;
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Counts {
+    partials: u32,
+    losses: u32,
+    words: u32,
+    /// Tensors that make up the norm.
+    counted: u32,
+}
+
+#[cube(launch_unchecked)]
+pub fn decide(
+    partials: &[Partial],
+    losses: &[f32],
+    shared: &[u32],
+    own: &[u32],
+    record: &mut [u32],
+    scale: &mut [f32],
+    limits: Settings,
+    counts: Counts,
+    shrink: f32,
+) {
+    for word in range_stepped(UNIT_POS_X, counts.words, UNITS) {
+        record[word as usize] = 0;
+    }
+    sync_storage();
+
+    let mut summary = reduce::nothing();
+    for p in range_stepped(UNIT_POS_X, counts.partials, UNITS) {
+        let partial = partials[p as usize];
+        let peak = partial.extract(2usize);
+        let tensor = partial.extract(3usize);
+        if tensor < counts.counted {
+            reduce::absorb(&mut summary, partial);
+        }
+        if peak >= INFINITY_BITS {
+            summary.peak = peak;
+            // Threads that meet here all write the same value.
+            record[STATE_WORDS + 2 * tensor as usize + usize::cast_from(peak > INFINITY_BITS)] = 1;
+        }
+    }
+    let total = reduce::over_cube(&summary);
+
+    if UNIT_POS_X == 0 {
+        let mut loss_peak = 0u32;
+        for i in 0..counts.losses {
+            loss_peak = loss_peak.max(losses[i as usize].to_bits() & MAGNITUDE_MASK);
+        }
+        let found = Findings {
+            loss_peak,
+            grad_peak: total.peak,
+            norm: reduce::norm(&total, shrink),
+        };
+        let mut state = rule::load(shared, own);
+        rule::advance(&mut state, &limits, &found);
+        rule::store(&state, record);
+        scale[0] = state.scale;
+    }
+}
+
+pub fn launch(
+    check: &Check,
+    evidence: &Evidence<CubeTensor>,
+    partials: &Partials,
+) -> Verdict<CubeTensor> {
+    let client = &evidence.scale.client;
+    let vector = |len: usize, dtype: DType| {
+        let handle = client.empty(len * dtype.size());
+        batch::wrap(&evidence.scale, handle, Shape::new([len]), dtype)
+    };
+    let words = record_words(evidence.grads.len());
+    let verdict = Verdict {
+        record: vector(words, DType::I32),
+        scale: vector(1, DType::F32),
+    };
+    let losses = batch::packed(evidence.losses.clone());
+    let settings = check.settings;
+
+    // SAFETY: the counts are the lengths of the buffers, every record has `STATE_WORDS` words or
+    // more, and the scan wrote only indices of `evidence.grads` into the partials.
+    unsafe {
+        decide::launch_unchecked(
+            client,
+            CubeCount::new_single(),
+            CubeDim::new_1d(UNITS),
+            partials.bind(),
+            bind(&losses),
+            bind(&evidence.shared),
+            bind(&evidence.own),
+            bind(&verdict.record),
+            bind(&verdict.scale),
+            SettingsLaunch::new(
+                settings.min_scale,
+                settings.max_scale,
+                settings.growth_factor,
+                settings.backoff_factor,
+                settings.growth_interval,
+                settings.hysteresis,
+                settings.patience,
+                settings.max_grad_norm,
+            ),
+            CountsLaunch::new(
+                partials.len as u32,
+                losses.meta.num_elements() as u32,
+                words as u32,
+                check.counted as u32,
+            ),
+            SHRINK,
+        );
+    }
+    verdict
+}

@@ -1,0 +1,126 @@
+//! The operations as CubeCL kernels, one source for CUDA and wgpu.
+//!
+//! A launch binds several tensors, one per *slot*. Each tensor is cut into chunks of equal size, and
+//! each chunk is the work of one cube, so tensors of very different sizes share the GPU evenly.
+//! Sizes and strides are run-time values and the number of slots is fixed per device, so no kernel
+//! is compiled per shape. Nothing uses atomics: every sum has a fixed order.
+
+mod batch;
+#[cfg(test)]
+mod cuda_source;
+mod decide;
+mod prepare;
+mod reduce;
+mod scan;
+mod update;
+
+use burn::backend::BackendTensor;
+use burn_cubecl::CubeBackend;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::ir::HardwareProperties;
+use cubecl::prelude::CubeElement;
+
+use super::readback::Inbox;
+use super::{
+    AmpOps, Check, CheckOut, Evidence, Memory, Op, Unscale, UnscaleIn, UnscaleOut, Update,
+    UpdateIn, UpdateOut,
+};
+use scan::Output;
+
+/// The kernel version of an operation.
+pub trait Launch: Op {
+    /// Whether a device's limits leave room for the kernels.
+    fn fits(&self, hardware: &HardwareProperties) -> bool;
+    fn launch(&self, inputs: Self::In<CubeTensor>) -> Self::Out<CubeTensor>;
+}
+
+impl AmpOps for CubeBackend {
+    fn run<O: Launch>(op: O, inputs: O::In<BackendTensor<Self>>) -> O::Out<BackendTensor<Self>> {
+        let inputs = O::map_in(inputs, |tensor| match tensor {
+            BackendTensor::Int(tensor) => tensor,
+            other => other.float(),
+        });
+        O::map_out(op.launch(inputs), |tensor| {
+            if tensor.dtype.is_float() {
+                BackendTensor::Float(tensor)
+            } else {
+                BackendTensor::Int(tensor)
+            }
+        })
+    }
+
+    fn start_read(tensor: CubeTensor, inbox: Inbox) {
+        let words = tensor.meta.num_elements();
+        let mut client = tensor.client;
+        // SAFETY: the copy is queued on the stream that wrote the buffer, after that write, and
+        // the buffer is never written again.
+        unsafe { client.set_stream(tensor.handle.stream) };
+        inbox.run(move || {
+            let bytes = client.read_one(tensor.handle).ok()?;
+            Some(u32::from_bytes(&bytes).get(..words)?.to_vec())
+        });
+    }
+}
+
+impl Launch for Unscale {
+    fn fits(&self, hardware: &HardwareProperties) -> bool {
+        scan::slots(hardware, Output::Sum) > 0
+    }
+
+    fn launch(&self, inputs: UnscaleIn<CubeTensor>) -> UnscaleOut<CubeTensor> {
+        let output = if inputs.sums.is_empty() {
+            Output::Unscaled
+        } else {
+            Output::Sum
+        };
+        UnscaleOut {
+            sums: scan::launch(&inputs.grads, &inputs.sums, &inputs.scale, output).outputs,
+        }
+    }
+}
+
+impl Launch for Check {
+    fn fits(&self, hardware: &HardwareProperties) -> bool {
+        Unscale.fits(hardware) && hardware.max_bindings >= decide::BINDINGS
+    }
+
+    fn launch(&self, inputs: Evidence<CubeTensor>) -> CheckOut<CubeTensor> {
+        let scanned = scan::launch(&inputs.grads, &[], &inputs.scale, Output::Unscaled);
+        CheckOut {
+            verdict: decide::launch(self, &inputs, &scanned.partials),
+            unscaled: scanned.outputs,
+        }
+    }
+}
+
+impl Launch for Update {
+    fn fits(&self, hardware: &HardwareProperties) -> bool {
+        self.check.fits(hardware)
+            && hardware.max_bindings >= prepare::BINDINGS
+            && update::slots(hardware, self.method, false) > 0
+    }
+
+    fn launch(&self, inputs: UpdateIn<CubeTensor>) -> UpdateOut<CubeTensor> {
+        let evidence = inputs.evidence;
+        let writable = |tensor: CubeTensor| match tensor.can_mut() {
+            true => tensor,
+            false => tensor.copy(),
+        };
+        let memory = Memory {
+            moments: inputs.memory.moments.into_iter().map(writable).collect(),
+            counters: writable(inputs.memory.counters),
+        };
+
+        let partials = scan::launch(&evidence.grads, &[], &evidence.scale, Output::None).partials;
+        let verdict = decide::launch(&self.check, &evidence, &partials);
+        let rows = prepare::launch(self, &evidence.scale, &verdict, &partials, &memory.counters);
+        let (weights, halves) =
+            update::launch(self, evidence.grads, inputs.weights, &memory.moments, &rows);
+        UpdateOut {
+            verdict,
+            weights,
+            halves,
+            memory,
+        }
+    }
+}

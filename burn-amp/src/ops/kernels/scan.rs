@@ -1,0 +1,184 @@
+//! One pass over the gradients: unscale, and summarize each chunk.
+//!
+//! Per half-precision element it reads 2 bytes. It writes 4 more when the unscaled gradients are
+//! wanted, and reads 4 more when they are added to a running sum.
+
+use std::ops::Range;
+
+use burn::tensor::DType;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::ir::{ElemType, HardwareProperties};
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+use super::batch::{self, Slot, Source, Strides, UNITS, address, bind, bind_handle, write};
+use super::reduce::{self, Partial, SHRINK};
+use crate::rule::{MAGNITUDE_MASK, unscale_factors};
+
+/// Elements per cube.
+const CHUNK: usize = 16384;
+
+/// What is written besides the summaries.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Output {
+    None,
+    Unscaled,
+    Sum,
+}
+
+pub fn slots(hardware: &HardwareProperties, output: Output) -> usize {
+    match output {
+        Output::None => batch::slot_count(hardware, 2, 1),
+        Output::Unscaled => batch::slot_count(hardware, 3, 1),
+        Output::Sum => batch::slot_count(hardware, 3, 2),
+    }
+}
+
+/// `sums` and `output` are empty when they are not wanted.
+#[cube(launch_unchecked)]
+pub fn scan<G: Float, N: Size>(
+    grads: Sequence<Box<[Vector<G, N>]>>,
+    sums: Sequence<Box<[Vector<f32, N>]>>,
+    output: &mut Sequence<Box<[Vector<f32, N>]>>,
+    slots: Sequence<Slot>,
+    layouts: Sequence<Strides>,
+    scale: &[f32],
+    partials: &mut [Partial],
+    first_partial: u32,
+    cubes: u32,
+    shrink: f32,
+    #[define(G)] _grad: ElemType,
+) {
+    let width = N::value();
+    let share = batch::locate(&slots, &layouts, comptime!((CHUNK / width) as u32));
+    let (first, second) = unscale_factors(scale[0]);
+
+    let mut squares = Vector::<f32, N>::new(0.0);
+    let mut shrunk = Vector::<f32, N>::new(0.0);
+    let mut peak = Vector::<u32, N>::new(0);
+    #[unroll]
+    for t in 0..grads.len() {
+        if share.slot == t as u32 {
+            for i in range_stepped(share.start, share.end, UNITS) {
+                let at = address(&share.strides, i, comptime!(layouts.len() > 0));
+                let mut value = Vector::<f32, N>::cast_from(grads[t][at]);
+                value = value * Vector::new(first) * Vector::new(second);
+                if comptime!(sums.len() > 0) {
+                    value += sums[t][i as usize];
+                }
+                if comptime!(output.len() > 0) {
+                    write(output, 0usize, (share.output + i) as usize, value);
+                }
+                let small = value * Vector::new(shrink);
+                squares += value * value;
+                shrunk += small * small;
+                peak = peak.max(Vector::<u32, N>::reinterpret(value) & Vector::new(MAGNITUDE_MASK));
+            }
+        }
+    }
+
+    let mut own = reduce::nothing();
+    #[unroll]
+    for lane in 0..width {
+        own.squares += squares.extract(lane);
+        own.shrunk += shrunk.extract(lane);
+        own.peak = own.peak.max(peak.extract(lane));
+    }
+    let total = reduce::over_cube(&own);
+    let cube = batch::cube_index();
+    if UNIT_POS_X == 0 && cube < cubes {
+        partials[(first_partial + cube) as usize] = reduce::pack(&total, share.index);
+    }
+}
+
+/// The summary of every chunk.
+pub struct Partials {
+    pub buffer: Handle,
+    pub len: usize,
+    /// Which of them belong to each tensor.
+    pub of_tensor: Vec<Range<usize>>,
+}
+
+impl Partials {
+    pub fn bind(&self) -> BufferArg {
+        bind_handle(&self.buffer, size_of::<u32>())
+    }
+}
+
+pub struct Scanned {
+    pub partials: Partials,
+    pub outputs: Vec<CubeTensor>,
+}
+
+pub fn launch(
+    grads: &[CubeTensor],
+    sums: &[CubeTensor],
+    scale: &CubeTensor,
+    output: Output,
+) -> Scanned {
+    let client = &scale.client;
+    let hardware = &client.properties().hardware;
+    let writes = output != Output::None;
+    let sums: Vec<_> = sums.iter().cloned().map(batch::packed).collect();
+
+    let sources = grads.iter().enumerate().map(|(index, grad)| {
+        // The widest tensor that the kernel touches is accessed 16 bytes at a time.
+        let widest = if writes { DType::F32 } else { grad.dtype };
+        let width = (16 / widest.size()).min(hardware.max_vector_size);
+        Source::new(index, grad.clone(), width, !writes)
+    });
+    let batches = batch::batches(sources, |_| (), |_| slots(hardware, output), writes);
+
+    let len = batches.iter().map(|batch| batch.cubes(CHUNK)).sum();
+    let mut partials = Partials {
+        buffer: client.empty(len * size_of::<[u32; 4]>()),
+        len,
+        of_tensor: vec![0..0; grads.len()],
+    };
+    let mut outputs = Vec::new();
+    let mut next_partial = 0;
+    for batch in &batches {
+        let first_partial = next_partial;
+        for source in &batch.sources {
+            let start = next_partial;
+            next_partial += source.cubes(CHUNK);
+            partials.of_tensor[source.index] = start..next_partial;
+        }
+        let mut written = SequenceArg::new();
+        if writes {
+            let (buffer, views) = batch.allocate(DType::F32);
+            outputs.extend(views);
+            written.push(bind_handle(&buffer, size_of::<f32>()));
+        }
+        let added = match output {
+            Output::Sum => batch.bind(|source| &sums[source.index]),
+            _ => SequenceArg::new(),
+        };
+        // SAFETY: a thread stays below its slot's length. That is the length of the gradient, of
+        // its sum and of its part of the output, and `address` maps it into the gradient's own
+        // layout. `partials` has an entry for each of the first `cubes` cubes.
+        unsafe {
+            scan::launch_unchecked(
+                client,
+                batch.grid(CHUNK),
+                CubeDim::new_1d(UNITS),
+                batch.first().width,
+                batch.bind(|source| &source.tensor),
+                added,
+                written,
+                batch.slots(CHUNK, |_| 0),
+                batch.layouts(),
+                bind(scale),
+                partials.bind(),
+                first_partial as u32,
+                (next_partial - first_partial) as u32,
+                SHRINK,
+                batch.elem(),
+            );
+        }
+    }
+    Scanned {
+        partials,
+        outputs: batch::in_order(outputs),
+    }
+}

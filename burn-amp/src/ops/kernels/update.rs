@@ -1,0 +1,199 @@
+//! The second pass over the gradients: unscale, clip, update the moments and the f32 weight, and
+//! write the half weight.
+//!
+//! Per element, Adam with half gradients reads 14 bytes and writes 14. Moments change in place.
+//! Weights go to fresh memory, because the user may hold the old ones; a skipped step copies them.
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::DType;
+use burn_cubecl::kernel::cast;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::ir::{ElemType, HardwareProperties};
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+use super::batch::{self, Slot, Source, Strides, UNITS, address, bind, bind_handle, write};
+use super::prepare::{Row, hyper_arg, read_row};
+use crate::ops::Update;
+use crate::ops::method::{Hyper, Method};
+
+/// Elements per cube.
+const CHUNK: usize = 8192;
+/// Four f32 values are 16 bytes.
+const WIDTH: usize = 4;
+
+pub fn slots(hardware: &HardwareProperties, method: Method, half: bool) -> usize {
+    batch::slot_count(hardware, 2 + method.moments as u32 + u32::from(half), 2)
+}
+
+/// `halves` is empty when no working copy is wanted.
+#[cube(launch_unchecked)]
+pub fn update<G: Float, H: Float, N: Size>(
+    grads: Sequence<Box<[Vector<G, N>]>>,
+    weights: Sequence<Box<[Vector<f32, N>]>>,
+    moments: &mut Sequence<Box<[Vector<f32, N>]>>,
+    output: &mut [Vector<f32, N>],
+    halves: &mut Sequence<Box<[Vector<H, N>]>>,
+    slots: Sequence<Slot>,
+    layouts: Sequence<Strides>,
+    rows: &[f32],
+    hyper: Hyper,
+    #[comptime] method: Method,
+    #[define(G, H)] _types: [ElemType; 2],
+) {
+    let width = N::value();
+    let share = batch::locate(&slots, &layouts, comptime!((CHUNK / width) as u32));
+    let row = read_row(rows, share.index);
+
+    #[unroll]
+    for t in 0..grads.len() {
+        if share.slot == t as u32 {
+            for i in range_stepped(share.start, share.end, UNITS) {
+                let mut weight = weights[t][i as usize];
+                if row.apply {
+                    let at = address(&share.strides, i, comptime!(layouts.len() > 0));
+                    let grad = Vector::<f32, N>::cast_from(grads[t][at]);
+                    let place = (share.moments + i) as usize;
+                    weight = apply(weight, grad, moments, place, &row, &hyper, method);
+                }
+                let to = (share.output + i) as usize;
+                output[to] = weight;
+                if comptime!(halves.len() > 0) {
+                    write(halves, 0usize, to, Vector::<H, N>::cast_from(weight));
+                }
+            }
+        }
+    }
+}
+
+/// The formula of [`crate::ops::method`]. Returns the new weight.
+#[cube]
+fn apply<N: Size>(
+    weight: Vector<f32, N>,
+    scaled: Vector<f32, N>,
+    moments: &mut Sequence<Box<[Vector<f32, N>]>>,
+    at: usize,
+    row: &Row,
+    hyper: &Hyper,
+    #[comptime] method: Method,
+) -> Vector<f32, N> {
+    let zero = Vector::<f32, N>::new(0.0);
+    let mut grad = scaled * Vector::new(row.unscale) * Vector::new(row.clip);
+    if method.clamp {
+        grad = grad.clamp(
+            Vector::new(-hyper.clip_value),
+            Vector::new(hyper.clip_value),
+        );
+    }
+    let mut decay = zero;
+    if method.decoupled {
+        decay = weight * Vector::new(row.lr * row.weight_decay);
+    } else {
+        grad += weight * Vector::new(row.weight_decay);
+    }
+
+    let mut direction = grad;
+    if comptime!(method.moments >= 1) {
+        let first = moments[0][at] * Vector::new(hyper.beta_1) + grad * Vector::new(row.gain);
+        direction = first;
+        if method.nesterov {
+            direction = grad + first * Vector::new(hyper.beta_1);
+        }
+        if comptime!(method.moments >= 2) {
+            let second = moments[1][at] * Vector::new(hyper.beta_2)
+                + grad * grad * Vector::new(1.0 - hyper.beta_2);
+            let mut used = second;
+            if comptime!(method.moments == 3) {
+                used = second.max(moments[2][at]);
+                write(moments, 2usize, at, used);
+            }
+            write(moments, 1usize, at, second);
+            direction =
+                first / (used.sqrt() * Vector::new(row.correction) + Vector::new(hyper.epsilon));
+        }
+        write(moments, 0usize, at, first);
+        if method.cautious {
+            let agree = weight
+                .greater_equal(&zero)
+                .equal(&first.greater_equal(&zero));
+            decay = select_many(agree, decay, zero);
+        }
+    }
+    weight - decay - direction * Vector::new(row.step_size)
+}
+
+/// Returns the new weights, and the working copies of those that have one.
+pub fn launch(
+    op: &Update,
+    grads: Vec<CubeTensor>,
+    weights: Vec<CubeTensor>,
+    moments: &[CubeTensor],
+    rows: &Handle,
+) -> (Vec<CubeTensor>, Vec<CubeTensor>) {
+    let client = weights[0].client.clone();
+    let hardware = &client.properties().hardware;
+    // At WebGPU's default limit there is no binding left for the working copy.
+    let writes_halves = slots(hardware, op.method, true) > 0;
+    let target = |source: &Source| op.targets[source.index];
+
+    let sources = grads.into_iter().take(weights.len()).enumerate();
+    let batches = batch::batches(
+        sources.map(|(index, grad)| Source::new(index, grad, WIDTH, false)),
+        |source| (target(source).place.bank, target(source).half),
+        |source| {
+            slots(
+                hardware,
+                op.method,
+                writes_halves && target(source).half.is_some(),
+            )
+        },
+        true,
+    );
+
+    let weights: Vec<_> = weights.into_iter().map(batch::packed).collect();
+    let (mut updated, mut halves) = (Vec::new(), Vec::new());
+    for batch in batches {
+        let shared = target(batch.first());
+        let bank = &moments[shared.place.bank * op.method.moments..][..op.method.moments];
+        let (output, views) = batch.allocate(DType::F32);
+        updated.extend(views);
+        let mut narrowed = SequenceArg::new();
+        if let Some(half) = shared.half.filter(|_| writes_halves) {
+            let (buffer, views) = batch.allocate(half);
+            halves.extend(views);
+            narrowed.push(bind_handle(&buffer, half.size()));
+        }
+        let half = dtype_to_storage_type(shared.half.unwrap_or(DType::F32));
+
+        // SAFETY: a thread stays below its slot's length. That is the length of the gradient, of
+        // the weight, and of their parts of the outputs and of the bank, and `address` maps it into
+        // the gradient's own layout. `rows` has an entry per weight.
+        unsafe {
+            update::launch_unchecked(
+                &client,
+                batch.grid(CHUNK),
+                CubeDim::new_1d(UNITS),
+                batch.first().width,
+                batch.bind(|source| &source.tensor),
+                batch.bind(|source| &weights[source.index]),
+                bank.iter().map(bind).collect(),
+                bind_handle(&output, size_of::<f32>()),
+                narrowed,
+                batch.slots(CHUNK, |source| target(source).place.offset),
+                batch.layouts(),
+                bind_handle(rows, size_of::<f32>()),
+                hyper_arg(op.hyper),
+                op.method,
+                [batch.elem(), half],
+            );
+        }
+    }
+
+    if !writes_halves {
+        let narrow = |(index, weight): &(usize, CubeTensor)| {
+            Some((*index, cast(weight.clone(), op.targets[*index].half?)))
+        };
+        halves.extend(updated.iter().filter_map(narrow));
+    }
+    (batch::in_order(updated), batch::in_order(halves))
+}

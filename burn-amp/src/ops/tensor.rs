@@ -1,0 +1,66 @@
+//! Helpers for tensors whose rank is known only at run time.
+
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
+use burn::tensor::{DType, Device, ExecutionError, Int, Shape, Tensor, TensorData};
+
+pub fn device_of(tensor: &DispatchTensor) -> Device {
+    Device::new(tensor.device())
+}
+
+pub fn cast(tensor: DispatchTensor, dtype: DType) -> DispatchTensor {
+    if tensor.dtype() == dtype {
+        return tensor;
+    }
+    Dispatch::float_cast(tensor, dtype.into())
+}
+
+/// The same values, in memory that no other tensor shares.
+pub fn unshared(tensor: DispatchTensor) -> DispatchTensor {
+    Dispatch::float_cat(vec![tensor], 0)
+}
+
+pub fn times(tensor: DispatchTensor, factor: f32) -> DispatchTensor {
+    if factor == 1.0 {
+        return tensor;
+    }
+    Dispatch::float_mul_scalar(tensor, factor.into())
+}
+
+/// As an f32 vector.
+pub fn flatten(tensor: DispatchTensor) -> Tensor<1> {
+    let shape = Shape::new([tensor.shape().num_elements()]);
+    Tensor::from_dispatch(Dispatch::float_reshape(cast(tensor, DType::F32), shape))
+}
+
+pub fn unflatten(tensor: Tensor<1>, shape: Shape) -> DispatchTensor {
+    Dispatch::float_reshape(tensor.into_dispatch(), shape)
+}
+
+pub fn from_floats(values: Vec<f32>, device: &Device) -> Tensor<1> {
+    let shape = [values.len()];
+    Tensor::from_data(TensorData::new(values, shape), (device, DType::F32))
+}
+
+/// Words are stored as i32, the one 32-bit integer that every backend has.
+pub fn from_words(words: &[u32], device: &Device) -> DispatchTensor {
+    let values: Vec<i32> = words.iter().map(|word| word.cast_signed()).collect();
+    let data = TensorData::new(values, [words.len()]);
+    Tensor::<1, Int>::from_data(data, (device, DType::I32)).into_dispatch()
+}
+
+/// Waits for the device.
+pub fn read_floats(tensor: Tensor<1>) -> Result<Vec<f32>, ExecutionError> {
+    tensor.try_into_vec_as().map_err(read_error)
+}
+
+/// Waits for the device.
+pub fn read_words(tensor: DispatchTensor) -> Result<Vec<u32>, ExecutionError> {
+    let values = Tensor::<1, Int>::from_dispatch(tensor).try_into_vec_as::<i32>();
+    let values = values.map_err(read_error)?;
+    Ok(values.into_iter().map(i32::cast_unsigned).collect())
+}
+
+pub fn read_error(error: impl ToString) -> ExecutionError {
+    ExecutionError::with_context(error.to_string())
+}

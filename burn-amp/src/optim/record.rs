@@ -1,0 +1,116 @@
+//! Records in the layout of Burn's own SGD, Adam and AdamW, so that each kind loads the other's.
+//!
+//! Tensors and scalars are named after the parameter's id, and metadata maps each id to its path.
+//! Burn ignores the one scalar that is ours, the format version.
+
+use std::collections::{BTreeMap, HashMap};
+
+use burn::module::ParamId;
+use burn::optim::OptimizerRecord;
+use burn::tensor::{Bytes, DType, TensorData};
+use burn_pack::{Reader, Scalar, Writer};
+
+use super::state::Saved;
+use crate::error::{Error, Result};
+use crate::settings::Version;
+
+const VERSION: &str = "burn_amp.version";
+const RANK: &str = "__rank";
+const TIME: &str = "momentum.time";
+
+fn moment_names(moments: usize) -> &'static [&'static str] {
+    const ADAM: [&str; 3] = [
+        "momentum.moment_1",
+        "momentum.moment_2",
+        "momentum.max_moment_2",
+    ];
+    match moments {
+        1 => &["momentum.velocity"],
+        _ => &ADAM[..moments],
+    }
+}
+
+pub fn encode(params: HashMap<ParamId, Saved>, moments: usize) -> Result<OptimizerRecord> {
+    let params: BTreeMap<_, _> = params.into_iter().map(|(id, it)| (id.val(), it)).collect();
+    let mut scalars = vec![(VERSION.to_owned(), Version::NUMBER)];
+    let (mut tensors, mut paths) = (Vec::new(), Vec::new());
+    for (id, saved) in params {
+        scalars.push((format!("{id}.{RANK}"), saved.shape.num_dims() as u64));
+        if moments >= 2 {
+            scalars.push((format!("{id}.{TIME}"), saved.steps.into()));
+        }
+        for (name, values) in moment_names(moments).iter().zip(saved.moments) {
+            let (name, bytes) = (format!("{id}.{name}"), Bytes::from_elems(values));
+            let shape = saved.shape.clone();
+            tensors.push(burn_pack::Tensor::new(
+                name,
+                DType::F32,
+                shape,
+                Some(id),
+                bytes,
+            ));
+        }
+        paths.push((id.to_string(), saved.path));
+    }
+
+    let mut writer = Writer::new(tensors);
+    for (name, value) in scalars {
+        writer = writer.with_scalar(&name, Scalar::UInt(value));
+    }
+    for (id, path) in paths {
+        writer = writer.with_metadata(&id, &path);
+    }
+    OptimizerRecord::from_bytes(writer.into_bytes().map_err(Error::record)?).map_err(Error::record)
+}
+
+pub fn decode(record: OptimizerRecord, moments: usize) -> Result<HashMap<ParamId, Saved>> {
+    let bytes = record.into_bytes().map_err(Error::record)?;
+    let reader = Reader::from_bytes(bytes).map_err(Error::record)?;
+    let (scalars, paths) = (reader.scalars().clone(), reader.metadata().clone());
+    let number = |name: &str| scalars.get(name).and_then(|it| u64::try_from(*it).ok());
+    Version::accept(number(VERSION).unwrap_or(Version::NUMBER)).map_err(Error::record)?;
+
+    let mut by_param: HashMap<u64, HashMap<String, TensorData>> = HashMap::new();
+    for tensor in reader.into_tensors().map_err(Error::record)? {
+        let (name, dtype, shape, id, bytes) = tensor.into_parts().map_err(Error::record)?;
+        let size = shape
+            .iter()
+            .try_fold(dtype.size(), |size, dim| size.checked_mul(*dim));
+        let (Some(id), true) = (id, dtype.is_float() && size == Some(bytes.len())) else {
+            return Err(Error::record(format!("`{name}` is not optimizer state")));
+        };
+        let data = TensorData::from_bytes(bytes, shape, dtype);
+        by_param.entry(id).or_default().insert(name, data);
+    }
+
+    let decode_param = |(id, mut tensors): (u64, HashMap<String, TensorData>)| {
+        let path = paths.get(&id.to_string()).cloned().unwrap_or_default();
+        let foreign = || {
+            Error::record(format!(
+                "the state of `{path}` is from another kind of optimizer, or from one with other \
+                 `momentum` or `amsgrad` settings"
+            ))
+        };
+        let names = moment_names(moments).iter();
+        let found = names.map(|name| tensors.remove(&format!("{id}.{name}")));
+        let found: Vec<_> = found.collect::<Option<_>>().ok_or_else(foreign)?;
+        let shape = found.first().ok_or_else(foreign)?.shape().clone();
+        if !tensors.is_empty() || found.iter().any(|data| *data.shape() != shape) {
+            return Err(foreign());
+        }
+        // SGD needs to know only that the first step is behind it.
+        let steps = match moments {
+            1 => Some(1),
+            _ => number(&format!("{id}.{TIME}")).and_then(|time| i32::try_from(time).ok()),
+        };
+        let values = found.into_iter().map(TensorData::try_into_vec_as::<f32>);
+        let saved = Saved {
+            steps: steps.ok_or_else(foreign)?.cast_unsigned(),
+            moments: values.collect::<Result<_, _>>().map_err(Error::record)?,
+            path,
+            shape,
+        };
+        Ok((ParamId::from(id), saved))
+    };
+    by_param.into_iter().map(decode_param).collect()
+}

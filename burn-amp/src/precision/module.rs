@@ -1,0 +1,114 @@
+//! The wrapper as a Burn module, and the marker for layers that stay in f32.
+
+use std::fmt;
+
+use burn::module::{
+    Content, Devices, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper, ModuleVisitor,
+};
+use burn::tensor::Device;
+
+use super::MixedPrecision;
+use super::survey::Survey;
+
+/// Visitors, mappers and records see the f32 masters, exactly as in the module that was wrapped.
+/// After a mapper the working copy is made again.
+impl<M: Module> Module for MixedPrecision<M> {
+    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
+        self.masters().visit(visitor);
+    }
+
+    fn map<Mapper: ModuleMapper>(self, mapper: &mut Mapper) -> Self {
+        self.through_masters(|masters| masters.map(mapper))
+    }
+
+    fn materialize(self) -> Self {
+        self.through_masters(M::materialize)
+    }
+
+    fn fork(self, device: &Device) -> Self {
+        self.through_masters(|masters| masters.fork(device))
+    }
+
+    /// The same as `fork`: no gradient flows back to the wrapper that was moved.
+    fn to_device(self, device: &Device) -> Self {
+        self.fork(device)
+    }
+
+    fn collect_devices(&self, devices: Devices) -> Devices {
+        self.working.collect_devices(devices)
+    }
+
+    fn valid(&self) -> Self {
+        Self {
+            working: self.working.valid(),
+            ..self.clone()
+        }
+    }
+
+    fn train(self) -> Self {
+        Self {
+            working: self.working.train(),
+            ..self
+        }
+    }
+}
+
+impl<M: Module> MixedPrecision<M> {
+    fn through_masters(self, change: impl FnOnce(M) -> M) -> Self {
+        let module = change(self.masters());
+        let survey = Survey::of(&module, &self.policy.groups, &self.policy.kept);
+        // If the scaler cannot follow the module, the next step says that they are apart.
+        let moved = survey.device().and_then(|to| self.scaler.moved_to(&to));
+        Self::narrow(module, survey, &self.policy, moved.unwrap_or(self.scaler))
+    }
+}
+
+impl<M: fmt::Display> fmt::Display for MixedPrecision<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "MixedPrecision({}) {}",
+            self.policy.precision, self.working
+        )
+    }
+}
+
+/// A field `keep_f32: KeepF32` keeps all parameters of its module in f32 inside [`MixedPrecision`].
+/// The module then casts its own input and output. The field adds nothing to records.
+///
+/// Only the field's name counts. A crate that does not depend on this one can give it any
+/// tensor-free module type, such as `Param<Flag>`, but not a primitive, which Burn does not visit.
+///
+/// ```
+/// use burn::nn::LayerNorm;
+/// use burn::prelude::*;
+/// use burn::tensor::DType;
+/// use burn_amp::KeepF32;
+///
+/// #[derive(Module, Debug)]
+/// struct WideNorm {
+///     norm: LayerNorm,
+///     keep_f32: KeepF32,
+/// }
+///
+/// impl WideNorm {
+///     fn forward(&self, x: Tensor<3>) -> Tensor<3> {
+///         let dtype = x.dtype();
+///         self.norm.forward(x.cast(DType::F32)).cast(dtype)
+///     }
+/// }
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct KeepF32;
+
+impl Module for KeepF32 {
+    burn::empty!(module);
+}
+
+impl ModuleDisplayDefault for KeepF32 {
+    fn content(&self, content: Content) -> Option<Content> {
+        content.add_formatted(&"KeepF32").optional()
+    }
+}
+
+impl ModuleDisplay for KeepF32 {}

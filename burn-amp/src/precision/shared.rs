@@ -1,0 +1,67 @@
+//! One backward pass for several wrapped modules.
+
+use burn::module::Module;
+use burn::tensor::{Gradients, Tensor};
+
+use super::MixedPrecision;
+use crate::error::Error;
+use crate::scaler::ScaledLoss;
+use crate::{Precision, ScaledGradients};
+
+/// A [`MixedPrecision`] wrapper of any module, for [`backward_shared`]. It cannot be implemented
+/// outside this crate.
+pub trait Wrapped: Member {}
+
+impl<M: Module> Wrapped for MixedPrecision<M> {}
+
+pub trait Member {
+    fn precision_and_scale(&self) -> (Precision, Tensor<1>);
+    fn collect(&self, loss: &ScaledLoss, grads: &mut Option<Gradients>) -> ScaledGradients;
+}
+
+impl<M: Module> Member for MixedPrecision<M> {
+    fn precision_and_scale(&self) -> (Precision, Tensor<1>) {
+        (self.policy.precision, self.scaler.scale())
+    }
+
+    fn collect(&self, loss: &ScaledLoss, grads: &mut Option<Gradients>) -> ScaledGradients {
+        loss.collect(&self.working, grads)
+    }
+}
+
+/// Runs one backward pass for a loss that several wrapped modules went into, and returns the
+/// gradients of each for its own `step`.
+///
+/// The pass uses the lowest scale among the f16 modules, so an overflow in any of them lowers it.
+pub fn backward_shared<const D: usize, const N: usize>(
+    loss: Tensor<D>,
+    modules: [&dyn Wrapped; N],
+) -> [ScaledGradients; N] {
+    let mut scales = modules.map(|module| module.precision_and_scale()).to_vec();
+    let apart = scales
+        .iter()
+        .any(|(_, it)| it.device() != scales[0].1.device());
+    if scales
+        .iter()
+        .any(|(precision, _)| *precision == Precision::F16)
+    {
+        scales.retain(|(precision, _)| *precision == Precision::F16);
+    }
+    let lowest = scales
+        .into_iter()
+        .map(|(_, scale)| scale)
+        .filter(|_| !apart);
+    let loss = match lowest.reduce(Tensor::min_pair) {
+        Some(scale) => ScaledLoss::new(loss, scale),
+        None => Err(Error::untrainable(
+            "modules that share a loss must be on one device",
+        )),
+    };
+    match loss {
+        Ok(loss) => {
+            let mut grads = loss.backward();
+            modules.map(|module| module.collect(&loss, &mut grads))
+        }
+        Err(error) => modules.map(|_| ScaledGradients::failed(error.clone())),
+    }
+}

@@ -1,0 +1,259 @@
+//! Looks through a module: which parameters stay in f32, and which layers must be refused.
+
+use std::any::Any;
+use std::collections::{HashMap, HashSet};
+
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::module::{Module, ModuleVisitor, Param, ParamGroup, ParamId};
+use burn::tensor::{DType, Device, Tensor};
+
+use crate::Precision;
+use crate::error::{Error, Result};
+use crate::walk::Path;
+
+/// A module with a field of this name keeps all its parameters in f32.
+const MARKER: &str = "keep_f32";
+
+/// Burn's layers that make or hold tensors of the device's default type, which no mapper reaches.
+const USE_DEFAULT_TYPE: [&str; 9] = [
+    "Lstm",
+    "BiLstm",
+    "Gru",
+    "BiGru",
+    "Rnn",
+    "BiRnn",
+    "RotaryEncoding",
+    "PositionalEncoding",
+    "GaussianNoise",
+];
+
+/// One place of a float parameter or running state.
+pub struct Found {
+    pub id: ParamId,
+    pub path: String,
+    pub value: DispatchTensor,
+    pub is_running_state: bool,
+    /// The innermost struct around it.
+    owner: Option<usize>,
+    autodiff: bool,
+    /// Computed from other tensors, so that it never receives a gradient.
+    derived: bool,
+    /// Keeps `address` from being reused.
+    _param: Box<dyn Any>,
+    address: usize,
+}
+
+struct Layer {
+    name: String,
+    path: String,
+}
+
+#[derive(Default)]
+pub struct Survey {
+    pub found: Vec<Found>,
+    layers: Vec<Layer>,
+    /// Paths at and below which everything stays in f32.
+    kept: HashSet<String>,
+    path: Path,
+    owners: Vec<Option<usize>>,
+}
+
+impl ModuleVisitor for Survey {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        let path = self.path.as_str();
+        if name == MARKER {
+            self.kept.insert(path.to_owned());
+        }
+        let mut owner = self.owners.last().copied().flatten();
+        if let Some(name) = container.strip_prefix("Struct:") {
+            let known = self.layers.iter().rposition(|layer| layer.path == path);
+            owner = known.or_else(|| {
+                let (name, path) = (name.to_owned(), path.to_owned());
+                self.layers.push(Layer { name, path });
+                Some(self.layers.len() - 1)
+            });
+        }
+        self.owners.push(owner);
+        self.path.enter(name);
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.owners.pop();
+        self.path.exit();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let tensor: &Tensor<D> = param;
+        self.found.push(Found {
+            id: param.id,
+            path: self.path.as_str().to_owned(),
+            value: tensor.clone().inner().into_dispatch(),
+            is_running_state: false,
+            owner: self.owners.last().copied().flatten(),
+            autodiff: tensor.is_autodiff(),
+            derived: tensor.is_tracked() && !tensor.is_require_grad(),
+            _param: Box::new(param.clone()),
+            address: std::ptr::from_ref(tensor).addr(),
+        });
+    }
+}
+
+impl Survey {
+    /// `kept` holds paths that stay in f32 whatever the groups say now.
+    pub fn of(module: &impl Module, groups: &[ParamGroup], kept: &HashSet<String>) -> Self {
+        let (mut survey, mut again) = (Self::default(), Self::default());
+        module.visit(&mut survey);
+        // Burn shows a `RunningState` to visitors as a `Param`, but makes a new one for each visit.
+        module.visit(&mut again);
+        for (found, again) in survey.found.iter_mut().zip(again.found) {
+            found.is_running_state = found.address != again.address;
+        }
+
+        let in_group = |id, path: &str| groups.iter().any(|group| group.matches(&id, Some(path)));
+        let params = survey.found.iter().filter(|it| in_group(it.id, &it.path));
+        let mut paths: Vec<_> = params.map(|found| found.path.clone()).collect();
+        // A layer without parameters can only be named by its path.
+        let bare = survey
+            .layers
+            .iter()
+            .filter(|it| survey.below(it).next().is_none());
+        let bare = bare.filter(|layer| in_group(ParamId::new(), &layer.path));
+        paths.extend(bare.map(|layer| layer.path.clone()));
+        survey
+            .kept
+            .extend(paths.into_iter().chain(kept.iter().cloned()));
+
+        // A tied parameter has one type, so it is kept everywhere if it is kept anywhere.
+        let ids = survey.found.iter().filter(|it| survey.is_kept(&it.path));
+        let ids: HashSet<_> = ids.map(|found| found.id).collect();
+        let tied = survey.found.iter().filter(|found| ids.contains(&found.id));
+        survey.kept.extend(tied.map(|found| found.path.clone()));
+        survey
+    }
+
+    pub fn is_kept(&self, path: &str) -> bool {
+        let parents = path.match_indices('.').map(|(at, _)| &path[..at]);
+        ["", path]
+            .into_iter()
+            .chain(parents)
+            .any(|it| self.kept.contains(it))
+    }
+
+    pub fn into_kept(self) -> HashSet<String> {
+        self.kept
+    }
+
+    fn below<'a>(&'a self, layer: &'a Layer) -> impl Iterator<Item = &'a Found> {
+        self.found.iter().filter(|found| {
+            let rest = found.path.strip_prefix(&layer.path);
+            layer.path.is_empty() || rest.is_some_and(|rest| rest.starts_with('.'))
+        })
+    }
+
+    /// The one device of all parameters, without autodiff.
+    pub fn device(&self) -> Result<Device> {
+        let Some(first) = self.found.first() else {
+            return Err(Error::untrainable("the module has no float parameters"));
+        };
+        let device = first.value.device();
+        if let Some(other) = self.found.iter().find(|it| it.value.device() != device) {
+            let problem = format!(
+                "is on {:?}, but `{}` is on {device:?}. Wrap each device's part on its own",
+                other.value.device(),
+                first.path
+            );
+            return Err(Error::parameter(&other.path, problem));
+        }
+        Ok(Device::new(device))
+    }
+
+    pub fn check_parameters(&self) -> Result<()> {
+        if !self.found.iter().any(|found| found.autodiff) {
+            return Err(Error::untrainable(
+                "the module is not on an autodiff device. Build it on `device.autodiff()`, or call \
+                 `train()` on it",
+            ));
+        }
+        let mut shapes = HashMap::new();
+        for found in self.found.iter().filter(|found| !found.is_running_state) {
+            let shape = found.value.shape();
+            let problem = if found.derived {
+                "was computed from other tensors, so it would never get a gradient. Move a module \
+                 with `fork`, not `to_device`; tie weights with `clone`, and transpose in `forward`"
+            } else if *shapes.entry(found.id).or_insert_with(|| shape.clone()) != shape {
+                "shares its id with a parameter of another shape. Tie weights with `clone`, and \
+                 transpose in `forward`"
+            } else if found.value.dtype() == DType::F64 {
+                "is f64, and the f32 masters would lose its precision. Cast it to f32 first"
+            } else {
+                continue;
+            };
+            return Err(Error::parameter(&found.path, problem));
+        }
+        Ok(())
+    }
+
+    /// `default` is the device's default float type.
+    pub fn check_layers(&self, precision: Precision, default: DType) -> Result<()> {
+        let states = self.found.iter().filter(|found| found.is_running_state);
+        let stateful: HashSet<_> = states.filter_map(|found| found.owner).collect();
+
+        for (at, layer) in self.layers.iter().enumerate() {
+            let uses_default = USE_DEFAULT_TYPE.contains(&layer.name.as_str());
+            if !uses_default && !stateful.contains(&at) {
+                continue;
+            }
+            let mut params = self.below(layer).peekable();
+            let all_kept = params.peek().is_some() && params.all(|it| self.is_kept(&it.path));
+            let precision = match all_kept || self.is_kept(&layer.path) {
+                true => Precision::F32,
+                false => precision,
+            };
+            let mut own = self.found.iter().filter(|found| found.owner == Some(at));
+
+            let advice = if uses_default && precision.dtype() != default {
+                let dtype = format!("{:?}", precision.dtype());
+                format!(
+                    "it uses tensors of the device's default type, which is {}. Call \
+                     `device.configure(FloatDType::{dtype})` before making any tensor, or, on an \
+                     f32 device, {KEEP_ADVICE}",
+                    default.name()
+                )
+            } else if uses_default {
+                if layer.name == "RotaryEncoding" && precision != Precision::F32 {
+                    log::warn!(
+                        "Burn computes the angles of the RotaryEncoding at `{}` in {precision}, so \
+                         they are coarse for long sequences. Build its table on an f32 device and \
+                         cast it",
+                        layer.path
+                    );
+                }
+                continue;
+            } else if precision == Precision::F32 {
+                continue;
+            } else if layer.name == "BatchNorm" {
+                format!(
+                    "its running statistics must stay in f32, and Burn's layer cannot mix types. \
+                     Use burn-safe-norm's BatchNorm or a GroupNorm, or {KEEP_ADVICE}"
+                )
+            } else if own.any(|it| it.is_running_state && !self.is_kept(&it.path)) {
+                format!(
+                    "its running state must stay in f32. Give it a `keep_f32: KeepF32` field and \
+                     cast in its `forward`, or {KEEP_ADVICE}"
+                )
+            } else {
+                continue;
+            };
+            return Err(Error::UnsupportedLayer {
+                layer: layer.name.clone(),
+                path: layer.path.clone(),
+                precision,
+                advice,
+            });
+        }
+        Ok(())
+    }
+}
+
+const KEEP_ADVICE: &str =
+    "name it in `MixedPrecisionConfig::with_f32_group` and cast its input and output";

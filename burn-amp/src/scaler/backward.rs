@@ -1,0 +1,133 @@
+//! Scaling a loss, and collecting the gradients that it gives.
+
+use std::collections::HashMap;
+
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::module::{Module, Param, ParamId};
+use burn::optim::GradientsParams;
+use burn::tensor::{DType, Gradients, Tensor};
+
+use super::gradients::{Entry, ScaledGradients};
+use crate::error::{Error, Result};
+use crate::ops::MAX_ELEMENTS;
+use crate::ops::tensor::{device_of, flatten, unflatten};
+use crate::walk::{self, EachParam};
+
+/// A loss, and the scale that its gradients will carry.
+pub struct ScaledLoss {
+    loss: Tensor<1>,
+    scale: Tensor<1>,
+}
+
+impl ScaledLoss {
+    pub fn new<const D: usize>(loss: Tensor<D>, scale: Tensor<1>) -> Result<Self> {
+        let values = loss.shape().num_elements();
+        if values == 0 {
+            return Err(Error::untrainable("the loss has no elements"));
+        }
+        let device = loss.device().without_autodiff();
+        if device != scale.device() {
+            return Err(Error::untrainable(format!(
+                "the loss is on {device:?}, but the loss scaler is on {:?}",
+                scale.device()
+            )));
+        }
+        let loss = loss.reshape([values]).cast(DType::F32);
+        Ok(Self { loss, scale })
+    }
+
+    pub fn value(&self) -> Tensor<1> {
+        self.loss.clone() * self.scale.clone()
+    }
+
+    /// `None` when nothing that the loss depends on is trainable.
+    pub fn backward(&self) -> Option<Gradients> {
+        self.loss.is_tracked().then(|| self.value().backward())
+    }
+
+    pub fn collect(&self, module: &impl Module, source: &mut impl Source) -> ScaledGradients {
+        let mut collector = Collector {
+            source,
+            scale: &self.scale,
+            seen: HashMap::new(),
+            grads: ScaledGradients {
+                scale: Some(self.scale.clone()),
+                losses: vec![self.loss.clone().inner()],
+                ..ScaledGradients::default()
+            },
+        };
+        walk::visit(module, &mut collector);
+        collector.grads
+    }
+}
+
+/// Somewhere to take gradients from.
+pub trait Source {
+    fn take<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Option<Tensor<D>>;
+}
+
+impl Source for Option<Gradients> {
+    fn take<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
+        let grads = self.as_mut().filter(|_| param.is_require_grad())?;
+        param.grad_remove(grads)
+    }
+}
+
+impl Source for GradientsParams {
+    fn take<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
+        self.remove(param.id)
+    }
+}
+
+struct Collector<'a, S> {
+    source: &'a mut S,
+    scale: &'a Tensor<1>,
+    seen: HashMap<ParamId, usize>,
+    grads: ScaledGradients,
+}
+
+impl<S: Source> EachParam for Collector<'_, S> {
+    fn param<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+        let entries = &mut self.grads.entries;
+        let at = *self.seen.entry(param.id).or_insert_with(|| {
+            entries.push(Entry::new(param.id, path));
+            entries.len() - 1
+        });
+        let Some(grad) = self.source.take(param) else {
+            return;
+        };
+        if let Err(error) = self.add(at, grad.inner().into_dispatch()) {
+            self.grads.fault.get_or_insert(error);
+        }
+    }
+}
+
+impl<S> Collector<'_, S> {
+    fn add(&mut self, at: usize, grad: DispatchTensor) -> Result<()> {
+        let entry = &mut self.grads.entries[at];
+        let shape = grad.shape();
+        if shape.num_elements() == 0 {
+            return Ok(());
+        }
+        let problem = if shape.num_elements() > MAX_ELEMENTS {
+            format!("has more than {MAX_ELEMENTS} elements; split it")
+        } else if !matches!(grad.dtype(), DType::F16 | DType::BF16 | DType::F32) {
+            let dtype = grad.dtype().name();
+            format!("has a {dtype} gradient; only f16, bf16 and f32 are supported")
+        } else if device_of(&grad) != self.scale.device() {
+            let (theirs, ours) = (device_of(&grad), self.scale.device());
+            format!("has its gradient on {theirs:?}, but the loss scaler is on {ours:?}")
+        } else {
+            // Loading or forking a module gives each place of a tied parameter its own gradient.
+            entry.grad = Some(match entry.grad.take() {
+                None => grad,
+                Some(other) => {
+                    entry.expect_shape(&other, &shape)?;
+                    unflatten(flatten(other) + flatten(grad), shape)
+                }
+            });
+            return Ok(());
+        };
+        Err(Error::parameter(&entry.path, problem))
+    }
+}

@@ -1,0 +1,239 @@
+//! Gradients that know which scale made them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::module::{Param, ParamGroup, ParamId};
+use burn::tensor::{DType, Device, Shape, Tensor};
+
+use crate::error::{Error, Result};
+use crate::ops::tensor::device_of;
+use crate::ops::{self, Unscale, UnscaleIn};
+
+/// The gradients of one or more backward passes, with their losses and the scale that made them.
+///
+/// They cannot be read in this form, and so cannot be unscaled twice or by the wrong scale. The
+/// default value holds nothing, and is where [`accumulate`](Self::accumulate) starts from.
+#[derive(Clone, Debug, Default)]
+#[must_use = "gradients do nothing until they are passed to `step`"]
+pub struct ScaledGradients {
+    /// Every float parameter of the module, with or without a gradient.
+    pub(super) entries: Vec<Entry>,
+    /// `None` once the gradients are unscaled, and so in f32.
+    pub(super) scale: Option<Tensor<1>>,
+    pub(super) losses: Vec<Tensor<1>>,
+    /// What went wrong in `backward`, kept for the first call that can return an error.
+    pub(super) fault: Option<Error>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    pub id: ParamId,
+    pub path: Arc<str>,
+    pub grad: Option<DispatchTensor>,
+    /// Earlier values that the user replaced. They are still checked, since clipping by value, for
+    /// one, makes an overflow look finite.
+    pub replaced: Vec<DispatchTensor>,
+}
+
+impl Entry {
+    pub fn new(id: ParamId, path: &str) -> Self {
+        Self {
+            id,
+            path: path.into(),
+            grad: None,
+            replaced: Vec::new(),
+        }
+    }
+
+    pub fn expect_shape(&self, grad: &DispatchTensor, shape: &Shape) -> Result<()> {
+        if grad.shape() == *shape {
+            return Ok(());
+        }
+        let (expected, found) = (shape.as_slice(), grad.shape());
+        let found = found.as_slice();
+        let problem = format!("has shape {expected:?}, but a gradient of shape {found:?}");
+        Err(Error::parameter(&self.path, problem))
+    }
+}
+
+impl ScaledGradients {
+    pub(crate) fn failed(error: Error) -> Self {
+        Self {
+            fault: Some(error),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn check_fault(&self) -> Result<()> {
+        self.fault.clone().map_or(Ok(()), Err)
+    }
+
+    fn device(&self) -> Option<Device> {
+        self.losses.first().map(Tensor::device)
+    }
+
+    /// Adds the gradients of another micro-batch, in f32, each unscaled by its own scale. One bad
+    /// loss or gradient in any of them skips the whole step.
+    ///
+    /// # Errors
+    ///
+    /// If the two are on different devices, or disagree about the shape of a parameter.
+    pub fn accumulate(&mut self, other: ScaledGradients) -> Result<()> {
+        self.check_fault()?;
+        other.check_fault()?;
+        let (ours, theirs) = match (self.device(), other.device()) {
+            (Some(ours), Some(theirs)) => (ours, theirs),
+            (Some(_), None) => return Ok(()),
+            (None, _) => {
+                *self = other;
+                return Ok(());
+            }
+        };
+        if ours != theirs {
+            let problem = format!("cannot add gradients on {theirs:?} to gradients on {ours:?}");
+            return Err(Error::untrainable(problem));
+        }
+
+        let mut sum = self.clone().unscale()?.0;
+        let ids = sum.entries.iter().enumerate();
+        let known: HashMap<_, _> = ids.map(|(at, entry)| (entry.id, at)).collect();
+        let scale = other.scale_or_one(&ours);
+        let (mut added, mut fresh) = (Vec::new(), Vec::new());
+        for entry in other.entries {
+            let at = known.get(&entry.id).copied().unwrap_or_else(|| {
+                sum.entries.push(Entry::new(entry.id, &entry.path));
+                sum.entries.len() - 1
+            });
+            let target = &mut sum.entries[at];
+            target.replaced.extend(entry.replaced);
+            match (entry.grad, &target.grad) {
+                (Some(grad), Some(earlier)) => {
+                    target.expect_shape(&grad, &earlier.shape())?;
+                    added.push((at, grad));
+                }
+                (Some(grad), None) => fresh.push((at, grad)),
+                (None, _) => {}
+            }
+        }
+        sum.add_unscaled(added, &scale)?;
+        sum.add_unscaled(fresh, &scale)?;
+        sum.losses.extend(other.losses);
+        *self = sum;
+        Ok(())
+    }
+
+    /// Moves the gradients of `group` into a value of their own, for another optimizer.
+    pub fn split_off(&mut self, group: &ParamGroup) -> ScaledGradients {
+        let matches = |entry: &mut Entry| group.matches(&entry.id, Some(&entry.path));
+        ScaledGradients {
+            entries: self.entries.extract_if(.., matches).collect(),
+            scale: self.scale.clone(),
+            losses: self.losses.clone(),
+            fault: self.fault.clone(),
+        }
+    }
+
+    /// The true gradients in f32, to read or edit before the step. This does not wait for the device.
+    ///
+    /// # Errors
+    ///
+    /// If the backward pass was given a loss or a module that cannot be trained.
+    pub fn unscale(mut self) -> Result<UnscaledGradients> {
+        self.check_fault()?;
+        if let Some(scale) = self.scale.take() {
+            let entries = self.entries.iter_mut().enumerate();
+            let grads = entries.filter_map(|(at, entry)| Some((at, entry.grad.take()?)));
+            let grads = grads.collect();
+            self.add_unscaled(grads, &scale)?;
+        }
+        Ok(UnscaledGradients(self))
+    }
+
+    /// The entries that `grads` point to either all have a gradient already, or none has.
+    fn add_unscaled(
+        &mut self,
+        grads: Vec<(usize, DispatchTensor)>,
+        scale: &Tensor<1>,
+    ) -> Result<()> {
+        if grads.is_empty() {
+            return Ok(());
+        }
+        let (places, grads): (Vec<_>, Vec<_>) = grads.into_iter().unzip();
+        let sums = places.iter().filter_map(|at| self.entries[*at].grad.take());
+        let inputs = UnscaleIn {
+            grads,
+            sums: sums.collect(),
+            scale: scale.clone().into_dispatch(),
+        };
+        for (at, sum) in places.into_iter().zip(ops::run(Unscale, inputs)?.sums) {
+            self.entries[at].grad = Some(sum);
+        }
+        Ok(())
+    }
+
+    pub(super) fn scale_or_one(&self, device: &Device) -> Tensor<1> {
+        let one = || Tensor::ones([1], (device, DType::F32));
+        self.scale.clone().unwrap_or_else(one)
+    }
+
+    /// Tells optimizers apart by the parameters that they are given. Saved in records, so it must
+    /// never change.
+    pub(super) fn optimizer_key(&self) -> u64 {
+        let mix = |id: u64| (id ^ (id >> 31)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let ids = self.entries.iter().map(|entry| mix(entry.id.val()));
+        ids.fold(0, u64::wrapping_add)
+    }
+}
+
+/// Gradients in f32 at their true size, before any clipping. `step` takes them as well.
+#[derive(Clone, Debug)]
+#[must_use = "gradients do nothing until they are passed to `step`"]
+pub struct UnscaledGradients(ScaledGradients);
+
+impl UnscaledGradients {
+    /// The gradient of `param`, if it has one. On a step that overflows it is not finite.
+    pub fn get<const D: usize>(&self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
+        let entry = self.0.entries.iter().find(|entry| entry.id == param.id)?;
+        let grad = entry.grad.clone().filter(|grad| grad.rank() == D)?;
+        Some(Tensor::from_dispatch(grad))
+    }
+
+    /// Replaces the gradient of `param`. The step is skipped if either the old or the new one is not
+    /// finite.
+    ///
+    /// # Errors
+    ///
+    /// If `param` has no gradient here, or `grad` has another shape or device.
+    pub fn replace<const D: usize>(
+        &mut self,
+        param: &Param<Tensor<D>>,
+        grad: Tensor<D>,
+    ) -> Result<()> {
+        let entry = self.0.entries.iter_mut().find(|entry| entry.id == param.id);
+        let Some((old, entry)) = entry.and_then(|entry| Some((entry.grad.clone()?, entry))) else {
+            return Err(Error::parameter(
+                &param.id.to_string(),
+                "has no gradient to replace",
+            ));
+        };
+        let grad = grad.inner().cast(DType::F32).into_dispatch();
+        entry.expect_shape(&grad, &old.shape())?;
+        if device_of(&grad) != device_of(&old) {
+            return Err(Error::parameter(
+                &entry.path,
+                "was given a gradient on another device",
+            ));
+        }
+        entry.replaced.push(old);
+        entry.grad = Some(grad);
+        Ok(())
+    }
+}
+
+impl From<UnscaledGradients> for ScaledGradients {
+    fn from(unscaled: UnscaledGradients) -> Self {
+        unscaled.0
+    }
+}

@@ -1,0 +1,183 @@
+//! The scaler's state on the host, and the way there and back.
+
+use burn::config::Config;
+use burn::tensor::Device;
+use serde::{Deserialize, Serialize};
+
+use super::watch::{Step, Watch};
+use super::{LossScaler, Trail};
+use crate::Precision;
+use crate::error::{Divergence, Error, Result};
+use crate::ops::tensor::from_floats;
+use crate::rule::{State, floor};
+use crate::settings::Version;
+
+/// The state of a [`LossScaler`], without its settings. Save and load it with any serde format, or
+/// as JSON through Burn's [`Config`] trait.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LossScalerRecord {
+    version: Version,
+    precision: Precision,
+    scale: f32,
+    clean: u32,
+    credit: u32,
+    floor: u32,
+    applied: u32,
+    overflows: u32,
+    bad_losses: u32,
+    optimizers: Vec<OptimizerState>,
+    divergence: Option<Divergence>,
+}
+
+impl Config for LossScalerRecord {}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct OptimizerState {
+    key: u64,
+    stalled: u32,
+    trouble_began: u32,
+    zero_norms: u32,
+}
+
+impl Trail {
+    pub fn starting_at(state: &State, device: &Device) -> Self {
+        let start = Step::upload(state, device);
+        Self {
+            scale: from_floats(vec![state.scale], device),
+            latest: start.clone(),
+            start,
+            optimizers: Default::default(),
+            watch: Watch::default(),
+            no_gradients: false,
+            divergence: None,
+        }
+    }
+}
+
+impl LossScaler {
+    /// The current state, divergence included. Waits for the device.
+    ///
+    /// # Errors
+    ///
+    /// If the device has failed.
+    pub fn to_record(&self) -> Result<LossScalerRecord> {
+        let state = self.trail.latest.state()?;
+        let optimizers = self.trail.optimizers.iter().map(|(key, step)| {
+            step.state().map(|own| OptimizerState {
+                key: *key,
+                stalled: own.stalled,
+                trouble_began: own.trouble_began,
+                zero_norms: own.zero_norms,
+            })
+        });
+        Ok(LossScalerRecord {
+            version: Version,
+            precision: self.precision,
+            scale: state.scale,
+            clean: state.clean,
+            credit: state.credit,
+            floor: state.floor,
+            applied: state.applied,
+            overflows: state.overflows,
+            bad_losses: state.bad_losses,
+            optimizers: optimizers.collect::<Result<_>>()?,
+            divergence: self.divergence(&state)?,
+        })
+    }
+
+    /// Continues from a saved state, under this scaler's settings: a scale outside the bounds moves
+    /// to the nearer one. State saved under another precision keeps its step counts, and restarts
+    /// the rest.
+    ///
+    /// # Errors
+    ///
+    /// If the record's numbers are impossible. The scaler is then unchanged.
+    pub fn load_record(&mut self, mut record: LossScalerRecord) -> Result<()> {
+        if !(record.scale > 0.0 && record.scale.is_finite()) {
+            return Err(Error::record(format!("its loss scale is {}", record.scale)));
+        }
+        let own = record.optimizers.iter();
+        let counts = own.flat_map(|own| [own.stalled, own.zero_norms]);
+        let counts = counts.chain([
+            record.clean,
+            record.applied,
+            record.overflows,
+            record.bad_losses,
+        ]);
+        if let Some(count) = counts.max().filter(|count| *count > 1 << 30) {
+            return Err(Error::record(format!("it counts {count} steps")));
+        }
+        if record.precision != self.precision {
+            self.restart_scale(&mut record);
+            record.optimizers.clear();
+            record.divergence = None;
+        }
+
+        let settings = &self.settings;
+        let scale = record.scale.clamp(settings.min_scale, settings.max_scale);
+        let state = State {
+            scale,
+            clean: record.clean,
+            credit: record.credit.min(settings.hysteresis),
+            diverged: record.divergence.is_some().into(),
+            floor: match scale == settings.min_scale {
+                true => record.floor,
+                false => floor::NOT_REACHED,
+            },
+            applied: record.applied,
+            overflows: record.overflows,
+            bad_losses: record.bad_losses,
+            ..State::default()
+        };
+        let mut trail = Trail::starting_at(&state, &self.device);
+        for own in record.optimizers {
+            let state = State {
+                stalled: own.stalled,
+                trouble_began: own.trouble_began,
+                zero_norms: own.zero_norms,
+                ..state
+            };
+            trail
+                .optimizers
+                .insert(own.key, Step::upload(&state, &self.device));
+        }
+        trail.divergence = record.divergence;
+        self.trail = trail;
+        Ok(())
+    }
+
+    /// Lets training go on after a divergence, once its cause has been dealt with. A scale that had
+    /// backed off to its floor starts again from `init_scale`. Waits for the device.
+    ///
+    /// # Errors
+    ///
+    /// If the device has failed.
+    pub fn clear_divergence(&mut self) -> Result<()> {
+        let mut record = self.to_record()?;
+        if record.divergence.take().is_none() {
+            return Ok(());
+        }
+        record.optimizers.clear();
+        if record.floor != floor::NOT_REACHED {
+            self.restart_scale(&mut record);
+        }
+        self.load_record(record)
+    }
+
+    /// The same scaler on another device.
+    pub(crate) fn moved_to(&self, device: &Device) -> Result<Self> {
+        let mut moved = self.clone();
+        moved.device = device.clone().without_autodiff();
+        if moved.device != self.device {
+            moved.load_record(self.to_record()?)?;
+        }
+        Ok(moved)
+    }
+
+    fn restart_scale(&self, record: &mut LossScalerRecord) {
+        record.scale = self.init_scale;
+        record.clean = 0;
+        record.credit = self.settings.hysteresis;
+        record.floor = floor::NOT_REACHED;
+    }
+}

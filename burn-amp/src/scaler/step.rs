@@ -1,0 +1,244 @@
+//! One optimizer step: matching gradients to weights, and what an optimizer has to do with them.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::{Module, ParamId};
+use burn::tensor::{DType, Device, Tensor};
+
+use super::watch::Step;
+use super::{LossScaler, ScaledGradients};
+use crate::error::{Error, Result};
+use crate::ops::tensor::{device_of, unshared};
+use crate::ops::{self, Check, Evidence, Readback, Verdict};
+use crate::settings::checked;
+use crate::walk;
+
+/// An optimizer that a [`LossScaler`] can drive: any of Burn's, as a `ModuleOptimizer`, or a
+/// [`FusedOptimizer`](crate::FusedOptimizer). It cannot be implemented outside this crate; implement
+/// Burn's `Optimizer` instead.
+pub trait AmpOptimizer: Updater {}
+
+impl<O: Updater> AmpOptimizer for O {}
+
+pub trait Updater {
+    /// Judges the step, and updates the weights unless it is skipped. `module` is the one that the
+    /// job was drawn from.
+    fn update<M: Module>(&mut self, job: Job<'_>, module: &M) -> Result<Done>;
+}
+
+/// Values of parameters, without autodiff.
+pub type Values = HashMap<ParamId, DispatchTensor>;
+
+/// A step that has passed every check on the host.
+pub struct Job<'a> {
+    pub(crate) check: Check,
+    pub(crate) evidence: Evidence<DispatchTensor>,
+    /// One for each counted gradient.
+    pub(crate) params: Vec<Trained>,
+    pub(crate) rates: &'a ModuleLearningRate,
+    pub(crate) device: &'a Device,
+}
+
+pub struct Trained {
+    pub id: ParamId,
+    pub path: String,
+    /// In f32.
+    pub weight: DispatchTensor,
+    /// The type of its working copy, if it has one.
+    pub half: Option<DType>,
+    pub lr: f32,
+}
+
+pub struct Done {
+    pub(crate) record: Readback,
+    pub(crate) scale: DispatchTensor,
+    /// New f32 weights. Empty if the step is known to be skipped.
+    pub(crate) weights: Values,
+    /// New working copies, for the weights that have one.
+    pub(crate) halves: Values,
+}
+
+impl Done {
+    pub(crate) fn new(verdict: Verdict<DispatchTensor>) -> Self {
+        Self {
+            record: Readback::new(verdict.record),
+            scale: verdict.scale,
+            weights: Values::new(),
+            halves: Values::new(),
+        }
+    }
+}
+
+impl LossScaler {
+    /// Steps `module`, whose parameters in `masters` are half-precision copies of those.
+    pub(crate) fn step_with_masters<M: Module>(
+        &mut self,
+        optim: &mut impl AmpOptimizer,
+        rates: &ModuleLearningRate,
+        (module, masters): (&mut M, &mut Values),
+        grads: ScaledGradients,
+    ) -> Result<()> {
+        self.poll()?;
+        grads.check_fault()?;
+        if grads.entries.iter().all(|entry| entry.grad.is_none()) {
+            self.trail.no_gradients = true;
+            self.note(self.trail.start.state()?);
+            return Ok(());
+        }
+
+        let params = self.match_weights(&grads, module, masters, rates)?;
+        let key = grads.optimizer_key();
+        let ids: Vec<_> = params.iter().map(|param| param.id).collect();
+        let (evidence, paths) = self.evidence(grads, key);
+        let job = Job {
+            check: Check {
+                settings: self.settings,
+                counted: params.len(),
+            },
+            evidence,
+            params,
+            rates,
+            device: &self.device,
+        };
+        let done = optim.update(job, module)?;
+
+        let mut working = done.halves;
+        for (id, weight) in done.weights {
+            match masters.get_mut(&id) {
+                Some(master) => *master = weight,
+                None => drop(working.insert(id, weight)),
+            }
+        }
+        if let Some(before) = self.trail.optimizers.get(&key).filter(|it| it.ids != ids) {
+            let mut idle: HashSet<_> = before.ids.iter().copied().collect();
+            ids.iter().for_each(|id| _ = idle.remove(id));
+            set_apart(idle, module, masters, &mut working);
+        }
+        if !working.is_empty() {
+            *module = walk::replace(module.clone(), &working);
+        }
+
+        let words = done.record;
+        let step = Arc::new(Step { words, paths, ids });
+        self.trail.scale = Tensor::from_dispatch(done.scale);
+        self.trail.no_gradients = false;
+        self.trail.optimizers.insert(key, step.clone());
+        self.trail.watch.push(step.clone());
+        self.trail.latest = step;
+        if !ops::can_launch(&ops::Unscale, &self.device) {
+            // The portable version has waited for the device already.
+            self.trail.latest.state()?;
+        }
+        self.poll()
+    }
+
+    /// The kernels do no bounds checks, so they rely on the checks here.
+    fn match_weights(
+        &self,
+        grads: &ScaledGradients,
+        module: &impl Module,
+        masters: &Values,
+        rates: &ModuleLearningRate,
+    ) -> Result<Vec<Trained>> {
+        let mut found = HashMap::with_capacity(grads.entries.len());
+        walk::visit(module, &mut |id, path: &str, value: DispatchTensor| {
+            found.entry(id).or_insert_with(|| (path.to_owned(), value));
+        });
+
+        let entries = grads.entries.iter();
+        let with_grad = entries.filter_map(|entry| Some((entry, entry.grad.as_ref()?)));
+        let trained = with_grad.map(|(entry, grad)| {
+            let refuse = |problem: String| Err(Error::parameter(&entry.path, problem));
+            let Some((path, value)) = found.remove(&entry.id) else {
+                return refuse(
+                    "has a gradient but is not in the module given to `step`. Pass the module that \
+                     `backward` was given, or use `split_off`"
+                        .into(),
+                );
+            };
+            let (weight, half) = match masters.get(&entry.id) {
+                Some(master) => (master.clone(), Some(value.dtype())),
+                None => (value, None),
+            };
+            entry.expect_shape(grad, &weight.shape())?;
+            if weight.dtype() != DType::F32 {
+                return refuse(format!(
+                    "is {}, but updates need f32 weights. Wrap the module in `MixedPrecision`",
+                    weight.dtype().name()
+                ));
+            }
+            let mut devices = [device_of(&weight), device_of(grad)].into_iter();
+            if let Some(other) = devices.find(|device| *device != self.device) {
+                let ours = &self.device;
+                return refuse(format!(
+                    "is on {other:?}, but the loss scaler is on {ours:?}"
+                ));
+            }
+            let lr = rates.lr_from_param(entry.id, Some(&path)) as f32;
+            Ok(Trained {
+                id: entry.id,
+                lr: checked("learning rate", lr, "finite", f32::is_finite)?,
+                path,
+                weight,
+                half,
+            })
+        });
+        trained.collect()
+    }
+
+    /// The gradients that count come first, then those that were replaced.
+    fn evidence(
+        &self,
+        mut grads: ScaledGradients,
+        key: u64,
+    ) -> (Evidence<DispatchTensor>, Vec<Arc<str>>) {
+        let scale = grads.scale_or_one(&self.device);
+        let mut tensors = Vec::with_capacity(grads.entries.len());
+        for entry in &mut grads.entries {
+            tensors.extend(entry.grad.take().map(|grad| (grad, entry.path.clone())));
+        }
+        for entry in grads.entries {
+            tensors.extend(
+                entry
+                    .replaced
+                    .into_iter()
+                    .map(|old| (old, entry.path.clone())),
+            );
+        }
+        let (tensors, paths) = tensors.into_iter().unzip();
+        let losses = match grads.losses.len() {
+            1 => grads.losses.remove(0),
+            _ => Tensor::cat(grads.losses, 0),
+        };
+        let own = self.trail.optimizers.get(&key).unwrap_or(&self.trail.start);
+        let evidence = Evidence {
+            grads: tensors,
+            scale: scale.into_dispatch(),
+            losses: losses.into_dispatch(),
+            shared: self.trail.latest.words.tensor(),
+            own: own.words.tensor(),
+        };
+        (evidence, paths)
+    }
+}
+
+/// The weights that one launch writes share a buffer. A parameter that stops getting gradients would
+/// keep all of that buffer alive, so it moves to memory of its own.
+fn set_apart(
+    mut idle: HashSet<ParamId>,
+    module: &impl Module,
+    masters: &mut Values,
+    working: &mut Values,
+) {
+    walk::visit(module, &mut |id, _: &str, value: DispatchTensor| {
+        if idle.remove(&id) && value.dtype().is_float() {
+            working.insert(id, unshared(value));
+            masters
+                .entry(id)
+                .and_modify(|master| *master = unshared(master.clone()));
+        }
+    });
+}

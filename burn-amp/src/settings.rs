@@ -1,0 +1,113 @@
+//! What the configs have in common.
+
+use std::fmt::Debug;
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::error::{Error, Result};
+
+/// Declares a config: private fields with defaults, a `with_` method for each, and serde.
+///
+/// Unlike `#[derive(Config)]` it fills in missing fields, so that a saved config still loads once
+/// there are more settings, and it refuses unknown ones, so that a typo is not ignored.
+macro_rules! config {
+    (
+        $(#[$doc:meta])*
+        $name:ident {
+            $($(#[$field_doc:meta])* $field:ident, $setter:ident: $type:ty = $default:expr,)*
+        }
+        $(and $list:ident: $item:ty)?
+    ) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct $name {
+            version: $crate::settings::Version,
+            $($field: $type,)*
+            $($list: Vec<$item>,)?
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self {
+                    version: $crate::settings::Version,
+                    $($field: $default,)*
+                    $($list: Vec::new(),)?
+                }
+            }
+        }
+
+        impl burn::config::Config for $name {}
+
+        impl $name {
+            /// The default settings.
+            pub fn new() -> Self {
+                Self::default()
+            }
+
+            $(
+                $(#[$field_doc])*
+                #[must_use]
+                pub fn $setter(mut self, $field: $type) -> Self {
+                    self.$field = $field;
+                    self
+                }
+            )*
+        }
+    };
+}
+pub(crate) use config;
+
+/// The format version of everything that this crate saves.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Version;
+
+impl Version {
+    pub const NUMBER: u64 = 1;
+
+    pub fn accept(number: u64) -> Result<Self, String> {
+        if number == Self::NUMBER {
+            return Ok(Self);
+        }
+        Err(format!(
+            "it has format version {number}, and this release of burn-amp reads version {}",
+            Self::NUMBER
+        ))
+    }
+}
+
+impl Serialize for Version {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::NUMBER.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Version {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::accept(u64::deserialize(deserializer)?).map_err(D::Error::custom)
+    }
+}
+
+/// `value` if `valid` holds for it. Write `valid` so that NaN fails it.
+pub fn checked<T: Debug + Copy>(
+    field: &'static str,
+    value: T,
+    expected: &'static str,
+    valid: impl FnOnce(T) -> bool,
+) -> Result<T> {
+    if valid(value) {
+        return Ok(value);
+    }
+    Err(Error::InvalidSetting {
+        field,
+        value: format!("{value:?}"),
+        expected,
+    })
+}
+
+/// A GPU treats subnormal numbers as zero, so they do not count.
+pub fn positive(field: &'static str, value: f32) -> Result<f32> {
+    let valid = |value: f32| value > 0.0 && value.is_normal();
+    checked(field, value, "positive and finite", valid)
+}

@@ -1,0 +1,15 @@
+//! Everything but the parity vectors, in one binary, since each binary takes long to link.
+
+mod classify;
+mod counts;
+mod devices;
+mod formats;
+mod gradients;
+mod harness;
+mod kernels;
+mod layers;
+mod optimizers;
+mod precision;
+mod scaling;
+#[path = "../support/mod.rs"]
+mod support;

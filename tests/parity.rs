@@ -1,0 +1,179 @@
+//! Replays what PyTorch and Megatron-Core computed. `vectors/generate.py` records the cases, and
+//! `PARITY_VECTORS` names another folder of them.
+
+#[path = "support/mod.rs"]
+mod support;
+
+use std::path::PathBuf;
+
+use burn::optim::decay::WeightDecayConfig;
+use burn::optim::momentum::MomentumConfig;
+use burn::optim::{AdamConfig, AdamWConfig, GradientsParams, SgdConfig};
+use burn::tensor::DType;
+use burn_amp::*;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use support::*;
+
+fn cases<C: DeserializeOwned>(name: &str) -> Vec<C> {
+    #[derive(Deserialize)]
+    struct File<C> {
+        cases: Vec<C>,
+    }
+    let folder = std::env::var_os("PARITY_VECTORS").unwrap_or("tests/vectors".into());
+    let path = PathBuf::from(folder).join(name);
+    let text = std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("{path:?}: {error}"));
+    let file: File<C> =
+        serde_json::from_str(&text).unwrap_or_else(|error| panic!("{path:?}: {error}"));
+    assert!(!file.cases.is_empty(), "{path:?} has no cases");
+    file.cases
+}
+
+#[derive(Deserialize)]
+struct ScalerCase {
+    name: String,
+    config: LossScalerConfig,
+    overflows: Vec<bool>,
+    scales_after: Vec<f32>,
+}
+
+#[test]
+fn scales_follow_pytorch_and_megatron_exactly() {
+    for (device, kind) in setups() {
+        for case in cases::<ScalerCase>("scaler.json") {
+            // Neither of them ever gives up.
+            let mut scaler = case.config.with_patience(None).init(&device).unwrap();
+            let (mut model, mut optim) = (Weights::new(&[&[0.0]], &device), kind.sgd());
+            let step = |overflow: &bool| {
+                let grad = if *overflow { f32::INFINITY } else { 1.0 };
+                let grads = model.given(&scaler, 1.0, &[&[grad]], DType::F32);
+                optim
+                    .step_plain(&mut scaler, &mut model, 0.0, grads)
+                    .unwrap();
+                scaler.report().unwrap().scale()
+            };
+            let scales: Vec<_> = case.overflows.iter().map(step).collect();
+            assert!(!scales.is_empty());
+            assert_eq!(scales, case.scales_after, "{}", case.name);
+        }
+    }
+}
+
+/// JSON has no infinity or NaN, so those are strings.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Number {
+    Finite(f32),
+    Other(String),
+}
+
+impl Number {
+    fn value(&self) -> f32 {
+        match self {
+            Self::Finite(value) => *value,
+            Self::Other(text) => text.parse().unwrap(),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct OptimizerCase {
+    name: String,
+    optimizer: Settings,
+    scaler: LossScalerConfig,
+    max_grad_norm: Option<f32>,
+    weights: Vec<Vec<f32>>,
+    steps: Vec<RecordedStep>,
+}
+
+#[derive(Deserialize)]
+struct Settings {
+    lr: f64,
+    weight_decay: f32,
+    #[serde(flatten)]
+    algorithm: Algorithm,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
+enum Algorithm {
+    Sgd(MomentumConfig),
+    Adam { betas: [f32; 2], eps: f32 },
+    AdamW { betas: [f32; 2], eps: f32 },
+}
+
+#[derive(Deserialize)]
+struct RecordedStep {
+    scaled_grads: Vec<Option<Vec<Number>>>,
+    skipped: bool,
+    grad_norm: Option<f32>,
+    scale_after: f32,
+    weights_after: Vec<Vec<f32>>,
+}
+
+impl Settings {
+    fn init(&self, kind: Kind) -> Optim {
+        macro_rules! either {
+            ($stock:ident, $fused:ident, $($settings:tt)*) => {
+                match kind {
+                    Kind::Stock => Optim::Stock($stock::new()$($settings)*.init()),
+                    Kind::Fused => Optim::Fused($fused::new()$($settings)*.init()),
+                }
+            };
+        }
+        let penalty = Some(WeightDecayConfig::new(self.weight_decay));
+        match &self.algorithm {
+            Algorithm::Sgd(momentum) => either!(SgdConfig, FusedSgdConfig,
+                .with_momentum(Some(momentum.clone())).with_weight_decay(penalty)),
+            Algorithm::Adam { betas, eps } => either!(AdamConfig, FusedAdamConfig,
+                .with_beta_1(betas[0]).with_beta_2(betas[1]).with_epsilon(*eps)
+                .with_weight_decay(penalty)),
+            Algorithm::AdamW { betas, eps } => either!(AdamWConfig, FusedAdamWConfig,
+                .with_beta_1(betas[0]).with_beta_2(betas[1]).with_epsilon(*eps)
+                .with_weight_decay(self.weight_decay)),
+        }
+    }
+}
+
+#[test]
+fn weights_follow_pytorch_through_skips_and_clipping() {
+    for (device, kind) in setups() {
+        for case in cases::<OptimizerCase>("optimizer.json") {
+            println!("{}", case.name);
+            let weights: Vec<_> = case.weights.iter().map(Vec::as_slice).collect();
+            let config = case.scaler.with_max_grad_norm(case.max_grad_norm);
+            let mut model = wrap(Weights::new(&weights, &device), config);
+            let mut optim = case.optimizer.init(kind);
+
+            assert!(!case.steps.is_empty());
+            for step in case.steps {
+                let mut scaled = GradientsParams::new();
+                for (param, grad) in model.w.iter().zip(&step.scaled_grads) {
+                    let Some(grad) = grad else { continue };
+                    let grad: Vec<_> = grad.iter().map(Number::value).collect();
+                    scaled.register(param.id, typed(&grad, [grad.len()], DType::F16, &device));
+                }
+                let loss = vector(&[1.0], &device);
+                let grads = model.scaler().backward_with(loss, &*model, |_| scaled);
+                optim.step(&mut model, case.optimizer.lr, grads).unwrap();
+
+                let report = model.report().unwrap();
+                let expected = if step.skipped {
+                    Outcome::Overflow
+                } else {
+                    Outcome::Applied
+                };
+                assert_eq!(report.outcome(), Some(expected));
+                assert_eq!(report.scale(), step.scale_after);
+                assert_close(
+                    report.grad_norm().as_slice(),
+                    step.grad_norm.as_slice(),
+                    1e-5,
+                );
+                let after = model.masters().values().concat();
+                assert_close(&after, &step.weights_after.concat(), 1e-5);
+            }
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Devices, a model made of bare weights, and ways to give it chosen gradients.
+#![allow(dead_code, reason = "each test binary uses a part")]
+
+use std::sync::OnceLock;
+
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::{Module, Param};
+use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn_amp::*;
+
+pub fn cpu() -> Device {
+    Device::flex().autodiff()
+}
+
+/// wgpu, or CUDA if `BURN_AMP_TEST_BACKEND` says so. Without an adapter the test fails.
+pub fn gpu() -> Device {
+    static DEVICE: OnceLock<Device> = OnceLock::new();
+    let find = || {
+        let backend = match std::env::var("BURN_AMP_TEST_BACKEND").as_deref() {
+            Ok("cuda") => Backend::Cuda,
+            Ok("wgpu") | Err(_) => Backend::Wgpu,
+            Ok(other) => panic!("BURN_AMP_TEST_BACKEND is {other:?}, not cuda or wgpu"),
+        };
+        let found = Devices::find(backend).and_then(|devices| devices.first());
+        found.unwrap_or_else(|error| panic!("{error}")).autodiff()
+    };
+    DEVICE.get_or_init(find).clone()
+}
+
+/// Each names itself on standard output, which the test runner shows after a failure.
+pub fn devices() -> impl Iterator<Item = Device> {
+    let open: [fn() -> Device; 2] = [cpu, gpu];
+    let devices = open.into_iter().map(|open| open());
+    devices.inspect(|device| println!("on {}", Devices::name_of(device)))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Stock,
+    Fused,
+}
+
+/// Every device with every kind of optimizer.
+pub fn setups() -> impl Iterator<Item = (Device, Kind)> {
+    let both = |device: Device| [(device.clone(), Kind::Stock), (device, Kind::Fused)];
+    let setups = devices().flat_map(both);
+    setups.inspect(|(_, kind)| println!("with a {kind:?} optimizer"))
+}
+
+#[derive(Clone)]
+#[allow(clippy::large_enum_variant)]
+pub enum Optim {
+    Stock(ModuleOptimizer),
+    Fused(FusedOptimizer),
+}
+
+impl Kind {
+    pub fn sgd(self) -> Optim {
+        match self {
+            Self::Stock => Optim::Stock(SgdConfig::new().init()),
+            Self::Fused => Optim::Fused(FusedSgdConfig::new().init()),
+        }
+    }
+
+    /// With PyTorch's epsilon, which f16 cannot hold, and no weight decay.
+    pub fn adamw(self) -> Optim {
+        match self {
+            Self::Stock => {
+                let config = AdamWConfig::new().with_epsilon(1e-8);
+                Optim::Stock(config.with_weight_decay(0.0).init())
+            }
+            Self::Fused => {
+                let config = FusedAdamWConfig::new().with_epsilon(1e-8);
+                Optim::Fused(config.with_weight_decay(0.0).init())
+            }
+        }
+    }
+}
+
+impl Optim {
+    pub fn step<M: Module>(
+        &mut self,
+        model: &mut MixedPrecision<M>,
+        lr: impl Into<ModuleLearningRate>,
+        grads: impl Into<ScaledGradients>,
+    ) -> Result<(), Error> {
+        match self {
+            Self::Stock(optim) => model.step(optim, lr, grads),
+            Self::Fused(optim) => model.step(optim, lr, grads),
+        }
+    }
+
+    pub fn step_plain<M: Module>(
+        &mut self,
+        scaler: &mut LossScaler,
+        model: &mut M,
+        lr: impl Into<ModuleLearningRate>,
+        grads: impl Into<ScaledGradients>,
+    ) -> Result<(), Error> {
+        match self {
+            Self::Stock(optim) => scaler.step(optim, lr, model, grads),
+            Self::Fused(optim) => scaler.step(optim, lr, model, grads),
+        }
+    }
+}
+
+/// Its parameters have the paths `w.0`, `w.1` and so on.
+#[derive(Module, Debug)]
+pub struct Weights {
+    pub w: Vec<Param<Tensor<1>>>,
+}
+
+impl Weights {
+    pub fn new(values: &[&[f32]], device: &Device) -> Self {
+        let param = |values: &&[f32]| Param::from_tensor(vector(values, device));
+        Self {
+            w: values.iter().map(param).collect(),
+        }
+    }
+
+    pub fn values(&self) -> Vec<Vec<f32>> {
+        self.w.iter().map(|param| values(param.val())).collect()
+    }
+
+    /// The sum of all weights in f32, whose gradient is 1 everywhere.
+    pub fn sum(&self) -> Tensor<1> {
+        let sums = self.w.iter().map(|it| it.val().cast(DType::F32).sum());
+        sums.reduce(|a, b| a + b).unwrap()
+    }
+
+    /// Gradients as they would be after scaling, for a loss of `loss`.
+    pub fn given(
+        &self,
+        scaler: &LossScaler,
+        loss: f32,
+        scaled: &[&[f32]],
+        dtype: DType,
+    ) -> ScaledGradients {
+        let device = self.w[0].device().inner();
+        scaler.backward_with(vector(&[loss], &device), self, |_| {
+            let mut grads = GradientsParams::new();
+            for (param, values) in self.w.iter().zip(scaled) {
+                grads.register(param.id, typed::<1>(values, [values.len()], dtype, &device));
+            }
+            grads
+        })
+    }
+}
+
+pub fn wrap<M: Module>(module: M, scaler: LossScalerConfig) -> MixedPrecision<M> {
+    let config = MixedPrecisionConfig::new(Precision::F16).with_scaler(scaler);
+    config.init(module).unwrap()
+}
+
+/// A scale that a gradient of 1 survives in f16.
+pub fn modest() -> LossScalerConfig {
+    LossScalerConfig::new().with_init_scale(1024.0)
+}
+
+pub fn vector(values: &[f32], device: &Device) -> Tensor<1> {
+    typed(values, [values.len()], DType::F32, device)
+}
+
+pub fn typed<const D: usize>(
+    values: &[f32],
+    shape: [usize; D],
+    dtype: DType,
+    device: &Device,
+) -> Tensor<D> {
+    Tensor::from_data(TensorData::new(values.to_vec(), shape), (device, dtype))
+}
+
+pub fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
+    tensor.try_into_vec_as().unwrap()
+}
+
+/// Within `tolerance`, relative plus absolute. NaN is close to nothing.
+#[track_caller]
+pub fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32) {
+    assert_eq!(actual.len(), expected.len());
+    for (at, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        let close = (actual - expected).abs() <= tolerance * (1.0 + expected.abs());
+        assert!(close, "value {at} is {actual}, expected {expected}");
+    }
+}
