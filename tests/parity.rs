@@ -6,11 +6,13 @@ mod support;
 
 use std::path::PathBuf;
 
+use burn::module::{Param, RunningState};
 use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, AdamWConfig, GradientsParams, SgdConfig};
-use burn::tensor::DType;
+use burn::tensor::{DType, Device};
 use burn_amp::*;
+use burn_safe_norm::BatchNormConfig;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -173,6 +175,92 @@ fn weights_follow_pytorch_through_skips_and_clipping() {
                 );
                 let after = model.masters().values().concat();
                 assert_close(&after, &step.weights_after.concat(), 1e-5);
+            }
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct NormCase {
+    name: String,
+    dtype: Precision,
+    shape: Vec<usize>,
+    shards: Option<Vec<usize>>,
+    #[serde(flatten)]
+    tensors: std::collections::HashMap<String, Vec<f32>>,
+}
+
+impl NormCase {
+    fn replay<const D: usize>(&self, unbiased: bool, device: &Device) {
+        println!("{}, unbiased: {unbiased}", self.name);
+        let of = |name: &str| self.tensors[name].as_slice();
+        let shape = self.shape.clone().try_into().unwrap();
+        let tensor = |name| typed::<D>(of(name), shape, self.dtype.dtype(), device);
+
+        let config = BatchNormConfig::new(shape[1]).with_unbiased_running_var(unbiased);
+        let mut norm = config.init(device);
+        [norm.gamma, norm.beta] =
+            ["gamma", "beta"].map(|it| Param::from_tensor(vector(of(it), device)));
+        [norm.running_mean, norm.running_var] =
+            ["running_mean", "running_var"].map(|it| RunningState::new(vector(of(it), device)));
+        let input = tensor("input").require_grad();
+        let output = norm.forward(input.clone());
+        let grads = (output.clone() * tensor("upstream")).backward();
+
+        let exact = if self.name == "large-mean" {
+            1e-3
+        } else {
+            1e-5
+        };
+        let rounded = match self.dtype {
+            Precision::F16 => 1.0 / 1024.0,
+            Precision::Bf16 => 1.0 / 128.0,
+            _ => exact,
+        };
+        let variance = if unbiased {
+            "running_var_after_unbiased"
+        } else {
+            "running_var_after_biased"
+        };
+        assert_close(&values(output), of("output"), rounded);
+        assert_close(
+            &values(input.grad(&grads).unwrap()),
+            of("input_grad"),
+            rounded,
+        );
+        assert_close(
+            &values(norm.gamma.grad(&grads).unwrap()),
+            of("gamma_grad"),
+            exact,
+        );
+        assert_close(
+            &values(norm.beta.grad(&grads).unwrap()),
+            of("beta_grad"),
+            exact,
+        );
+        assert_close(
+            &values(norm.running_mean.value()),
+            of("running_mean_after"),
+            exact,
+        );
+        assert_close(&values(norm.running_var.value()), of(variance), exact);
+    }
+}
+
+#[test]
+fn batch_norm_on_one_device_follows_pytorch() {
+    let mut cases = cases::<NormCase>("batch_norm.json");
+    cases.retain(|case| case.shards.is_none());
+    assert!(!cases.is_empty());
+    for device in devices() {
+        for (case, unbiased) in cases.iter().flat_map(|it| [(it, false), (it, true)]) {
+            let supported = Precision::supported_by(&device).contains(&case.dtype);
+            let device = if supported { device.clone() } else { cpu() };
+            match case.shape.len() {
+                2 => case.replay::<2>(unbiased, &device),
+                3 => case.replay::<3>(unbiased, &device),
+                4 => case.replay::<4>(unbiased, &device),
+                _ => case.replay::<5>(unbiased, &device),
             }
         }
     }

@@ -26,7 +26,7 @@ impl LaunchObserver for Names {
 }
 
 /// The observer sees the whole process, so its tests run alone.
-fn launches(device: &Device, work: impl FnOnce()) -> Vec<&'static str> {
+pub fn launches(device: &Device, work: impl FnOnce()) -> Vec<&'static str> {
     device.sync().unwrap();
     let names = Arc::new(Names::default());
     let _observation = LaunchObservation::new(names.clone());

@@ -1,1 +1,102 @@
+//! What each format version saved still loads whole. A fixture is never rewritten.
 
+use burn::config::Config;
+use burn::module::Module;
+use burn::optim::OptimizerRecord;
+use burn::store::ModuleRecord;
+use burn::tensor::DType;
+use burn_amp::*;
+use serde_json::{Value, json};
+
+use super::support::*;
+
+fn fixture(name: &str) -> String {
+    format!("tests/fixtures/v1/{name}")
+}
+
+fn saved_json(name: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(fixture(name)).unwrap()).unwrap()
+}
+
+fn parse<C: Config>(json: &Value) -> Result<C, String> {
+    C::load_binary(json.to_string().as_bytes()).map_err(|error| error.to_string())
+}
+
+/// No setting in these fixtures is a default, so a field that was dropped would show.
+#[test]
+fn saved_json_keeps_every_field_and_a_newer_version_is_refused() {
+    fn check<C: Config>(name: &str) {
+        let mut saved = saved_json(name);
+        let again = serde_json::to_string(&C::load(fixture(name)).unwrap()).unwrap();
+        assert_eq!(serde_json::from_str::<Value>(&again).unwrap(), saved);
+
+        saved["version"] = json!(2);
+        let error = parse::<C>(&saved).unwrap_err();
+        assert!(error.contains("format version 2"), "{name}: {error}");
+    }
+    check::<MixedPrecisionConfig>("mixed-precision.json");
+    check::<FusedAdamWConfig>("adamw.json");
+    check::<FusedAdamConfig>("adam.json");
+    check::<FusedSgdConfig>("sgd.json");
+    check::<LossScalerRecord>("scaler-state.json");
+}
+
+#[test]
+fn a_config_may_leave_settings_out_but_not_misspell_them() {
+    let short: LossScalerConfig = parse(&json!({ "init_scale": 8 })).unwrap();
+    let report = short.init(&cpu()).unwrap().report().unwrap();
+    assert_eq!(report.scale(), 8.0);
+
+    let error = parse::<LossScalerConfig>(&json!({ "init_scael": 8 })).unwrap_err();
+    assert!(error.contains("unknown field `init_scael`"), "{error}");
+}
+
+#[test]
+fn a_saved_divergence_is_still_one() {
+    let mut scaler = LossScalerConfig::new().init(&cpu()).unwrap();
+    let record = LossScalerRecord::load(fixture("scaler-state.json"));
+    scaler.load_record(record.unwrap()).unwrap();
+    let Err(Error::Diverged(divergence)) = scaler.check() else {
+        panic!("the divergence was lost");
+    };
+    assert_eq!(divergence.cause(), Cause::NanLoss);
+    assert_eq!(scaler.report().unwrap().scale(), 512.0);
+}
+
+#[test]
+fn an_impossible_scaler_state_is_refused_and_changes_nothing() {
+    let mut scaler = modest().init(&cpu()).unwrap();
+    for (field, value) in [("scale", 0), ("scale", -1), ("applied", i32::MAX)] {
+        let mut saved = saved_json("scaler-state.json");
+        saved[field] = json!(value);
+        let error = scaler.load_record(parse(&saved).unwrap()).unwrap_err();
+        assert!(error.to_string().contains(&value.to_string()), "{error}");
+        assert_eq!(scaler.report().unwrap().scale(), 1024.0);
+    }
+}
+
+/// The fixtures were saved after the first two of these steps.
+#[test]
+fn a_saved_run_goes_on_as_an_unbroken_one() {
+    for device in devices() {
+        let start = || wrap(Weights::new(&[&[1.0, -2.0], &[3.0]], &device), modest());
+        let adamw = || FusedAdamWConfig::new().with_amsgrad(true).init();
+        let step = |model: &mut MixedPrecision<Weights>, optim: &mut FusedOptimizer, g: f32| {
+            let grads = model.given(model.scaler(), 1.0, &[&[g, -g], &[512.0]], DType::F16);
+            model.step(optim, 0.1, grads).unwrap();
+        };
+        let (mut unbroken, mut optim) = (start(), adamw());
+        for grad in [4096.0, -1024.0, 256.0] {
+            step(&mut unbroken, &mut optim, grad);
+        }
+
+        let mut resumed = start().load_record(ModuleRecord::load(fixture("model.bpk")).unwrap());
+        let mut optim = adamw();
+        let record = OptimizerRecord::load(fixture("adamw-state.bpk"));
+        optim.load_record(record.unwrap()).unwrap();
+        step(&mut resumed, &mut optim, 256.0);
+
+        let weights = |model: MixedPrecision<Weights>| model.masters().values().concat();
+        assert_close(&weights(resumed), &weights(unbroken), 1e-6);
+    }
+}

@@ -13,7 +13,9 @@ struct PerThread;
 
 impl Log for PerThread {
     fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.target().starts_with("burn_amp")
+        ["burn_amp", "burn_safe_norm"]
+            .iter()
+            .any(|ours| metadata.target().starts_with(ours))
     }
 
     fn log(&self, record: &Record) {

@@ -1,6 +1,7 @@
 //! The kernels against the portable version, on tensors of many sizes, layouts and types.
 
 use std::fmt::Debug;
+use std::sync::OnceLock;
 
 use burn::module::{Module, Param};
 use burn::optim::GradientsParams;
@@ -162,8 +163,13 @@ fn kernels_agree_with_the_portable_version_on_random_lists_of_tensors() {
     agrees_with_the_portable_version(12, &gpu());
 }
 
-#[test]
-fn kernels_agree_with_the_portable_version_under_webgpu_default_limit_on_bindings() {
+/// A wgpu device that allows as few bindings as WebGPU does by default.
+pub fn with_webgpu_limits() -> Device {
+    static DEVICE: OnceLock<Device> = OnceLock::new();
+    DEVICE.get_or_init(open_with_webgpu_limits).clone()
+}
+
+fn open_with_webgpu_limits() -> Device {
     let (_, setup) = Device::wgpu_options().init_with_setup().unwrap();
     let mut limits = setup.adapter.limits();
     limits.max_storage_buffers_per_shader_stage = 8;
@@ -180,8 +186,16 @@ fn kernels_agree_with_the_portable_version_under_webgpu_default_limit_on_binding
         queue,
         ..setup
     };
-    let limited = Device::wgpu_options().setup(setup).init().unwrap();
-    agrees_with_the_portable_version(3, &limited.autodiff());
+    Device::wgpu_options()
+        .setup(setup)
+        .init()
+        .unwrap()
+        .autodiff()
+}
+
+#[test]
+fn kernels_agree_with_the_portable_version_under_webgpu_default_limit_on_bindings() {
+    agrees_with_the_portable_version(3, &with_webgpu_limits());
 }
 
 #[test]

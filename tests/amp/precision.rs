@@ -51,7 +51,10 @@ fn a_mapper_acts_on_the_masters_and_the_next_step_starts_from_them() {
             .unwrap()
             .map(&mut Clip);
         assert_eq!(model.masters().values(), [[0.1001, 0.050001]]);
-        assert_close(&model.values()[0], &[0.1, 0.05], 1e-3);
+        assert_eq!(
+            model.values()[0],
+            [0.1001, 0.050001].map(|it| half::f16::from_f32(it).to_f32())
+        );
         descend(&mut model, &mut kind.sgd(), 0.01);
         assert_close(&model.masters().values()[0], &[0.0901, 0.040001], 1e-7);
     }

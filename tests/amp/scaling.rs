@@ -25,10 +25,15 @@ fn nan_loss(model: &Weights) -> Tensor<1> {
     model.sum() * f32::NAN
 }
 
-/// Finite, with a NaN gradient for `w.1` alone.
+/// Finite, with a NaN gradient for `w.1` alone. Mesa computes the derivative of the root at zero as
+/// zero, so a masked logarithm of zero stands beside it.
 fn root_of_zero(model: &Weights) -> Tensor<1> {
     let zero = (model.w[1].val().cast(DType::F32) - 3.0).square();
-    model.w[0].val().cast(DType::F32).sum() * 0.125 + zero.sqrt()
+    let masked = zero
+        .clone()
+        .log()
+        .mask_fill(zero.clone().equal_scalar(0.0), 0.0);
+    model.w[0].val().cast(DType::F32).sum() * 0.125 + zero.sqrt() + masked
 }
 
 /// Steps, counted from 1, without reading any report. Returns the divergence, if one surfaces.

@@ -12,7 +12,7 @@ type Many<T> = Vec<T>;
 /// Declares a struct of tensors (`One`), lists of tensors (`Many`) and other such structs, with a
 /// `map` over all its tensors.
 macro_rules! operands {
-    ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident: $kind:ident,)* }) => {
+    ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident: $kind:ident),* $(,)? }) => {
         $(#[$doc])*
         #[derive(Clone, Debug)]
         pub struct $name<T> {

@@ -1,1 +1,143 @@
+//! Every kernel, in every variant, as CUDA C++.
 
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::DType;
+use cubecl::prelude::*;
+
+use super::batch::{Slot, SlotLaunch, Strides, StridesLaunch};
+use super::decide::{Counts, CountsLaunch};
+use super::offline::*;
+use super::scan::Output;
+use super::{decide, prepare, scan, update};
+use crate::ops::method::{Hyper, Method};
+use crate::rule::{Settings, SettingsLaunch};
+
+fn buffers<A: LaunchArg<CompilationArg = BufferCompilationArg>>(
+    n: usize,
+) -> SequenceCompilationArg<A> {
+    std::iter::repeat_n(BUFFER, n).collect()
+}
+
+fn slots(count: usize) -> SequenceCompilationArg<Slot> {
+    let slot = |_| SlotLaunch::new(0, 0, 0, 0, 0);
+    described::<Sequence<Slot>>((0..count).map(slot).collect())
+}
+
+fn layouts(count: usize, width: usize) -> SequenceCompilationArg<Strides> {
+    let strided = (0..count).filter(|_| width == 1);
+    let layout = |_| StridesLaunch::new(0, 0, 0, 0, 0, 0, 0);
+    described::<Sequence<Strides>>(strided.map(layout).collect())
+}
+
+#[test]
+fn the_scan_becomes_cuda_for_every_type_width_and_output() {
+    let device = device();
+    for dtype in FLOATS {
+        for output in [Output::None, Output::Unscaled, Output::Sum] {
+            let count = scan::slots(&device.hardware, output);
+            for width in [1, scan::width(&device.hardware, dtype, output)] {
+                let kernel = scan::scan::Scan::new(
+                    settings(),
+                    device.clone(),
+                    target(),
+                    buffers(count),
+                    buffers(if output == Output::Sum { count } else { 0 }),
+                    buffers(usize::from(output != Output::None)),
+                    slots(count),
+                    layouts(count, width),
+                    BUFFER,
+                    BUFFER,
+                    (),
+                    (),
+                    (),
+                    width,
+                    dtype_to_storage_type(dtype),
+                );
+                emit(
+                    &format!("scan-{}-{output:?}-x{width}", dtype.name()),
+                    kernel,
+                    dtype,
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn the_update_becomes_cuda_for_every_type_width_and_branch_of_the_formula() {
+    let method = |moments, options: bool| Method {
+        moments,
+        nesterov: options && moments == 1,
+        decoupled: moments >= 2,
+        cautious: options && moments == 3,
+        clamp: options,
+    };
+    let methods = [(0, true), (1, false), (1, true), (2, false), (3, true)];
+    let device = device();
+    for dtype in FLOATS {
+        for (at, (moments, options)) in methods.into_iter().enumerate() {
+            let (method, half) = (method(moments, options), dtype != DType::F32);
+            let count = update::slots(&device.hardware, method, half);
+            for width in [1, update::WIDTH] {
+                let kernel = update::update::Update::new(
+                    settings(),
+                    device.clone(),
+                    target(),
+                    buffers(count),
+                    buffers(count),
+                    buffers(moments),
+                    BUFFER,
+                    buffers(usize::from(half)),
+                    slots(count),
+                    layouts(count, width),
+                    BUFFER,
+                    described::<Hyper>(prepare::hyper_arg(Hyper::default())),
+                    width,
+                    method,
+                    [dtype_to_storage_type(dtype); 2],
+                );
+                emit(
+                    &format!("update-{}-method{at}-x{width}", dtype.name()),
+                    kernel,
+                    dtype,
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn the_two_small_kernels_become_cuda() {
+    let kernel = decide::decide::Decide::new(
+        settings(),
+        device(),
+        target(),
+        BUFFER,
+        BUFFER,
+        BUFFER,
+        BUFFER,
+        BUFFER,
+        BUFFER,
+        described::<Settings>(SettingsLaunch::new(0.0, 0.0, 0.0, 0.0, 0, 0, 0, 0.0)),
+        described::<Counts>(CountsLaunch::new(0, 0, 0, 0)),
+        (),
+    );
+    emit("decide", kernel, DType::F32);
+
+    let kernel = prepare::prepare::Prepare::new(
+        settings(),
+        device(),
+        target(),
+        BUFFER,
+        BUFFER,
+        BUFFER,
+        BUFFER,
+        BUFFER,
+        BUFFER,
+        described::<Hyper>(prepare::hyper_arg(Hyper::default())),
+        (),
+        (),
+        (),
+    );
+    emit("prepare", kernel, DType::F32);
+}

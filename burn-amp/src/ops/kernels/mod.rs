@@ -9,6 +9,8 @@ mod batch;
 #[cfg(test)]
 mod cuda_source;
 mod decide;
+#[cfg(test)]
+mod offline;
 mod prepare;
 mod reduce;
 mod scan;
@@ -25,6 +27,8 @@ use super::{
     AmpOps, Check, CheckOut, Evidence, Memory, Op, Unscale, UnscaleIn, UnscaleOut, Update,
     UpdateIn, UpdateOut,
 };
+#[cfg(test)]
+use batch::UNITS;
 use scan::Output;
 
 /// The kernel version of an operation.

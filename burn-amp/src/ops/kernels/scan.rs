@@ -19,7 +19,7 @@ use crate::rule::{MAGNITUDE_MASK, unscale_factors};
 const CHUNK: usize = 16384;
 
 /// What is written besides the summaries.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Output {
     None,
     Unscaled,
@@ -32,6 +32,16 @@ pub fn slots(hardware: &HardwareProperties, output: Output) -> usize {
         Output::Unscaled => batch::slot_count(hardware, 3, 1),
         Output::Sum => batch::slot_count(hardware, 3, 2),
     }
+}
+
+/// Elements per access, such that the widest tensor is accessed 16 bytes at a time.
+pub fn width(hardware: &HardwareProperties, grad: DType, output: Output) -> usize {
+    let widest = if output == Output::None {
+        grad
+    } else {
+        DType::F32
+    };
+    (16 / widest.size()).min(hardware.max_vector_size)
 }
 
 /// `sums` and `output` are empty when they are not wanted.
@@ -122,9 +132,7 @@ pub fn launch(
     let sums: Vec<_> = sums.iter().cloned().map(batch::packed).collect();
 
     let sources = grads.iter().enumerate().map(|(index, grad)| {
-        // The widest tensor that the kernel touches is accessed 16 bytes at a time.
-        let widest = if writes { DType::F32 } else { grad.dtype };
-        let width = (16 / widest.size()).min(hardware.max_vector_size);
+        let width = width(hardware, grad.dtype, output);
         Source::new(index, grad.clone(), width, !writes)
     });
     let batches = batch::batches(sources, |_| (), |_| slots(hardware, output), writes);

@@ -20,7 +20,7 @@ use crate::ops::method::{Hyper, Method};
 /// Elements per cube.
 const CHUNK: usize = 8192;
 /// Four f32 values are 16 bytes.
-const WIDTH: usize = 4;
+pub const WIDTH: usize = 4;
 
 pub fn slots(hardware: &HardwareProperties, method: Method, half: bool) -> usize {
     batch::slot_count(hardware, 2 + method.moments as u32 + u32::from(half), 2)
@@ -113,10 +113,13 @@ fn apply<N: Size>(
         }
         write(moments, 0usize, at, first);
         if method.cautious {
-            let agree = weight
-                .greater_equal(&zero)
-                .equal(&first.greater_equal(&zero));
-            decay = select_many(agree, decay, zero);
+            // CubeCL's CUDA compiler cannot compare two booleans.
+            let rising = first.greater_equal(&zero);
+            decay = select_many(
+                weight.greater_equal(&zero),
+                select_many(rising, decay, zero),
+                select_many(rising, zero, decay),
+            );
         }
     }
     weight - decay - direction * Vector::new(row.step_size)

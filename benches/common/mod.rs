@@ -1,0 +1,221 @@
+//! Timing several sides of a comparison in turn, and printing the result.
+#![allow(dead_code, reason = "each benchmark uses a part")]
+
+#[path = "../../examples/common/backend.rs"]
+mod backend;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use burn::module::{ModuleMapper, Param};
+use burn::tensor::{DType, Device, Distribution, Tensor};
+use burn_amp::{Backend, Devices};
+use clap::Parser;
+use cubecl::logging::{LaunchObservation, LaunchObserver};
+use serde_json::{Map, Value, json};
+
+/// A timing covers up to ten steps, so that a fast device is not timed by its latency alone.
+const TIMING: Duration = Duration::from_millis(20);
+
+#[derive(Parser)]
+struct Args {
+    /// The cases to run, instead of the default ones
+    cases: Vec<String>,
+    #[arg(long, default_value = "auto", value_parser = backend::parser())]
+    backend: Backend,
+    /// Timings of each side
+    #[arg(long, default_value = "11")]
+    rounds: std::num::NonZeroUsize,
+    /// Prints each case as one line of JSON
+    #[arg(long)]
+    json: bool,
+    /// Cargo passes this
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+pub struct Bench {
+    /// With autodiff.
+    pub device: Device,
+    pub is_gpu: bool,
+    rounds: usize,
+}
+
+/// When a case runs without being named.
+#[derive(Clone, Copy, PartialEq)]
+pub enum When {
+    Always,
+    OnRealGpu,
+    Named,
+}
+
+pub fn run(
+    args: Vec<OsString>,
+    cases: &[(&str, When)],
+    measure: impl Fn(&Bench, &str) -> Result<Value>,
+) -> ExitCode {
+    let args = Args::parse_from(args);
+    let all = || {
+        let names: Vec<_> = cases.iter().map(|(name, _)| *name).collect();
+        if let Some(unknown) = args.cases.iter().find(|it| !names.contains(&it.as_str())) {
+            bail!(
+                "there is no case `{unknown}`; the cases are {}",
+                names.join(", ")
+            );
+        }
+        let devices = Devices::find(args.backend)?;
+        let bench = Bench {
+            device: devices.first()?.autodiff(),
+            is_gpu: devices.is_gpu(),
+            rounds: args.rounds.get(),
+        };
+        let adapter = Devices::name_of(&bench.device);
+        eprintln!("backend {} on {adapter}", devices.backend());
+
+        for (name, when) in cases {
+            let due = *when == When::Always || *when == When::OnRealGpu && bench.is_gpu;
+            let by_default = args.cases.is_empty() && due;
+            if !by_default && !args.cases.iter().any(|it| it == name) {
+                continue;
+            }
+            let mut line = Map::new();
+            line.insert("case".into(), json!(name));
+            if let Value::Object(figures) = measure(&bench, name)? {
+                line.extend(figures);
+            }
+            if args.json {
+                line.insert("backend".into(), json!(devices.backend().to_string()));
+                line.insert("adapter".into(), json!(adapter));
+                println!("{}", Value::Object(line));
+            } else {
+                line.remove("case");
+                let figures: Vec<_> = line.iter().map(|(key, it)| format!("{key}={it}")).collect();
+                println!("{name:<24} {}", figures.join(" "));
+            }
+            bench.device.memory_cleanup();
+        }
+        Ok(())
+    };
+    match all() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// One step of one side.
+pub type Side<'a> = &'a mut dyn FnMut() -> Result<()>;
+
+/// Milliseconds per step, one for each round.
+pub struct Timings(Vec<f64>);
+
+impl Timings {
+    pub fn ms(&self) -> f64 {
+        rounded(median(self.0.clone()))
+    }
+
+    /// The median over the rounds of how many times faster this side was than `other`.
+    pub fn speedup_over(&self, other: &Timings) -> f64 {
+        let pairs = self.0.iter().zip(&other.0);
+        rounded(median(pairs.map(|(ours, theirs)| theirs / ours).collect()))
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+pub fn rounded(value: f64) -> f64 {
+    (value * 1000.0).round() / 1000.0
+}
+
+impl Bench {
+    /// From an idle device to an idle device.
+    pub fn time(&self, steps: u32, side: Side) -> Result<Duration> {
+        self.device.sync()?;
+        let started = Instant::now();
+        for _ in 0..steps {
+            side()?;
+        }
+        self.device.sync()?;
+        Ok(started.elapsed() / steps)
+    }
+
+    /// Warms the sides up, then times them in turn. Every side takes the same number of steps.
+    pub fn alternate<const N: usize>(&self, mut sides: [Side; N]) -> Result<[Timings; N]> {
+        let mut quickest = Duration::MAX;
+        for side in &mut sides {
+            self.time(3, *side)?;
+            quickest = quickest.min(self.time(1, *side)?);
+        }
+        let steps = (TIMING.div_duration_f64(quickest) as u32).clamp(1, 10);
+
+        let mut timings = [(); N].map(|()| Timings(Vec::new()));
+        for _ in 0..self.rounds {
+            for (side, timings) in sides.iter_mut().zip(&mut timings) {
+                timings.0.push(self.time(steps, *side)?.as_secs_f64() * 1e3);
+            }
+        }
+        Ok(timings)
+    }
+
+    /// Kernel launches in one step. The CPU backend has none.
+    pub fn launches(&self, side: Side) -> Result<usize> {
+        struct Counter(AtomicUsize);
+        impl LaunchObserver for Counter {
+            fn launched(&self, _: &'static str) {
+                self.0.fetch_add(1, Ordering::Relaxed);
+            }
+        }
+        self.device.sync()?;
+        let counter = Arc::new(Counter(AtomicUsize::new(0)));
+        let _observation = LaunchObservation::new(counter.clone());
+        self.time(1, side)?;
+        Ok(counter.0.load(Ordering::Relaxed))
+    }
+
+    /// Bytes read plus bytes written by an elementwise kernel on 256 MiB, more than any GPU caches.
+    pub fn copy_bytes_per_ms(&self) -> Result<f64> {
+        const ELEMENTS: usize = 1 << 24;
+        let device = self.device.clone().inner();
+        let sources =
+            [(); 4].map(|()| Tensor::<1>::random([ELEMENTS], Distribution::Default, &device));
+        let mut copies = Vec::new();
+        let mut copy = || {
+            copies.clear();
+            copies.extend(sources.iter().map(|source| source.clone() + 1.0));
+            // A result that is dropped while still queued would never be computed.
+            Ok(device.flush()?)
+        };
+        let [timings] = self.alternate([&mut copy])?;
+        Ok((sources.len() * ELEMENTS * 2 * size_of::<f32>()) as f64 / timings.ms())
+    }
+
+    /// `None` on the CPU backend, which has no pool.
+    pub fn bytes_in_use(&self) -> Result<Option<u64>> {
+        self.device.sync()?;
+        Ok(self.device.memory_pool_usage().map(|it| it.bytes_in_use))
+    }
+
+    /// Bytes in use beyond an earlier reading.
+    pub fn bytes_since(&self, before: Option<u64>) -> Result<Option<u64>> {
+        let both = self.bytes_in_use()?.zip(before);
+        Ok(both.map(|(now, before)| now.saturating_sub(before)))
+    }
+}
+
+/// Casts a whole module, as one does for plain half precision.
+pub struct Cast(pub DType);
+
+impl ModuleMapper for Cast {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        param.map(|weight| weight.cast(self.0).detach().require_grad())
+    }
+}

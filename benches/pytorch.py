@@ -1,0 +1,206 @@
+"""The cases of the Rust benchmarks in PyTorch, timed the same way. Prints one line of JSON per case.
+
+python benches/pytorch.py step [CASE ...]
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+ROUNDS = 11 if GPU else 3
+SCALE = 1024.0
+
+Figures = dict[str, float | int | None]
+Shapes = list[list[int]]
+
+
+def seconds_per_step(step: Callable[[], None], steps: int) -> float:
+    """From an idle device to an idle device."""
+    wait = torch.cuda.synchronize if GPU else torch.cpu.synchronize
+    wait()
+    started = time.perf_counter()
+    for _ in range(steps):
+        step()
+    wait()
+    return (time.perf_counter() - started) / steps
+
+
+def milliseconds(step: Callable[[], None]) -> float:
+    seconds_per_step(step, 3)
+    steps = min(max(int(0.02 / seconds_per_step(step, 1)), 1), 10)
+    return round(1e3 * statistics.median(seconds_per_step(step, steps) for _ in range(ROUNDS)), 3)
+
+
+def resnet50() -> Shapes:
+    def conv_norm(out: int, into: int, size: int) -> Shapes:
+        return [[out, into, size, size], [out], [out]]
+
+    shapes, into = conv_norm(64, 3, 7), 64
+    for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
+        for block in range(blocks):
+            shapes += conv_norm(width, into, 1) + conv_norm(width, width, 3) + conv_norm(4 * width, width, 1)
+            if block == 0:
+                shapes += conv_norm(4 * width, into, 1)
+            into = 4 * width
+    return [*shapes, [2048, 1000], [1000]]
+
+
+def gpt2() -> Shapes:
+    d = 768
+    attention = [[d], [d], [d, 3 * d], [3 * d], [d, d], [d]]
+    mlp = [[d], [d], [d, 4 * d], [4 * d], [4 * d, d], [d]]
+    return [[50_257, d], [1024, d], *(attention + mlp) * 12, [d], [d]]
+
+
+STEP_SHAPES = {"small": [[1024]] * 160, "large": [[65_536]] * 160, "resnet50": resnet50(), "gpt2": gpt2()}
+
+
+def time_step(case: str) -> Figures:
+    """GradScaler with fused AdamW. Its gradients are f32, and it keeps no half copy of the weights."""
+    params = [nn.Parameter(torch.rand(shape, device=DEVICE)) for shape in STEP_SHAPES[case]]
+    for param in params:
+        param.grad = torch.rand_like(param)
+    optimizer = torch.optim.AdamW(params, lr=1e-3, eps=1e-5, weight_decay=1e-4, fused=True)
+    # The fused step unscales the gradients in place. Any other scale would drive them to subnormals.
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=1.0)
+    loss = torch.ones(1, device=DEVICE)
+
+    def step() -> None:
+        scaler.scale(loss)
+        scaler.step(optimizer)
+        scaler.update()
+
+    return {"tensors": len(params), "elements": sum(p.numel() for p in params), "ms": milliseconds(step)}
+
+
+class Cnn(nn.Module):
+    def __init__(self, group_norm: bool) -> None:
+        super().__init__()
+        batch, side, channels, blocks = (64, 56, 128, 8) if GPU else (16, 24, 8, 3)
+        self.images = torch.rand(batch, 3, side, side, device=DEVICE)
+        self.targets = torch.randint(16, [batch], device=DEVICE)
+        self.stem = nn.Conv2d(3, channels, 3, padding=1)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.Conv2d(channels, channels, 3, padding=1),
+                nn.GroupNorm(4, channels) if group_norm else nn.Identity(),
+            )
+            for _ in range(blocks)
+        )
+        self.head = nn.Linear(channels, 16)
+
+    def forward(self) -> torch.Tensor:
+        x = self.stem(self.images).relu()
+        for block in self.blocks:
+            x = (x + block(x)).relu()
+        return F.cross_entropy(self.head(x.mean([2, 3])), self.targets)
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        batch, length, vocabulary = (32, 512, 256) if GPU else (16, 64, 32)
+        width, heads, layers = (768, 12, 6) if GPU else (32, 4, 2)
+        self.text = torch.randint(vocabulary, [batch, length], device=DEVICE)
+        self.targets = torch.randint(vocabulary, [batch * length], device=DEVICE)
+        self.mask = nn.Transformer.generate_square_subsequent_mask(length, device=DEVICE)
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.positions = nn.Embedding(length, width)
+        layer = nn.TransformerEncoderLayer(
+            width, heads, 4 * width, dropout=0.0, activation="gelu", batch_first=True, norm_first=True
+        )
+        self.encoder = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
+        self.head = nn.Linear(width, vocabulary)
+
+    def forward(self) -> torch.Tensor:
+        x = self.encoder(self.tokens(self.text) + self.positions.weight, self.mask, is_causal=True)
+        return F.cross_entropy(self.head(x).flatten(0, 1), self.targets)
+
+
+def time_training(case: str, amp: bool) -> tuple[float, int | None]:
+    """Milliseconds per step, and bytes in use after a forward pass."""
+    before = torch.cuda.memory_allocated()
+    net = (Transformer() if case == "transformer" else Cnn(case == "cnn-groupnorm")).to(DEVICE)
+    optimizer = torch.optim.AdamW(net.parameters(), lr=1e-4, eps=1e-5, weight_decay=1e-4, fused=True)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=SCALE, enabled=amp)
+
+    def forward() -> torch.Tensor:
+        with torch.autocast(DEVICE, torch.float16, enabled=amp):
+            return net()
+
+    def step() -> None:
+        scaler.scale(forward()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    ms = milliseconds(step)
+    loss = forward()
+    in_use = torch.cuda.memory_allocated() - before
+    if not loss.isfinite():
+        raise ArithmeticError(f"the loss of {case} is {loss.item()}")
+    return ms, in_use if GPU else None
+
+
+def time_train(case: str) -> Figures:
+    (ms, in_use), (f32_ms, f32_in_use) = time_training(case, True), time_training(case, False)
+    return {"ms": ms, "f32_ms": f32_ms, "bytes": in_use, "f32_bytes": f32_in_use}
+
+
+NORM_SHAPES = {
+    "resnet": [32, 64, 28, 28],
+    "stem": [8, 3, 224, 224],
+    "deep": [32, 2048, 7, 7],
+    "mlp": [512, 1024],
+    "resnet-channels-last": [32, 64, 28, 28],
+}
+
+
+def time_norm(case: str) -> Figures:
+    """Forward and backward with f32 parameters, and a multiplication and a sum as the loss."""
+    shape = NORM_SHAPES[case.removesuffix("-f16")]
+    dtype = torch.float16 if case.endswith("-f16") else torch.float32
+    layout = torch.channels_last if "channels-last" in case else torch.contiguous_format
+    x, upstream = (torch.rand(shape, device=DEVICE).to(dtype, memory_format=layout) for _ in range(2))
+    norm = (nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d)(shape[1], device=DEVICE)
+    wanted = [x.requires_grad_(), *norm.parameters()]
+
+    def step() -> None:
+        torch.autograd.grad((norm(x) * upstream).sum(), wanted)
+
+    return {"ms": milliseconds(step)}
+
+
+BENCHMARKS: dict[str, tuple[Callable[[str], Figures], list[str]]] = {
+    "step": (time_step, list(STEP_SHAPES)),
+    "norm": (time_norm, [case + suffix for suffix in ["", "-f16"] for case in NORM_SHAPES]),
+    "train": (time_train, ["transformer", "cnn", "cnn-groupnorm"]),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmark", choices=BENCHMARKS)
+    parser.add_argument("cases", nargs="*")
+    args = parser.parse_args()
+    measure, cases = BENCHMARKS[args.benchmark]
+    if unknown := set(args.cases) - set(cases):
+        parser.error(f"there is no case {unknown.pop()!r}; the cases are {', '.join(cases)}")
+
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
+    about = {"adapter": torch.cuda.get_device_name() if GPU else "CPU", "pytorch": torch.__version__}
+    for case in args.cases or [case for case in cases if GPU or case != "gpt2"]:
+        print(json.dumps({"case": case} | measure(case) | about), flush=True)
+
+
+if __name__ == "__main__":
+    main()

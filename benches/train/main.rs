@@ -1,0 +1,179 @@
+//! Times whole training steps, and measures their memory, in f32, in plain f16 and in mixed precision.
+//!
+//! The baseline is plain f16: half weights under Burn's AdamW, with no masters and no scaler. The
+//! networks are small on a software adapter or a CPU, and large on a real GPU.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod models;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use burn::module::Module;
+use burn::nn::loss::CrossEntropyLossConfig;
+use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer};
+use burn::tensor::{DType, Tensor};
+use burn_amp::{
+    FusedAdamWConfig, FusedOptimizer, LossScalerConfig, MixedPrecision, MixedPrecisionConfig,
+    Precision,
+};
+use serde_json::{Value, json};
+
+use common::{Bench, Cast, When, rounded};
+use models::{Images, Text, Workload};
+
+const LEARNING_RATE: f64 = 1e-4;
+
+fn main() -> ExitCode {
+    run(std::env::args_os().collect())
+}
+
+pub fn run(args: Vec<OsString>) -> ExitCode {
+    let cases = ["transformer", "cnn", "cnn-groupnorm", "soak"].map(|name| (name, When::Always));
+    common::run(args, &cases, |bench, case| {
+        let (large, device) = (bench.is_gpu, &bench.device);
+        device.seed(0);
+        match case {
+            "transformer" => compare(bench, &Text::new(large, device)),
+            "soak" => soak(bench, &Images::new(false, false, device)),
+            _ => compare(bench, &Images::new(large, case == "cnn-groupnorm", device)),
+        }
+    })
+}
+
+#[allow(clippy::large_enum_variant, reason = "there are only three")]
+enum Trainer<N> {
+    Plain(N, ModuleOptimizer, DType),
+    Mixed(MixedPrecision<N>, FusedOptimizer),
+}
+
+impl<N: Module> Trainer<N> {
+    fn plain(net: N, dtype: DType) -> Self {
+        Self::Plain(net.map(&mut Cast(dtype)), AdamWConfig::new().init(), dtype)
+    }
+
+    fn mixed(net: N) -> Result<Self> {
+        // A scale that no step overflows at, so that no step is cheaper than the others.
+        let scaler = LossScalerConfig::new().with_init_scale(1024.0);
+        let config = MixedPrecisionConfig::new(Precision::F16).with_scaler(scaler);
+        Ok(Self::Mixed(
+            config.init(net)?,
+            FusedAdamWConfig::new().init(),
+        ))
+    }
+
+    fn loss(&self, work: &impl Workload<Net = N>) -> Tensor<1> {
+        let logits = match self {
+            Self::Plain(net, _, dtype) => work.logits(net, *dtype),
+            Self::Mixed(model, _) => work.logits(model, DType::F16).cast(DType::F32),
+        };
+        let cross_entropy = CrossEntropyLossConfig::new().init(&logits.device());
+        cross_entropy.forward(logits, work.targets())
+    }
+
+    fn update(&mut self, loss: Tensor<1>) -> Result<()> {
+        match self {
+            Self::Plain(net, optim, _) => {
+                let grads = GradientsParams::from_grads(loss.backward(), net);
+                *net = optim.step(LEARNING_RATE, net.clone(), grads);
+            }
+            Self::Mixed(model, optim) => model.step(optim, LEARNING_RATE, model.backward(loss))?,
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, work: &impl Workload<Net = N>) -> Result<()> {
+        self.update(self.loss(work))
+    }
+
+    /// Takes a step, and returns the bytes in use after its forward pass beyond `before`.
+    fn measured_step(
+        &mut self,
+        bench: &Bench,
+        work: &impl Workload<Net = N>,
+        before: Option<u64>,
+    ) -> Result<Option<u64>> {
+        let loss = self.loss(work);
+        let bytes = bench.bytes_since(before)?;
+        self.update(loss)?;
+        Ok(bytes)
+    }
+}
+
+fn compare<W: Workload>(bench: &Bench, work: &W) -> Result<Value> {
+    // `initial` outlives the readings of memory, so that freeing it does not lower one.
+    let initial = work.build(&bench.device);
+    let record = initial.clone().into_record();
+    let prepare = |make: &dyn Fn(W::Net) -> Result<Trainer<W::Net>>| {
+        let before = bench.bytes_in_use()?;
+        let mut trainer = make(work.build(&bench.device).load_record(record.clone()))?;
+        trainer.step(work)?;
+        let bytes = trainer.measured_step(bench, work, before)?;
+        anyhow::Ok((trainer, bytes))
+    };
+    let (mut ours, ours_bytes) = prepare(&Trainer::mixed)?;
+    let (mut half, half_bytes) = prepare(&|net| Ok(Trainer::plain(net, DType::F16)))?;
+    let (mut full, full_bytes) = prepare(&|net| Ok(Trainer::plain(net, DType::F32)))?;
+
+    let [ours_time, half_time, full_time] = bench.alternate([
+        &mut || ours.step(work),
+        &mut || half.step(work),
+        &mut || full.step(work),
+    ])?;
+    let mut launches = Vec::new();
+    let mut losses = Vec::new();
+    for trainer in [&mut ours, &mut half, &mut full] {
+        launches.push(bench.launches(&mut || trainer.step(work))?);
+        losses.push(trainer.loss(work).try_into_scalar::<f64>()?);
+    }
+
+    // Plain f16 is here for its speed. It is not expected to learn as well.
+    let agree = (losses[0] - losses[2]).abs() <= 0.02 * losses[2];
+    ensure!(
+        agree,
+        "our loss is {}, and in f32 it is {}",
+        losses[0],
+        losses[2]
+    );
+    if let Trainer::Mixed(model, _) = &ours {
+        ensure!(
+            model.report()?.skipped_steps() == 0,
+            "a timed step was skipped"
+        );
+    }
+    let share = ours_bytes
+        .zip(full_bytes)
+        .map(|(ours, full)| ours as f64 / full as f64);
+    Ok(json!({
+        "ours_ms": ours_time.ms(),
+        "baseline_ms": half_time.ms(),
+        "f32_ms": full_time.ms(),
+        "speedup": ours_time.speedup_over(&half_time),
+        "speedup_over_f32": ours_time.speedup_over(&full_time),
+        "launches": launches[0],
+        "baseline_launches": launches[1],
+        // A whole step is bound by arithmetic, and has no fewest bytes to compare with.
+        "bandwidth_fraction": null,
+        "ours_bytes": ours_bytes,
+        "baseline_bytes": half_bytes,
+        "f32_bytes": full_bytes,
+        "memory_over_f32": share.map(rounded),
+        "ours_loss": rounded(losses[0]),
+        "baseline_loss": rounded(losses[1]),
+        "f32_loss": rounded(losses[2]),
+    }))
+}
+
+/// Memory at every hundredth of 1,000 steps.
+fn soak(bench: &Bench, work: &impl Workload) -> Result<Value> {
+    let before = bench.bytes_in_use()?;
+    let mut trainer = Trainer::mixed(work.build(&bench.device))?;
+    let mut readings = Vec::new();
+    for _ in 0..10 {
+        bench.time(99, &mut || trainer.step(work))?;
+        readings.push(trainer.measured_step(bench, work, before)?);
+    }
+    Ok(json!({ "steps": 1000, "bytes_every_100_steps": readings }))
+}

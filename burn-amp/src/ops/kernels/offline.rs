@@ -1,0 +1,88 @@
+//! Turns a kernel into CUDA C++, with no driver. `scripts/check-cuda` sets `BURN_AMP_CUDA_SOURCES` to
+//! collect the files, and compiles them with NVRTC. Both crates use this file.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use burn::tensor::DType;
+use cubecl::ir::{
+    DeviceIdentity, DeviceProperties, HardwareProperties, MemoryDeviceProperties, TargetProperties,
+};
+use cubecl::prelude::*;
+use cubecl::{Compiler, CubeKernel};
+use cubecl_cpp::shared::{CompilationOptions, CppCompiler};
+use cubecl_cpp::target::Cuda;
+
+use super::UNITS;
+
+pub const BUFFER: BufferCompilationArg = BufferCompilationArg { inplace: None };
+pub const FLOATS: [DType; 3] = [DType::F16, DType::BF16, DType::F32];
+
+/// What CubeCL reports for an A100 or an H100, as far as the kernels care.
+pub fn device() -> Arc<DeviceProperties> {
+    let hardware = HardwareProperties {
+        load_width: 128,
+        vector_register_count: None,
+        plane_size_min: 32,
+        plane_size_max: 32,
+        max_bindings: 1024,
+        max_shared_memory_size: 48 << 10,
+        max_cube_count: (i32::MAX as u32, 65_535, 65_535),
+        max_units_per_cube: 1024,
+        max_cube_dim: (1024, 1024, 64),
+        num_streaming_multiprocessors: Some(108),
+        num_cpu_cores: None,
+        last_level_cache_size: None,
+        num_tensor_cores: None,
+        min_tensor_cores_dim: None,
+        max_vector_size: usize::MAX,
+        cube_mma_reserved_shared_memory: 0,
+    };
+    let identity = DeviceIdentity {
+        name: "none".into(),
+        fingerprint: "none".into(),
+        physical: None,
+    };
+    let memory = MemoryDeviceProperties::new(1 << 33, 512);
+    let timing = cubecl::profile::TimingMethod::Device;
+    let mut device = DeviceProperties::new(Default::default(), memory, hardware, timing, identity);
+    cubecl_cpp::register_supported_types(&mut device);
+    Arc::new(device)
+}
+
+pub fn settings() -> KernelSettings {
+    let dim = CubeDim::new_1d(UNITS);
+    KernelSettings::new(dim.into(), ExecutionMode::Unchecked, AddressType::U32)
+}
+
+pub fn target() -> Arc<TargetProperties> {
+    Arc::default()
+}
+
+/// What a launch would tell the compiler about an argument made of scalars.
+pub fn described<A: LaunchArg>(arg: A::RuntimeArg) -> A::CompilationArg {
+    let mut launcher = KernelLauncher::new(settings());
+    let described = A::register(arg, &mut launcher);
+    launcher.discard();
+    described
+}
+
+pub fn emit(name: &str, kernel: impl CubeKernel, dtype: DType) {
+    let mut options = CompilationOptions::default();
+    options.supports_features.grid_constants = true;
+    let compiled = CppCompiler::<Cuda>::default().compile(kernel.define(), &options);
+    let source = compiled
+        .unwrap_or_else(|error| panic!("{name}: {error}"))
+        .to_string();
+
+    assert!(source.contains("__global__"), "{name}");
+    assert_eq!(source.contains("__half"), dtype == DType::F16, "{name}");
+    assert_eq!(
+        source.contains("__nv_bfloat16"),
+        dtype == DType::BF16,
+        "{name}"
+    );
+    if let Some(folder) = std::env::var_os("BURN_AMP_CUDA_SOURCES") {
+        std::fs::write(Path::new(&folder).join(format!("{name}.cu")), source).unwrap();
+    }
+}

@@ -1,0 +1,58 @@
+use burn::tensor::{DType, Shape};
+
+/// Why a layer cannot be built or applied. Nothing has changed when one of these is returned.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is out of its range.
+    #[error("invalid BatchNorm setting: `{field}` is {value}, but must be {expected}")]
+    #[non_exhaustive]
+    InvalidSetting {
+        /// The setting's name.
+        field: &'static str,
+        /// The value that it was given.
+        value: String,
+        /// The values that it may have.
+        expected: &'static str,
+    },
+
+    /// The input does not have the layer's channels on its second axis.
+    #[error(
+        "this BatchNorm has {channels} channels and takes input of shape [batch, {channels}, ...], \
+         but got {:?}",
+        shape.to_vec()
+    )]
+    #[non_exhaustive]
+    Shape {
+        /// The layer's `num_features`.
+        channels: usize,
+        /// The input's shape.
+        shape: Shape,
+    },
+
+    /// The input has a type that f32 statistics cannot serve.
+    #[error("BatchNorm takes f32, f16 or bf16 input, but got {}", dtype.name())]
+    #[non_exhaustive]
+    Type {
+        /// The input's type.
+        dtype: DType,
+    },
+
+    /// The input and the parameters are on different devices.
+    #[error("this BatchNorm is on {layer}, but its input is on {input}")]
+    #[non_exhaustive]
+    Device {
+        /// The device of the parameters.
+        layer: String,
+        /// The device of the input.
+        input: String,
+    },
+
+    /// The device failed while a counter was being read.
+    #[error("the device failed: {message}")]
+    #[non_exhaustive]
+    Execution {
+        /// Burn's account of the failure.
+        message: String,
+    },
+}

@@ -1,0 +1,208 @@
+//! The layer, and the normalization rule.
+
+use burn::module::{Flag, Module, ModuleMapper, Param, RunningState};
+use burn::tensor::{DType, Tensor};
+
+use crate::Error;
+use crate::config::{check, check_rates};
+use crate::history::History;
+use crate::module::KeepF32;
+use crate::ops::{self, Forward, Running};
+
+/// Batch normalization over every axis but the second. Build it with
+/// [`BatchNormConfig`](crate::BatchNormConfig), or convert Burn's layer with `from`.
+///
+/// With `m` values per channel, in training:
+///
+/// | Batch | Normalized with | Running statistics |
+/// |---|---|---|
+/// | `m >= min_values` | its own statistics | updated |
+/// | `0 < m < min_values` | the running statistics | unchanged |
+/// | `m == 0` | nothing; the output is empty | unchanged |
+/// | a channel's statistics are not finite | NaN in that channel | that channel's are unchanged |
+///
+/// It trains when its input is on an autodiff device, unless it is frozen. Its records are those of
+/// Burn's layer. As there, clones share the running statistics, and `valid()` takes a snapshot.
+// burn-store recognizes the layer by the name of this struct.
+#[derive(Module, Debug)]
+#[module(custom_display)]
+pub struct BatchNorm {
+    /// The learned scale of each channel.
+    pub gamma: Param<Tensor<1>>,
+    /// The learned offset of each channel.
+    pub beta: Param<Tensor<1>>,
+    /// Off after `freeze` and `valid`.
+    pub training: Param<Flag>,
+    /// The running mean, which is always up to date.
+    pub running_mean: RunningState<Tensor<1>>,
+    /// The running variance, which is always up to date.
+    pub running_var: RunningState<Tensor<1>>,
+    /// The share of each batch in the running statistics.
+    pub momentum: f64,
+    /// Added to the variance before its root is taken.
+    pub epsilon: f64,
+    pub(crate) min_values: usize,
+    pub(crate) unbiased_running_var: bool,
+    pub(crate) keep_f32: KeepF32,
+    #[module(skip)]
+    pub(crate) history: History,
+}
+
+impl BatchNorm {
+    /// Normalizes `input`, computing in f32. It never waits for the device.
+    ///
+    /// # Shapes
+    ///
+    /// Input and output are `[batch, num_features, ...]`, with the same type.
+    ///
+    /// # Panics
+    ///
+    /// Where [`try_forward`](Self::try_forward) returns an error, as Burn's layer does.
+    #[track_caller]
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        match self.try_forward(input) {
+            Ok(output) => output,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// As [`forward`](Self::forward), for input that may not fit the layer.
+    ///
+    /// # Errors
+    ///
+    /// If the input has the wrong number of channels, a type other than f32, f16 and bf16, or
+    /// another device, or if `momentum` or `epsilon` has been set out of range.
+    pub fn try_forward<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>, Error> {
+        let values = self.values_per_channel(&input)?;
+        let training = input.is_autodiff() && self.training.is_enabled();
+        Ok(if values == 0 {
+            input
+        } else if !training {
+            self.with_running_statistics(input)
+        } else if values < self.min_values {
+            self.history.count_fallback(&input.dims());
+            self.with_running_statistics(input)
+        } else {
+            self.with_batch_statistics(input, values)
+        })
+    }
+
+    /// Training batches that had too few values per channel. Records do not hold this count.
+    pub fn fallbacks(&self) -> u64 {
+        self.history.lock().fallbacks
+    }
+
+    /// How often a channel's running statistics were left alone because its batch statistics were
+    /// not finite, summed over the channels. Waits for the device. Records do not hold this count.
+    ///
+    /// # Errors
+    ///
+    /// If the device has failed.
+    pub fn rejected_updates(&self) -> Result<u64, Error> {
+        let Some(counts) = self.history.lock().rejected.clone() else {
+            return Ok(0);
+        };
+        match counts.try_into_vec_as::<f32>() {
+            Ok(counts) => Ok(counts.into_iter().map(|count| count as u64).sum()),
+            Err(error) => Err(Error::Execution {
+                message: error.to_string(),
+            }),
+        }
+    }
+
+    fn values_per_channel<const D: usize>(&self, input: &Tensor<D>) -> Result<usize, Error> {
+        check_rates(self.epsilon, self.momentum)?;
+        let ([channels], shape, dtype) = (self.gamma.dims(), input.shape(), input.dtype());
+        for (field, [len]) in [
+            ("beta", self.beta.dims()),
+            ("running_mean", self.running_mean.value_sync().dims()),
+            ("running_var", self.running_var.value_sync().dims()),
+        ] {
+            let value = format_args!("{len} long where `gamma` is {channels}");
+            check(field, value, len == channels, "as long as `gamma`")?;
+        }
+        if shape.get(1) != Some(&channels) {
+            return Err(Error::Shape { channels, shape });
+        }
+        if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
+            return Err(Error::Type { dtype });
+        }
+        let [layer, input] = [self.gamma.device(), input.device()].map(|it| it.without_autodiff());
+        if layer != input {
+            let (layer, input) = (format!("{layer:?}"), format!("{input:?}"));
+            return Err(Error::Device { layer, input });
+        }
+        Ok(shape.num_elements() / channels)
+    }
+
+    /// Cast, in case a record or a mapper has narrowed them.
+    fn parameters(&self) -> [Tensor<1>; 2] {
+        [&self.gamma, &self.beta].map(|param| param.val().cast(DType::F32))
+    }
+
+    /// A fork that shares them may have moved them to its own device.
+    fn statistics<const D: usize>(&self, input: &Tensor<D>) -> [Tensor<1>; 2] {
+        let device = input.device().without_autodiff();
+        let fetch = |state: &RunningState<Tensor<1>>| {
+            let value = state.value_sync().without_autodiff();
+            value.to_device(&device).cast(DType::F32)
+        };
+        [&self.running_mean, &self.running_var].map(fetch)
+    }
+
+    fn with_running_statistics<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let [mean, variance] = self.statistics(&input);
+        ops::with_statistics(input, self.parameters(), mean, variance, self.epsilon)
+    }
+
+    fn with_batch_statistics<const D: usize>(&self, input: Tensor<D>, values: usize) -> Tensor<D> {
+        let correction = match self.unbiased_running_var {
+            true => values as f64 / (values - 1) as f64,
+            false => 1.0,
+        };
+        let settings = Forward {
+            epsilon: self.epsilon as f32,
+            momentum: self.momentum as f32,
+            correction: correction as f32,
+        };
+
+        let mut history = self.history.lock();
+        let [mean, variance] = self.statistics(&input);
+        let rejected = match history.rejected.clone() {
+            Some(counts) => counts.to_device(&mean.device()),
+            None => mean.zeros_like(),
+        };
+        let running = Running {
+            mean,
+            variance,
+            rejected,
+        };
+        let (output, running) = ops::train(settings, input, self.parameters(), running);
+        store(&self.running_mean, running.mean);
+        store(&self.running_var, running.variance);
+        history.rejected = Some(running.rejected);
+        output
+    }
+}
+
+/// `RunningState::update` would hide the value from records until the next batch, and cost a launch.
+/// A mapper sets it at once, for every clone.
+fn store(state: &RunningState<Tensor<1>>, value: Tensor<1>) {
+    struct Store(Tensor<1>);
+
+    impl ModuleMapper for Store {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            param.map(|old| {
+                let new = Tensor::from_dispatch(self.0.clone().into_dispatch());
+                match old.gradient_checkpointing_strategy() {
+                    Some(strategy) => new
+                        .autodiff()
+                        .with_gradient_checkpointing_strategy(strategy),
+                    None => new,
+                }
+            })
+        }
+    }
+
+    let _ = state.clone().map(&mut Store(value));
+}

@@ -1,0 +1,39 @@
+//! A batch normalization layer for [Burn](https://burn.dev) that no batch can break.
+//!
+//! Swap it in by changing an import. On a batch with one value per channel it normalizes with the
+//! running statistics and goes on training. An empty batch, or one that is not finite, leaves the
+//! statistics as they were. It takes f16 and bf16 input, and on a GPU it trains through fused kernels.
+//!
+//! ```
+//! use burn::tensor::{Device, Tensor};
+//! use burn_safe_norm::BatchNormConfig;
+//!
+//! # let device = Device::flex();
+//! let device = device.autodiff();
+//! let norm = BatchNormConfig::new(1).init(&device);
+//!
+//! // Burn's own layer would return 0 here, with no gradient.
+//! let output = norm.forward(Tensor::<2>::from_floats([[3.0]], &device));
+//! assert!((output.into_scalar::<f32>() - 3.0).abs() < 1e-3);
+//! assert_eq!(norm.fallbacks(), 1);
+//! ```
+//!
+//! # Features
+//!
+//! None is on by default. `cuda`, `wgpu`, `vulkan` and `metal` turn on Burn's backend of that name
+//! and this crate's kernels. `flex` turns on Burn's CPU backend and the short backward pass for it.
+//! Any other backend works too, through plain tensor operations. Fusion and autotune follow what the
+//! application chose in Burn.
+
+#![warn(missing_docs)]
+
+mod config;
+mod error;
+mod history;
+mod layer;
+mod module;
+mod ops;
+
+pub use config::BatchNormConfig;
+pub use error::Error;
+pub use layer::BatchNorm;

@@ -1,0 +1,73 @@
+//! How the layer meets the rest of Burn: conversion, display, and burn-amp's marker.
+
+use burn::module::{Content, DisplaySettings, Module, ModuleDisplay, ModuleDisplayDefault};
+
+use crate::{BatchNorm, config};
+
+/// Keeps the parameters with their ids, the running statistics, the settings and a `freeze`. The
+/// statistics are copied, so a clone of Burn's layer does not see this one's updates.
+impl From<burn::nn::BatchNorm> for BatchNorm {
+    fn from(layer: burn::nn::BatchNorm) -> Self {
+        // Both calls take in pending updates, and return a state of its own under the same id.
+        let autodiff = layer.running_mean.value().is_autodiff();
+        let states = [layer.running_mean, layer.running_var];
+        let [running_mean, running_var] = states.map(|state| match autodiff {
+            true => state.valid().train(),
+            false => state.valid(),
+        });
+        Self {
+            gamma: layer.gamma,
+            beta: layer.beta,
+            training: layer.training,
+            running_mean,
+            running_var,
+            momentum: layer.momentum,
+            epsilon: layer.epsilon,
+            min_values: config::min_values(),
+            unbiased_running_var: false,
+            keep_f32: KeepF32,
+            history: Default::default(),
+        }
+    }
+}
+
+/// With the default settings it reads as Burn's layer does.
+impl ModuleDisplay for BatchNorm {
+    fn custom_settings(&self) -> Option<DisplaySettings> {
+        Some(DisplaySettings::new().with_new_line_after_attribute(false))
+    }
+
+    fn custom_content(&self, mut content: Content) -> Option<Content> {
+        content = content.add("num_features", &self.gamma.dims()[0]);
+        for (name, value) in [("momentum", self.momentum), ("epsilon", self.epsilon)] {
+            content = content.add(name, &value);
+        }
+        if self.min_values != config::min_values() {
+            content = content.add("min_values", &self.min_values);
+        }
+        if self.unbiased_running_var {
+            content = content.add("unbiased_running_var", &true);
+        }
+        if !self.training.is_enabled() {
+            content = content.add("training", &self.training);
+        }
+        Some(content)
+    }
+}
+
+/// burn-amp's `MixedPrecision` leaves a module in f32 if Burn's visitors see a field named
+/// `keep_f32` in it.
+#[derive(Clone, Copy, Debug)]
+pub struct KeepF32;
+
+impl Module for KeepF32 {
+    burn::empty!(module);
+}
+
+impl ModuleDisplayDefault for KeepF32 {
+    fn content(&self, content: Content) -> Option<Content> {
+        Some(content)
+    }
+}
+
+impl ModuleDisplay for KeepF32 {}

@@ -1,0 +1,168 @@
+//! The backward pass. Per element it reads the input and the output's gradient twice, and writes the
+//! input's gradient: 10 bytes in half precision, 20 in f32.
+
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::ir::ElemType;
+use cubecl::prelude::*;
+
+use super::layout::Layout;
+use super::merge::{self, Partial, Partials, Teams};
+use super::walk::{self, Extents, Form, Strides, origin, per_lane};
+use super::{UNITS, Vectors, bind};
+
+/// The sums of the gradient, and of the gradient times the centred input.
+#[cube(launch_unchecked)]
+pub fn sums<F: Float, N: Size>(
+    input: &[Vector<F, N>],
+    upstream: &[Vector<F, N>],
+    mean: &[f32],
+    partials: &mut [Partial],
+    extents: Extents,
+    strides: Strides,
+    upstream_strides: Strides,
+    #[comptime] form: Form,
+    #[define(F)] _elem: ElemType,
+) {
+    let place = walk::place(&extents, form);
+    if place.slice < extents.slices {
+        let mean = per_lane::<N>(mean, 0, &extents, &place, form);
+        let mut plain = Vector::<f32, N>::new(0.0);
+        let mut weighted = Vector::<f32, N>::new(0.0);
+        for row in range_stepped(place.slice, extents.rows, extents.slices) {
+            let from = origin(&extents, &strides, &place, row, form);
+            let above = origin(&extents, &upstream_strides, &place, row, form);
+            for i in range_stepped(place.start, extents.run, extents.starts) {
+                let value = Vector::<f32, N>::cast_from(input[(from + i * strides.run) as usize]);
+                let grad = upstream[(above + i * upstream_strides.run) as usize];
+                let grad = Vector::<f32, N>::cast_from(grad);
+                plain += grad;
+                weighted += grad * (value - mean);
+            }
+        }
+        merge::store(
+            partials, plain, weighted, 0.0, &extents, &place, form, false,
+        );
+    }
+}
+
+/// Writes the gradients of γ and β, and the three terms of the input's gradient, `pitch` apart.
+#[cube(launch_unchecked)]
+pub fn terms(
+    partials: &[Partial],
+    gamma: &[f32],
+    inv_std: &[f32],
+    results: &mut [f32],
+    teams: Teams,
+    values: f32,
+    pitch: u32,
+) {
+    let total = merge::total(partials, &teams, false);
+    if total.leads {
+        let (at, pitch) = (total.channel, pitch as usize);
+        let gamma_grad = total.second * inv_std[at];
+        results[at] = gamma_grad;
+        results[at + pitch] = total.first;
+        results[at + 2 * pitch] = total.first / values;
+        results[at + 3 * pitch] = gamma_grad / values * inv_std[at];
+        results[at + 4 * pitch] = gamma[at] * inv_std[at];
+    }
+}
+
+#[cube(launch_unchecked)]
+pub fn input_grad<F: Float, N: Size>(
+    input: &[Vector<F, N>],
+    upstream: &[Vector<F, N>],
+    output: &mut [Vector<F, N>],
+    mean: &[f32],
+    terms: &[f32],
+    pitch: u32,
+    extents: Extents,
+    strides: Strides,
+    upstream_strides: Strides,
+    output_strides: Strides,
+    #[comptime] form: Form,
+    #[define(F)] _elem: ElemType,
+) {
+    let place = walk::place(&extents, form);
+    if place.slice < extents.slices {
+        let mean = per_lane::<N>(mean, 0, &extents, &place, form);
+        let average = per_lane::<N>(terms, 2 * pitch, &extents, &place, form);
+        let slope = per_lane::<N>(terms, 3 * pitch, &extents, &place, form);
+        let scale = per_lane::<N>(terms, 4 * pitch, &extents, &place, form);
+        for row in range_stepped(place.slice, extents.rows, extents.slices) {
+            let from = origin(&extents, &strides, &place, row, form);
+            let above = origin(&extents, &upstream_strides, &place, row, form);
+            let to = origin(&extents, &output_strides, &place, row, form);
+            for i in range_stepped(place.start, extents.run, extents.starts) {
+                let value = Vector::<f32, N>::cast_from(input[(from + i * strides.run) as usize]);
+                let grad = upstream[(above + i * upstream_strides.run) as usize];
+                let residual = Vector::<f32, N>::cast_from(grad) - average - (value - mean) * slope;
+                output[(to + i * output_strides.run) as usize] =
+                    Vector::cast_from(residual * scale);
+            }
+        }
+    }
+}
+
+pub fn launch(
+    operands: [CubeTensor; 2],
+    [gamma, mean, inv_std]: [CubeTensor; 3],
+) -> [CubeTensor; 3] {
+    let layout = Layout::of(operands);
+    let (client, units) = (layout.client(), CubeDim::new_1d(UNITS));
+    let [input, upstream] = &layout.operands;
+    let (partials, results) = (Partials::new(&layout), Vectors::<5>::like(&gamma));
+    let (output, output_strides) = layout.output();
+
+    // SAFETY: as in the forward pass. Autodiff gives `upstream` the shape and type of the output,
+    // which are those of the input.
+    unsafe {
+        sums::launch_unchecked(
+            client,
+            layout.grid(),
+            units,
+            layout.width,
+            bind(input),
+            bind(upstream),
+            bind(&mean),
+            partials.bind(),
+            layout.extents(),
+            layout.strides(0),
+            layout.strides(1),
+            layout.form,
+            layout.elem(),
+        );
+        terms::launch_unchecked(
+            client,
+            partials.grid(),
+            units,
+            partials.bind(),
+            bind(&gamma),
+            bind(&inv_std),
+            results.bind(),
+            partials.teams(),
+            layout.values_per_channel() as f32,
+            results.pitch,
+        );
+        input_grad::launch_unchecked(
+            client,
+            layout.grid(),
+            units,
+            layout.width,
+            bind(input),
+            bind(upstream),
+            bind(&output),
+            bind(&mean),
+            results.bind(),
+            results.pitch,
+            layout.extents(),
+            layout.strides(0),
+            layout.strides(1),
+            output_strides,
+            layout.form,
+            layout.elem(),
+        );
+    }
+    let [gamma_grad, beta_grad, ..] = results.views;
+    [output, gamma_grad, beta_grad]
+}

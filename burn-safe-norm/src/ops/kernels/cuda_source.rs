@@ -1,0 +1,62 @@
+//! Every kernel, in every variant, as CUDA C++.
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::DType;
+
+use super::forward::{Numbers, NumbersLaunch};
+use super::merge::{Teams, TeamsLaunch};
+use super::offline::*;
+use super::walk::{Extents, ExtentsLaunch, Form, Strides, StridesLaunch};
+use super::{backward, forward};
+
+/// A kernel's description, from the arguments that follow those of the device.
+macro_rules! kernel {
+    ($type:ty: $($argument:expr),*) => {
+        <$type>::new(settings(), device(), target(), $($argument),*)
+    };
+}
+
+#[test]
+fn the_kernels_over_elements_become_cuda_for_every_type_width_and_form() {
+    let extents = || described::<Extents>(ExtentsLaunch::new(0, 0, 0, 0, 0, 0, 0));
+    let strides = || described::<Strides>(StridesLaunch::new(0, 0, 0, 0));
+    let forms = [(false, false), (false, true), (true, false), (true, true)];
+    for (dtype, (interleaved, split)) in FLOATS
+        .into_iter()
+        .flat_map(|it| forms.map(|form| (it, form)))
+    {
+        let (form, elem) = (Form { interleaved, split }, dtype_to_storage_type(dtype));
+        for width in [1, 16 / dtype.size()] {
+            let name = |kernel| format!("{kernel}-{}-x{width}-{interleaved}-{split}", dtype.name());
+            let moments = kernel!(forward::moments::Moments:
+                BUFFER, BUFFER, extents(), strides(), width, form, elem);
+            emit(&name("moments"), moments, dtype);
+
+            let normalize = kernel!(forward::normalize::Normalize:
+                BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, BUFFER,
+                extents(), strides(), strides(), width, form, elem);
+            emit(&name("normalize"), normalize, dtype);
+
+            let sums = kernel!(backward::sums::Sums:
+                BUFFER, BUFFER, BUFFER, BUFFER, extents(), strides(), strides(), width, form, elem);
+            emit(&name("sums"), sums, dtype);
+
+            let input_grad = kernel!(backward::input_grad::InputGrad:
+                BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, (),
+                extents(), strides(), strides(), strides(), width, form, elem);
+            emit(&name("input_grad"), input_grad, dtype);
+        }
+    }
+}
+
+#[test]
+fn the_kernels_over_channels_become_cuda() {
+    let teams = || described::<Teams>(TeamsLaunch::new(0, 0, 0));
+    let numbers = described::<Numbers>(NumbersLaunch::new(0.0, 0.0, 0.0, 0.0));
+    let statistics = kernel!(forward::statistics::Statistics:
+        BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, teams(), numbers, ());
+    emit("statistics", statistics, DType::F32);
+
+    let terms = kernel!(backward::terms::Terms: BUFFER, BUFFER, BUFFER, BUFFER, teams(), (), ());
+    emit("terms", terms, DType::F32);
+}

@@ -1,0 +1,202 @@
+//! The forward pass. Per element it reads the input twice, once for the statistics, and writes the
+//! output: 6 bytes in half precision, 12 in f32.
+
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::ir::ElemType;
+use cubecl::prelude::*;
+
+use super::layout::Layout;
+use super::merge::{self, Partial, Partials, Teams};
+use super::walk::{self, Extents, Form, Strides, origin, per_lane};
+use super::{UNITS, Vectors, bind};
+use crate::ops::Forward;
+
+const EXPONENT_BITS: u32 = 0x7f80_0000;
+const QUIET_NAN_BITS: u32 = 0x7fc0_0000;
+
+/// Welford's method, on values taken relative to the thread's first, so that a large mean costs no
+/// precision.
+#[cube(launch_unchecked)]
+pub fn moments<F: Float, N: Size>(
+    input: &[Vector<F, N>],
+    partials: &mut [Partial],
+    extents: Extents,
+    strides: Strides,
+    #[comptime] form: Form,
+    #[define(F)] _elem: ElemType,
+) {
+    let place = walk::place(&extents, form);
+    if place.slice < extents.slices {
+        let first =
+            origin(&extents, &strides, &place, place.slice, form) + place.start * strides.run;
+        let base = Vector::<f32, N>::cast_from(input[first as usize]);
+        let mut mean = Vector::<f32, N>::new(0.0);
+        let mut squares = Vector::<f32, N>::new(0.0);
+        let mut count = 0.0f32;
+        for row in range_stepped(place.slice, extents.rows, extents.slices) {
+            let from = origin(&extents, &strides, &place, row, form);
+            for i in range_stepped(place.start, extents.run, extents.starts) {
+                let value = Vector::cast_from(input[(from + i * strides.run) as usize]) - base;
+                let gap = value - mean;
+                count += 1.0;
+                mean += gap * Vector::new(1.0 / count);
+                squares += gap * (value - mean);
+            }
+        }
+        merge::store(
+            partials,
+            base + mean,
+            squares,
+            count,
+            &extents,
+            &place,
+            form,
+            true,
+        );
+    }
+}
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Numbers {
+    pub values: f32,
+    pub epsilon: f32,
+    pub momentum: f32,
+    pub correction: f32,
+}
+
+/// Writes the mean, the inverse deviation and the three running vectors, `pitch` apart.
+#[cube(launch_unchecked)]
+pub fn statistics(
+    partials: &[Partial],
+    running_mean: &[f32],
+    running_var: &[f32],
+    rejected: &[f32],
+    results: &mut [f32],
+    teams: Teams,
+    numbers: Numbers,
+    pitch: u32,
+) {
+    let total = merge::total(partials, &teams, true);
+    if total.leads {
+        let (at, pitch) = (total.channel, pitch as usize);
+        let (mean, variance) = (total.first, total.second / numbers.values);
+        let corrected = variance * numbers.correction;
+        let mut inv_std = 1.0 / (variance + numbers.epsilon).sqrt();
+        let (mut new_mean, mut new_var) = (running_mean[at], running_var[at]);
+        let mut count = rejected[at];
+        if is_finite(mean) && is_finite(corrected) {
+            let kept = 1.0 - numbers.momentum;
+            new_mean = new_mean * kept + mean * numbers.momentum;
+            new_var = new_var * kept + corrected * numbers.momentum;
+        } else {
+            // An infinite variance alone would give zero here, and an output that looks healthy.
+            inv_std = f32::from_bits(inv_std.to_bits() | QUIET_NAN_BITS);
+            count += 1.0;
+        }
+        results[at] = mean;
+        results[at + pitch] = inv_std;
+        results[at + 2 * pitch] = new_mean;
+        results[at + 3 * pitch] = new_var;
+        results[at + 4 * pitch] = count;
+    }
+}
+
+/// By bit pattern, since a shader compiler may assume that floats are finite.
+#[cube]
+fn is_finite(value: f32) -> bool {
+    value.to_bits() & EXPONENT_BITS != EXPONENT_BITS
+}
+
+#[cube(launch_unchecked)]
+pub fn normalize<F: Float, N: Size>(
+    input: &[Vector<F, N>],
+    output: &mut [Vector<F, N>],
+    mean: &[f32],
+    inv_std: &[f32],
+    gamma: &[f32],
+    beta: &[f32],
+    extents: Extents,
+    strides: Strides,
+    output_strides: Strides,
+    #[comptime] form: Form,
+    #[define(F)] _elem: ElemType,
+) {
+    let place = walk::place(&extents, form);
+    if place.slice < extents.slices {
+        let mean = per_lane::<N>(mean, 0, &extents, &place, form);
+        let beta = per_lane::<N>(beta, 0, &extents, &place, form);
+        let scale = per_lane::<N>(gamma, 0, &extents, &place, form)
+            * per_lane::<N>(inv_std, 0, &extents, &place, form);
+        for row in range_stepped(place.slice, extents.rows, extents.slices) {
+            let from = origin(&extents, &strides, &place, row, form);
+            let to = origin(&extents, &output_strides, &place, row, form);
+            for i in range_stepped(place.start, extents.run, extents.starts) {
+                let value = Vector::<f32, N>::cast_from(input[(from + i * strides.run) as usize]);
+                output[(to + i * output_strides.run) as usize] =
+                    Vector::cast_from((value - mean) * scale + beta);
+            }
+        }
+    }
+}
+
+pub fn launch(
+    op: Forward,
+    input: CubeTensor,
+    [gamma, beta, running_mean, running_var, rejected]: [CubeTensor; 5],
+) -> [CubeTensor; 6] {
+    let layout = Layout::of([input]);
+    let (client, [input], units) = (layout.client(), &layout.operands, CubeDim::new_1d(UNITS));
+    let (partials, results) = (Partials::new(&layout), Vectors::<5>::like(&gamma));
+    let (output, output_strides) = layout.output();
+    let values = layout.values_per_channel() as f32;
+
+    // SAFETY: threads stay within the layout's extents, which each tensor's own strides map into its
+    // buffer. `partials` has an entry per thread and lane. The layer has checked that every vector
+    // has a value per channel.
+    unsafe {
+        moments::launch_unchecked(
+            client,
+            layout.grid(),
+            units,
+            layout.width,
+            bind(input),
+            partials.bind(),
+            layout.extents(),
+            layout.strides(0),
+            layout.form,
+            layout.elem(),
+        );
+        statistics::launch_unchecked(
+            client,
+            partials.grid(),
+            units,
+            partials.bind(),
+            bind(&running_mean),
+            bind(&running_var),
+            bind(&rejected),
+            results.bind(),
+            partials.teams(),
+            NumbersLaunch::new(values, op.epsilon, op.momentum, op.correction),
+            results.pitch,
+        );
+        normalize::launch_unchecked(
+            client,
+            layout.grid(),
+            units,
+            layout.width,
+            bind(input),
+            bind(&output),
+            bind(&results.views[0]),
+            bind(&results.views[1]),
+            bind(&gamma),
+            bind(&beta),
+            layout.extents(),
+            layout.strides(0),
+            output_strides,
+            layout.form,
+            layout.elem(),
+        );
+    }
+    let [mean, inv_std, running_mean, running_var, rejected] = results.views;
+    [output, mean, inv_std, running_mean, running_var, rejected]
+}

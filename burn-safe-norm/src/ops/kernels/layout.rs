@@ -1,0 +1,240 @@
+//! Reads the strides of the operands, and shares their elements out among threads.
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::Shape;
+use burn_cubecl::kernel::{into_contiguous, untile};
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::ir::ElemType;
+use cubecl::prelude::*;
+
+use super::walk::{ExtentsLaunch, Form, StridesLaunch};
+
+/// About what the largest GPUs need in flight to reach their bandwidth.
+const THREADS: usize = 1 << 17;
+/// Vectors per thread. The least keeps the partial results small beside the input.
+const MIN_WORK: usize = 16;
+const MAX_WORK: usize = 256;
+/// Neighbouring threads that read neighbouring vectors: one warp.
+const WARP: usize = 32;
+
+const SAMPLE: usize = 0;
+const ROW: usize = 1;
+const COLUMN: usize = 2;
+const RUN: usize = 3;
+
+/// The walk over `N` operands of one shape and type, and over an output like them.
+pub struct Layout<const N: usize> {
+    pub operands: [CubeTensor; N],
+    pub form: Form,
+    /// Elements per access.
+    pub width: usize,
+    /// Per axis, in elements.
+    sizes: [usize; 4],
+    strides: [[usize; 4]; N],
+    columns_per_channel: usize,
+    slices: usize,
+    starts: usize,
+}
+
+impl<const N: usize> Layout<N> {
+    /// The first operand chooses the packed axis. Nothing is copied unless the spatial axes take
+    /// more than two strides to describe, as after some permutations and slices of a volume.
+    pub fn of(operands: [CubeTensor; N]) -> Self {
+        let mut operands = operands.map(untile);
+        let (mut sizes, mut strides) = loop {
+            match axes(&operands) {
+                Some(axes) => break axes,
+                None => operands = operands.map(into_contiguous),
+            }
+        };
+        let first = &operands[0];
+        let hardware = &first.client.properties().hardware;
+        let wide = (16 / first.dtype.size()).min(hardware.max_vector_size);
+
+        let along_channels = sizes[COLUMN] > 1 && strides[0][COLUMN] < strides[0][RUN];
+        let mut interleaved = along_channels || sizes[RUN] == 1;
+        // A run such as 7×7 is no whole number of vectors, but all channels together may be.
+        let mut columns_per_channel = 1;
+        let dense = |it: &[usize; 4]| it[RUN] == 1 && it[COLUMN] == sizes[RUN];
+        let ragged = sizes[RUN] < MAX_WORK && !sizes[RUN].is_multiple_of(wide);
+        if ragged && sizes[ROW] == 1 && strides.iter().all(dense) {
+            (interleaved, columns_per_channel) = (true, sizes[RUN]);
+            (sizes[COLUMN], sizes[RUN]) = (sizes[COLUMN] * sizes[RUN], 1);
+            strides.iter_mut().for_each(|it| it[COLUMN] = 1);
+        }
+
+        let packed = if interleaved { COLUMN } else { RUN };
+        let whole = |it: &[usize; 4]| {
+            let others = (0..4).filter(|axis| *axis != packed && sizes[*axis] > 1);
+            it[packed] == 1 && others.into_iter().all(|axis| it[axis].is_multiple_of(wide))
+        };
+        let aligned = |it: &CubeTensor| it.handle.offset_start.unwrap_or(0).is_multiple_of(16);
+        let vectors = sizes[packed].is_multiple_of(wide)
+            && strides.iter().all(whole)
+            && operands.iter().all(aligned);
+
+        let mut layout = Self {
+            operands,
+            form: Form {
+                interleaved,
+                split: sizes[ROW] > 1,
+            },
+            width: if vectors { wide } else { 1 },
+            sizes,
+            strides,
+            columns_per_channel,
+            slices: 1,
+            starts: 1,
+        };
+        layout.share_out();
+        layout
+    }
+
+    /// Every thread gets at least one vector.
+    fn share_out(&mut self) {
+        let (rows, run) = (self.rows(), self.extent(RUN));
+        let work = (rows * self.extent(COLUMN) * run / THREADS).clamp(MIN_WORK, MAX_WORK);
+        let neighbours = if self.form.interleaved {
+            WARP.div_ceil(self.extent(COLUMN))
+        } else {
+            WARP
+        };
+        let per_row = (run / neighbours).clamp(1, work);
+        self.starts = run.div_ceil(per_row);
+        self.slices = rows.div_ceil(work / per_row);
+    }
+
+    fn packed_axis(&self) -> usize {
+        if self.form.interleaved { COLUMN } else { RUN }
+    }
+
+    fn rows(&self) -> usize {
+        self.sizes[SAMPLE] * self.sizes[ROW]
+    }
+
+    fn extent(&self, axis: usize) -> usize {
+        self.sizes[axis]
+            / if axis == self.packed_axis() {
+                self.width
+            } else {
+                1
+            }
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.operands[0].client
+    }
+
+    pub fn elem(&self) -> ElemType {
+        dtype_to_storage_type(self.operands[0].dtype)
+    }
+
+    pub fn channels(&self) -> usize {
+        self.sizes[COLUMN] / self.columns_per_channel
+    }
+
+    pub fn values_per_channel(&self) -> usize {
+        self.sizes.iter().product::<usize>() / self.channels()
+    }
+
+    pub fn partials_per_channel(&self) -> usize {
+        self.columns_per_channel * self.slices * self.starts
+    }
+
+    pub fn grid(&self) -> CubeCount {
+        super::grid(self.slices * self.extent(COLUMN) * self.starts)
+    }
+
+    pub fn extents(&self) -> ExtentsLaunch {
+        ExtentsLaunch::new(
+            self.rows() as u32,
+            self.sizes[ROW] as u32,
+            self.extent(COLUMN) as u32,
+            self.extent(RUN) as u32,
+            self.slices as u32,
+            self.starts as u32,
+            self.columns_per_channel as u32,
+        )
+    }
+
+    pub fn strides(&self, operand: usize) -> StridesLaunch {
+        self.in_vectors(self.strides[operand])
+    }
+
+    fn in_vectors(&self, strides: [usize; 4]) -> StridesLaunch {
+        let of = |axis| {
+            strides[axis]
+                / if axis == self.packed_axis() {
+                    1
+                } else {
+                    self.width
+                }
+        };
+        let [sample, row, column, run] = [SAMPLE, ROW, COLUMN, RUN].map(|axis| of(axis) as u32);
+        StridesLaunch::new(sample, row, column, run)
+    }
+
+    /// A dense tensor, which is channels-last if the first operand is.
+    pub fn output(&self) -> (CubeTensor, StridesLaunch) {
+        let like = &self.operands[0];
+        let mut order: Vec<_> = (0..like.meta.shape().len()).collect();
+        let [_, rows, columns, run] = self.sizes;
+        let mut strides = [rows * columns * run, run, rows * run, 1];
+        if self.form.interleaved && self.columns_per_channel == 1 {
+            order[1..].rotate_left(1);
+            strides[ROW..].copy_from_slice(&[run * columns, 1, columns]);
+        }
+
+        let shape: Shape = like.meta.shape().clone();
+        let handle = self
+            .client()
+            .empty(shape.num_elements() * like.dtype.size());
+        let (client, device) = (like.client.clone(), like.device.clone());
+        let mut output =
+            CubeTensor::new_contiguous(client, device, shape.clone(), handle, like.dtype);
+        let mut stride = 1;
+        for axis in order.into_iter().rev() {
+            output.meta.strides[axis] = stride;
+            stride *= shape[axis];
+        }
+        (output, self.in_vectors(strides))
+    }
+}
+
+/// The size of each of the four axes, and each operand's strides. `None` if they do not fit that form.
+fn axes<const N: usize>(operands: &[CubeTensor; N]) -> Option<([usize; 4], [[usize; 4]; N])> {
+    let shape = operands[0].meta.shape();
+    let strides_of = |axis: usize| operands.each_ref().map(|it| it.meta.strides()[axis]);
+    let reach = |it: &CubeTensor| -> usize {
+        let axes = shape.iter().zip(it.meta.strides().iter());
+        axes.map(|(size, stride)| (size - 1) * stride).sum()
+    };
+    if operands.iter().any(|it| u32::try_from(reach(it)).is_err()) {
+        return None;
+    }
+
+    // The spatial axes, innermost first, with neighbours merged where every operand allows.
+    let spatial = (2..shape.len()).rev().filter(|axis| shape[*axis] > 1);
+    let mut spatial: Vec<_> = spatial
+        .map(|axis| (shape[axis], strides_of(axis)))
+        .collect();
+    spatial.dedup_by(|outer, inner| {
+        let continues = outer.1 == inner.1.map(|stride| stride * inner.0);
+        if continues {
+            inner.0 *= outer.0;
+        }
+        continues
+    });
+    if spatial.len() > 2 {
+        return None;
+    }
+    spatial.resize(2, (1, [0; N]));
+    let axes = [
+        (shape[0], strides_of(0)),
+        spatial[1],
+        (shape[1], strides_of(1)),
+        spatial[0],
+    ];
+    let strides = std::array::from_fn(|operand| axes.map(|(_, strides)| strides[operand]));
+    Some((axes.map(|(size, _)| size), strides))
+}

@@ -1,0 +1,1 @@
+../../../../burn-amp/src/ops/kernels/offline.rs

@@ -1,0 +1,99 @@
+//! The passes in plain tensor operations: the CPU's version, and the reference for the kernels.
+
+use burn::tensor::{DType, Tensor, s};
+
+use super::{Forward, Running};
+
+/// Elementwise, so that Fusion can join it with the activation that follows.
+pub fn with_statistics<const D: usize>(
+    input: Tensor<D>,
+    [gamma, beta]: [Tensor<1>; 2],
+    mean: Tensor<1>,
+    variance: Tensor<1>,
+    epsilon: f64,
+) -> Tensor<D> {
+    let (dtype, scale) = (input.dtype(), gamma / (variance + epsilon).sqrt());
+    let centred = input.cast(DType::F32) - spread(mean);
+    (centred * spread(scale) + spread(beta)).cast(dtype)
+}
+
+/// Returns the output, the mean and inverse deviation, and the new running state. It is
+/// differentiable if `input` is.
+pub fn forward<const D: usize>(
+    op: Forward,
+    input: Tensor<D>,
+    [gamma, beta]: [Tensor<1>; 2],
+    running: Running,
+) -> (Tensor<D>, [Tensor<1>; 2], Running) {
+    let (shape, dtype) = (input.shape(), input.dtype());
+    let (input, count) = rows(input);
+    // Relative to each channel's first value, so that a large mean costs the sum no precision.
+    let base = input.clone().slice(s![..1, .., ..1]).detach();
+    let shifted = input - base.clone();
+    let offset = sum(shifted.clone()) / count;
+    let (mean, centred) = (
+        base.flatten(0, 2) + offset.clone(),
+        shifted - spread(offset),
+    );
+    let variance = sum(centred.clone() * centred.clone()) / count;
+
+    let blend = |old: &Tensor<1>, new: &Tensor<1>, gain: f32| {
+        old.clone() * (1.0 - op.momentum) + new.clone().without_autodiff() * gain
+    };
+    let new_mean = blend(&running.mean, &mean, op.momentum);
+    let new_variance = blend(&running.variance, &variance, op.momentum * op.correction);
+    // A mean that is not finite makes the variance NaN too.
+    let corrected = variance.clone().without_autodiff() * op.correction;
+    let bad = corrected.lower_equal_scalar(f32::MAX).bool_not();
+    let running = Running {
+        mean: new_mean.mask_where(bad.clone(), running.mean),
+        variance: new_variance.mask_where(bad.clone(), running.variance),
+        rejected: (running.rejected.clone()).mask_where(bad.clone(), running.rejected + 1.0),
+    };
+
+    let inv_std = (variance + op.epsilon)
+        .sqrt()
+        .recip()
+        .mask_fill(bad, f32::NAN);
+    let output = centred * spread(gamma * inv_std.clone()) + spread(beta);
+    (output.cast(dtype).reshape(shape), [mean, inv_std], running)
+}
+
+/// Returns the gradients of the input, and of γ and β.
+#[cfg(feature = "flex")]
+pub fn backward(
+    [input, upstream]: [Tensor<3>; 2],
+    [gamma, mean, inv_std]: [Tensor<1>; 3],
+) -> (Tensor<3>, [Tensor<1>; 2]) {
+    let dtype = input.dtype();
+    let ((input, count), (upstream, _)) = (rows(input), rows(upstream));
+    let centred = input - spread(mean);
+    let beta_grad = sum(upstream.clone());
+    let gamma_grad = sum(upstream.clone() * centred.clone()) * inv_std.clone();
+
+    let slope = gamma_grad.clone() * inv_std.clone() / -count;
+    let residual = centred * spread(slope) + upstream - spread(beta_grad.clone() / count);
+    let input_grad = residual * spread(gamma * inv_std);
+    (input_grad.cast(dtype), [gamma_grad, beta_grad])
+}
+
+/// As `[batch, channels, rest]` in f32, and the number of values per channel.
+fn rows<const D: usize>(tensor: Tensor<D>) -> (Tensor<3>, f32) {
+    let shape = tensor.shape();
+    let (batch, rest) = (shape[0], shape[2..].iter().product::<usize>());
+    let tensor = tensor.cast(DType::F32).reshape([batch, shape[1], rest]);
+    (tensor, (batch * rest) as f32)
+}
+
+fn sum(rows: Tensor<3>) -> Tensor<1> {
+    let [batch, channels, rest] = rows.dims();
+    let per_sample = if rest == 1 { rows } else { rows.sum_dim(2) };
+    let total = per_sample.reshape([batch, channels]).sum_dim(0);
+    total.reshape([channels])
+}
+
+fn spread<const D: usize>(per_channel: Tensor<1>) -> Tensor<D> {
+    let [channels] = per_channel.dims();
+    let shape: [usize; D] = std::array::from_fn(|axis| if axis == 1 { channels } else { 1 });
+    per_channel.reshape(shape)
+}

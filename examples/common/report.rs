@@ -1,0 +1,111 @@
+use std::io::Write;
+
+use anyhow::Result;
+use burn::module::{Module, ModuleVisitor, Param};
+use burn::tensor::{Device, Tensor};
+use burn_amp::{Backend, Devices, MixedPrecision, Precision};
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+
+use super::progress::Progress;
+
+/// How the model does on held-out data.
+#[derive(Serialize)]
+pub struct Evaluation {
+    pub test_loss: f32,
+    /// From 0 to 1.
+    pub test_accuracy: f32,
+}
+
+/// The closing summary of a run.
+#[derive(Serialize)]
+pub struct Report {
+    backend: String,
+    adapter: String,
+    devices: usize,
+    precision: Precision,
+    mode: &'static str,
+    steps: u64,
+    applied_steps: u64,
+    skipped_steps: u64,
+    /// Those of the skipped steps whose loss was not finite. The others overflowed.
+    bad_loss_steps: u64,
+    loss_scale: f32,
+    final_loss: Option<f32>,
+    #[serde(flatten)]
+    evaluation: Evaluation,
+    norm_fallbacks: u64,
+    samples_per_second: f64,
+    weights_digest: String,
+}
+
+impl Report {
+    pub fn new<M: Module>(
+        (backend, device): (Backend, &Device),
+        model: &MixedPrecision<M>,
+        progress: &Progress,
+        evaluation: Evaluation,
+        norm_fallbacks: u64,
+    ) -> Result<Self> {
+        let steps = model.report()?;
+        let mut digest = WeightsDigest(Sha256::new());
+        model.visit(&mut digest);
+        Ok(Self {
+            backend: backend.to_string(),
+            adapter: Devices::name_of(device),
+            devices: model.devices().len(),
+            precision: model.precision(),
+            mode: "master",
+            steps: steps.applied_steps() + steps.skipped_steps(),
+            applied_steps: steps.applied_steps(),
+            skipped_steps: steps.skipped_steps(),
+            bad_loss_steps: steps.bad_loss_steps(),
+            loss_scale: steps.scale(),
+            final_loss: progress.loss(),
+            evaluation,
+            norm_fallbacks,
+            samples_per_second: progress.samples_per_second(),
+            weights_digest: format!("{:x}", digest.0.finalize()),
+        })
+    }
+
+    pub fn print(&self, json: bool) -> Result<()> {
+        let mut out = std::io::stdout().lock();
+        if json {
+            return Ok(writeln!(out, "{}", serde_json::to_string(self)?)?);
+        }
+        let overflows = self.skipped_steps - self.bad_loss_steps;
+        writeln!(
+            out,
+            "steps          {} applied, {overflows} skipped for overflow, {} for a bad loss",
+            self.applied_steps, self.bad_loss_steps
+        )?;
+        writeln!(out, "loss scale     {}", self.loss_scale)?;
+        writeln!(out, "norm fallbacks {}", self.norm_fallbacks)?;
+        writeln!(
+            out,
+            "training loss  {:.4}",
+            self.final_loss.unwrap_or(f32::NAN)
+        )?;
+        writeln!(out, "test loss      {:.4}", self.evaluation.test_loss)?;
+        writeln!(
+            out,
+            "test accuracy  {:.2}%",
+            100.0 * self.evaluation.test_accuracy
+        )?;
+        writeln!(
+            out,
+            "speed          {:.0} samples/s",
+            self.samples_per_second
+        )?;
+        Ok(())
+    }
+}
+
+struct WeightsDigest(Sha256);
+
+impl ModuleVisitor for WeightsDigest {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.0.update(param.val().into_data().as_bytes());
+    }
+}

@@ -1,0 +1,58 @@
+//! Loads a pretrained ResNet-18 from a PyTorch checkpoint, and fine-tunes it one image at a time.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod reference;
+mod resnet;
+mod weights;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use burn::module::Module;
+use burn_amp::Devices;
+
+use common::Flags;
+use resnet::ResNet;
+
+const LEARNING_RATE: f64 = 1e-4;
+
+/// Fine-tunes a pretrained ResNet-18 on 32×32 images, where its last stage has one value per channel
+/// and sample. The images are the UCI handwritten digits, or a folder of MNIST-format files (--data).
+#[derive(clap::Parser)]
+#[command(name = "finetune")]
+#[command(mut_arg("batch_size", |it| it.default_value("1")))]
+#[command(mut_arg("epochs", |it| it.default_value("1")))]
+struct Args {
+    #[command(flatten)]
+    flags: Flags,
+
+    /// A ResNet-18 of timm or torchvision, as safetensors or from torch.save. Without it,
+    /// timm/resnet18.a1_in1k is downloaded from Hugging Face (47 MB)
+    #[arg(long, value_name = "FILE")]
+    weights: Option<PathBuf>,
+}
+
+fn main() -> ExitCode {
+    run(std::env::args_os().collect())
+}
+
+pub fn run(args: Vec<OsString>) -> ExitCode {
+    common::run(args, train)
+}
+
+fn train(Args { flags, weights }: Args) -> Result<()> {
+    let data = flags.images()?;
+    let devices = Devices::find(flags.backend)?;
+    let device = devices.first()?.autodiff();
+    device.seed(flags.seed);
+
+    let path = weights.map_or_else(weights::download, Ok)?;
+    let net = weights::load(ResNet::new(&device), &path)?;
+    reference::check(&net.valid(), &path, &device.clone().inner())?;
+
+    let net = net.with_classes(data.classes(), &device);
+    common::train(net, LEARNING_RATE, &data, &devices, &flags)
+}

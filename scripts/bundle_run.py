@@ -1,0 +1,142 @@
+"""Runs the benchmarks, their PyTorch counterparts, the tests and the trainer, and writes one report.
+
+This is `run.py` in the archive that `scripts/gpu-bundle` makes. Each job gets a share of the time that
+is left. One that overruns is stopped and keeps what it had printed, and the report is rewritten after
+every job.
+"""
+
+import argparse
+import ctypes.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+BENCHMARKS = {"step": 3, "norm": 3, "train": 5}
+
+
+@dataclass
+class Job:
+    name: str
+    share: int
+    command: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Result:
+    job: str
+    status: str
+    seconds: float
+    figures: list[object]
+    output: list[str]
+
+
+def jobs(backends: list[str]) -> list[Job]:
+    """The first backend and PyTorch come first and get the most time."""
+    found = []
+    for backend in backends:
+        weight = 2 if backend == backends[0] else 1
+        flags = ["--backend", backend, "--json"]
+        for name, share in BENCHMARKS.items():
+            if backend == backends[0]:
+                found.append(Job(f"pytorch {name}", 2, [sys.executable, "pytorch.py", name]))
+            found.append(Job(f"{backend} {name}", weight * share, [f"bin/{name}", *flags]))
+        env = {"BURN_AMP_TEST_BACKEND": backend, "BURN_AMP_CLASSIFY": str(HERE / "bin/classify")}
+        found.append(Job(f"{backend} classify", weight * 2, ["bin/classify", *flags]))
+        found.append(Job(f"{backend} tests", weight * 6, ["bin/tests"], env))
+    return found
+
+
+def environment(scratch: Path) -> dict[str, str]:
+    """Finds NVRTC and its headers in a CUDA toolkit, or else in the wheels that PyTorch depends on."""
+    env = dict(os.environ)
+    libraries = [env.get("LD_LIBRARY_PATH", ""), str(scratch), str(HERE / "lib")]
+    if not ctypes.util.find_library("vulkan"):
+        libraries.append(str(HERE / "lib/vulkan"))
+
+    toolkit = Path(env.get("CUDA_PATH", "/usr/local/cuda"))
+    wheels = Path(sysconfig.get_path("purelib")) / "nvidia"
+    compilers = [*toolkit.glob("lib64/libnvrtc.so*"), *wheels.glob("*/lib/libnvrtc.so*")]
+    if compilers:
+        # The program looks for it under a few fixed names, and this one fits every version.
+        (scratch / "libnvrtc.so").symlink_to(compilers[0])
+        libraries.append(str(compilers[0].parent))
+    headers = [*toolkit.glob("include/cuda_fp16.h"), *wheels.glob("*/include/cuda_fp16.h")]
+    if headers:
+        env["CUDA_PATH"] = str(headers[0].parents[1])
+    env["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
+    return env
+
+
+def run(job: Job, env: dict[str, str], seconds: float) -> Result:
+    started = time.monotonic()
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        try:
+            process = subprocess.Popen(
+                job.command, cwd=HERE, env=env | job.env, stdout=log, stderr=log, start_new_session=True
+            )
+        except OSError as error:
+            return Result(job.name, "failed to start", 0, [], [str(error)])
+        try:
+            code = process.wait(seconds)
+            status = f"failed with {code}" if code else "ok"
+        except subprocess.TimeoutExpired:
+            status = "out of time"
+        finally:
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        log.seek(0)
+        lines = log.read().splitlines()
+
+    result = Result(job.name, status, round(time.monotonic() - started, 1), [], [])
+    for line in lines:
+        try:
+            result.figures.append(dict(json.loads(line)))
+        except (ValueError, TypeError):
+            result.output.append(line)
+    result.output = result.output[-500:]
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", nargs="+", choices=["cuda", "wgpu"], default=["cuda", "wgpu"])
+    parser.add_argument("--seconds", type=float, default=530, help="the limit for the whole run")
+    parser.add_argument("--only", default="", help="run the jobs whose names contain this")
+    parser.add_argument("--report", type=Path, default=Path("report.json"))
+    args = parser.parse_args()
+
+    deadline = time.monotonic() + args.seconds
+    waiting = [job for job in jobs(args.backends) if args.only in job.name]
+    if not waiting:
+        parser.error(f"no job's name contains {args.only!r}")
+    commit = (HERE / "commit").read_text().strip()
+    results: list[Result] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        env = environment(Path(scratch))
+        while waiting:
+            share = waiting[0].share / sum(job.share for job in waiting)
+            result = run(waiting.pop(0), env, share * (deadline - time.monotonic()))
+            print(f"{result.job}: {result.status} after {result.seconds} s", flush=True)
+            results.append(result)
+            report = {
+                "commit": commit,
+                "results": [asdict(result) for result in results],
+                "not_run": [job.name for job in waiting],
+            }
+            args.report.write_text(json.dumps(report, indent=1) + "\n")
+    print(f"wrote {args.report}")
+    sys.exit(any(result.status != "ok" for result in results))
+
+
+if __name__ == "__main__":
+    main()

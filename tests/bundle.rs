@@ -1,0 +1,41 @@
+//! Every test, benchmark and trainer in one program, which `scripts/gpu-bundle` packs. Each program
+//! would otherwise carry its own copy of Burn. The name that it is called by chooses what it does.
+
+#![cfg(target_os = "linux")]
+#![allow(dead_code, reason = "the parts have a `main` of their own")]
+#![allow(clippy::duplicate_mod, reason = "the parts share modules")]
+
+#[path = "amp/main.rs"]
+mod amp;
+#[path = "../examples/classify/main.rs"]
+mod classify;
+#[path = "../benches/norm/main.rs"]
+mod norm;
+mod parity;
+#[path = "../benches/step/main.rs"]
+mod step;
+#[path = "../benches/train/main.rs"]
+mod train;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+// The test harness owns `main`, so the choice is made before it.
+// SAFETY: the loader calls each pointer in this section once, after the C library has started and
+// after the standard library's own entry has stored the arguments.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = choose;
+
+extern "C" fn choose() {
+    let args: Vec<_> = std::env::args_os().collect();
+    let name = args.first().and_then(|path| Path::new(path).file_name());
+    let run = match name.and_then(|name| name.to_str()) {
+        Some("classify") => classify::run,
+        Some("norm") => norm::run,
+        Some("step") => step::run,
+        Some("train") => train::run,
+        _ => return,
+    };
+    std::process::exit((run(args) != ExitCode::SUCCESS).into());
+}
