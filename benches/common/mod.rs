@@ -7,7 +7,7 @@ mod backend;
 use std::ffi::OsString;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -166,19 +166,23 @@ impl Bench {
         Ok(timings)
     }
 
-    /// Kernel launches in one step. The CPU backend has none.
-    pub fn launches(&self, side: Side) -> Result<usize> {
-        struct Counter(AtomicUsize);
-        impl LaunchObserver for Counter {
-            fn launched(&self, _: &'static str) {
-                self.0.fetch_add(1, Ordering::Relaxed);
+    /// The kernels of one step, by name. The CPU backend has none.
+    pub fn launched(&self, side: Side) -> Result<Vec<&'static str>> {
+        struct Names(Sender<&'static str>);
+        impl LaunchObserver for Names {
+            fn launched(&self, name: &'static str) {
+                let _ = self.0.send(name);
             }
         }
         self.device.sync()?;
-        let counter = Arc::new(Counter(AtomicUsize::new(0)));
-        let _observation = LaunchObservation::new(counter.clone());
+        let (sender, names) = channel();
+        let _observation = LaunchObservation::new(Arc::new(Names(sender)));
         self.time(1, side)?;
-        Ok(counter.0.load(Ordering::Relaxed))
+        Ok(names.try_iter().collect())
+    }
+
+    pub fn launches(&self, side: Side) -> Result<usize> {
+        Ok(self.launched(side)?.len())
     }
 
     /// Bytes read plus bytes written by an elementwise kernel on 256 MiB, more than any GPU caches.

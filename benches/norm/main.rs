@@ -1,6 +1,7 @@
 //! Times forward and backward of our BatchNorm against Burn's, in the same type.
 //!
-//! On both sides the loss is a multiplication by a fixed tensor and a sum, which is timed too.
+//! On both sides the loss is a multiplication by a fixed tensor and a sum, which is timed too. Both
+//! are checked against Burn's layer in f32 on the CPU, since on a GPU it is not always right itself.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -9,9 +10,9 @@ mod streaming;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use burn::module::Module;
-use burn::tensor::{DType, Distribution, Tensor};
+use burn::tensor::{DType, Device, Distribution, Tensor};
 use serde_json::{Value, json};
 
 use common::{Bench, Cast, rounded};
@@ -75,14 +76,7 @@ fn measure<const D: usize>(
     let stock = burn::nn::BatchNormConfig::new(channels)
         .init(device)
         .map(&mut Cast(dtype));
-    let pass = |layer: &dyn Fn(Tensor<D>) -> Tensor<D>| {
-        let input = input.clone().require_grad();
-        let output = layer(input.clone());
-        let grads = (output.clone() * upstream.clone()).sum().backward();
-        // A result that is dropped while still queued would never be computed.
-        device.flush()?;
-        anyhow::Ok([Some(output.inner()), input.grad(&grads)])
-    };
+    let pass = |layer: Layer<D>| forward_backward(layer, &input, &upstream);
     let (ours, theirs) = (|x| safe.forward(x), |x| stock.forward(x));
     let mut ours_side = || pass(&ours).map(drop);
     let mut baseline = || pass(&theirs).map(drop);
@@ -90,23 +84,19 @@ fn measure<const D: usize>(
 
     let [ours_time, baseline_time, loss_time] =
         bench.alternate([&mut ours_side, &mut baseline, &mut loss_alone])?;
-    let loss_launches = bench.launches(&mut loss_alone)?;
-    let launches = bench.launches(&mut ours_side)? - loss_launches;
-    let baseline_launches = bench.launches(&mut baseline)?.saturating_sub(loss_launches);
+    let kernels = bench.launched(&mut ours_side)?;
+    let baseline_launches = bench.launches(&mut baseline)?;
 
-    let tolerance = if dtype == DType::F32 { 1e-4 } else { 2e-2 };
-    for pair in pass(&ours)?.into_iter().zip(pass(&theirs)?) {
-        let (Some(ours), Some(theirs)) = pair else {
-            anyhow::bail!("the input has no gradient");
-        };
-        let gap = (ours.cast(DType::F32) - theirs.cast(DType::F32)).abs();
-        let close: u32 = gap.lower_scalar(tolerance).int().sum().try_into_scalar()?;
-        let apart = elements - close as usize;
-        ensure!(
-            apart == 0,
-            "the sides disagree in {apart} of {elements} values"
-        );
-    }
+    let reference = {
+        let cpu = Device::flex().autodiff();
+        let on_cpu = |it: &Tensor<D>| Tensor::from_data(it.to_data(), (&cpu, DType::F32));
+        let layer = burn::nn::BatchNormConfig::new(channels).init(&cpu);
+        forward_backward(&|x| layer.forward(x), &on_cpu(&input), &on_cpu(&upstream))?
+    };
+    ensure!(
+        agree(pass(&ours)?, &reference)?,
+        "our results are not those of Burn's layer on the CPU"
+    );
 
     let bytes_per_ms = (elements * PASSES * dtype.size()) as f64 / ours_time.ms();
     Ok(json!({
@@ -114,8 +104,44 @@ fn measure<const D: usize>(
         "baseline_ms": baseline_time.ms(),
         "loss_alone_ms": loss_time.ms(),
         "speedup": ours_time.speedup_over(&baseline_time),
-        "launches": launches,
-        "baseline_launches": baseline_launches,
+        "launches": kernels.iter().filter(|name| name.contains("burn_safe_norm")).count(),
+        "launches_with_loss": kernels.len(),
+        "baseline_launches_with_loss": baseline_launches,
+        "baseline_is_right": agree(pass(&theirs)?, &reference)?,
         "bandwidth_fraction": rounded(bytes_per_ms / bench.copy_bytes_per_ms()?),
     }))
+}
+
+type Layer<'a, const D: usize> = &'a dyn Fn(Tensor<D>) -> Tensor<D>;
+
+/// Returns the output and the input's gradient.
+fn forward_backward<const D: usize>(
+    layer: Layer<D>,
+    input: &Tensor<D>,
+    upstream: &Tensor<D>,
+) -> Result<[Tensor<D>; 2]> {
+    let input = input.clone().require_grad();
+    let output = layer(input.clone());
+    let grads = (output.clone() * upstream.clone()).sum().backward();
+    // A result that is dropped while still queued would never be computed.
+    input.device().flush()?;
+    Ok([
+        output.inner(),
+        input.grad(&grads).context("the input has no gradient")?,
+    ])
+}
+
+fn agree<const D: usize>(results: [Tensor<D>; 2], reference: &[Tensor<D>; 2]) -> Result<bool> {
+    let mut close = true;
+    for (result, expected) in results.into_iter().zip(reference) {
+        let tolerance = if result.dtype() == DType::F32 {
+            1e-3
+        } else {
+            1e-2
+        };
+        let pairs = result.try_into_vec_as::<f32>()?.into_iter();
+        let mut pairs = pairs.zip(expected.clone().try_into_vec_as::<f32>()?);
+        close &= pairs.all(|(value, expected)| (value - expected).abs() <= tolerance);
+    }
+    Ok(close)
 }

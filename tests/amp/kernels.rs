@@ -163,16 +163,12 @@ fn kernels_agree_with_the_portable_version_on_random_lists_of_tensors() {
     agrees_with_the_portable_version(12, &gpu());
 }
 
-/// A wgpu device that allows as few bindings as WebGPU does by default.
-pub fn with_webgpu_limits() -> Device {
-    static DEVICE: OnceLock<Device> = OnceLock::new();
-    DEVICE.get_or_init(open_with_webgpu_limits).clone()
-}
-
-fn open_with_webgpu_limits() -> Device {
-    let (_, setup) = Device::wgpu_options().init_with_setup().unwrap();
+/// A wgpu device with a lower limit on bindings. WebGPU's default is 8.
+pub fn with_bindings(bindings: u32) -> Device {
+    static SETUP: OnceLock<WgpuSetup> = OnceLock::new();
+    let setup = SETUP.get_or_init(|| Device::wgpu_options().init_with_setup().unwrap().1);
     let mut limits = setup.adapter.limits();
-    limits.max_storage_buffers_per_shader_stage = 8;
+    limits.max_storage_buffers_per_shader_stage = bindings;
     let request = setup.adapter.request_device(&wgpu::DeviceDescriptor {
         required_features: setup.device.features(),
         required_limits: limits,
@@ -184,7 +180,7 @@ fn open_with_webgpu_limits() -> Device {
     let setup = WgpuSetup {
         device,
         queue,
-        ..setup
+        ..setup.clone()
     };
     Device::wgpu_options()
         .setup(setup)
@@ -195,7 +191,32 @@ fn open_with_webgpu_limits() -> Device {
 
 #[test]
 fn kernels_agree_with_the_portable_version_under_webgpu_default_limit_on_bindings() {
-    agrees_with_the_portable_version(3, &with_webgpu_limits());
+    agrees_with_the_portable_version(3, &with_bindings(8));
+}
+
+/// At this limit a software adapter runs the kernels with the settings of a real GPU.
+#[test]
+fn kernels_agree_with_the_portable_version_with_a_gpus_cubes_and_vectors() {
+    agrees_with_the_portable_version(6, &with_bindings(16));
+}
+
+#[test]
+fn every_f16_value_is_unscaled_exactly() {
+    let all: Vec<_> = (0..=u16::MAX).map(half::f16::from_bits).collect();
+    let model = Weights::new(&[&vec![0.0; all.len()]], &gpu());
+    let scaler = modest().init(&gpu()).unwrap();
+    let mut grads = GradientsParams::new();
+    let scaled = Tensor::<1>::from_data(all.as_slice(), (&gpu().inner(), DType::F16));
+    grads.register(model.w[0].id, scaled);
+    let grads = scaler.backward_with(vector(&[1.0], &gpu()), &model, |_| grads);
+
+    let unscaled = values(grads.unscale().unwrap().get(&model.w[0]).unwrap());
+    for (half, value) in all.into_iter().zip(unscaled) {
+        assert!(
+            value == half.to_f32() / 1024.0 || value.is_nan() && half.is_nan(),
+            "{half}: {value}"
+        );
+    }
 }
 
 #[test]

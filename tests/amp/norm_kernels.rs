@@ -9,7 +9,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::counts::launches;
 use super::harness::alone;
-use super::kernels::{seeded, with_webgpu_limits};
+use super::kernels::{seeded, with_bindings};
 use super::norm::{layer, statistics};
 use super::support::*;
 
@@ -155,7 +155,7 @@ fn kernels_agree_with_the_portable_version_on_random_shapes_and_layouts() {
 
 #[test]
 fn kernels_agree_with_the_portable_version_under_webgpu_default_limit_on_bindings() {
-    agrees_with_the_portable_version(4, &with_webgpu_limits());
+    agrees_with_the_portable_version(4, &with_bindings(8));
 }
 
 #[test]

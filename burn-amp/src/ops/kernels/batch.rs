@@ -1,6 +1,5 @@
 //! Packs tensors of any size and layout into the slots of launches, and tells a cube where it is.
 
-use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::{DType, Shape};
 use burn_cubecl::kernel::{into_contiguous, untile};
 use burn_cubecl::tensor::CubeTensor;
@@ -8,8 +7,8 @@ use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-/// Threads in a cube.
-pub const UNITS: u32 = 128;
+use super::tuning::{self, UNITS};
+
 /// Each slot is a copy of the kernel's loop, so more slots cost compile time.
 const MAX_SLOTS: u32 = 32;
 /// With rows of this length, even the largest launch stays below the 65,535 cubes per dimension that
@@ -52,7 +51,7 @@ pub struct Strides {
     stride_3: u32,
 }
 
-/// A thread's share of its cube's chunk: every `UNITS`th vector from `start` to `end`.
+/// A thread's share of its cube's chunk: from `start` to `end`, in steps of the size of the cube.
 #[derive(CubeType)]
 pub struct Share {
     pub slot: u32,
@@ -296,8 +295,10 @@ impl Batch {
         &self.first().tensor.client
     }
 
-    pub fn elem(&self) -> ElemType {
-        dtype_to_storage_type(self.first().tensor.dtype)
+    /// How the gradients are moved.
+    pub fn storage(&self) -> (ElemType, usize) {
+        let first = self.first();
+        tuning::storage(self.client().properties(), first.tensor.dtype, first.width)
     }
 
     pub fn cubes(&self, chunk: usize) -> usize {

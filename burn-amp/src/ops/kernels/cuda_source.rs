@@ -51,6 +51,8 @@ fn the_scan_becomes_cuda_for_every_type_width_and_output() {
                     (),
                     (),
                     width,
+                    width,
+                    super::UNITS,
                     dtype_to_storage_type(dtype),
                 );
                 emit(
@@ -93,8 +95,10 @@ fn the_update_becomes_cuda_for_every_type_width_and_branch_of_the_formula() {
                     BUFFER,
                     described::<Hyper>(prepare::hyper_arg(Hyper::default())),
                     width,
+                    width,
+                    width,
                     method,
-                    [dtype_to_storage_type(dtype); 2],
+                    [dtype, dtype, DType::F32].map(dtype_to_storage_type),
                 );
                 emit(
                     &format!("update-{}-method{at}-x{width}", dtype.name()),

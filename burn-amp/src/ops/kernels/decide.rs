@@ -6,9 +6,10 @@ use burn::tensor::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::batch::{self, UNITS, bind};
+use super::batch::{self, bind};
 use super::reduce::{self, Partial, SHRINK};
 use super::scan::Partials;
+use super::tuning::UNITS;
 use crate::ops::{Check, Evidence, Verdict, record_words};
 use crate::rule::{
     self, Findings, INFINITY_BITS, MAGNITUDE_MASK, STATE_WORDS, Settings, SettingsLaunch,
@@ -57,7 +58,7 @@ pub fn decide(
             record[STATE_WORDS + 2 * tensor as usize + usize::cast_from(peak > INFINITY_BITS)] = 1;
         }
     }
-    let total = reduce::over_cube(&summary);
+    let total = reduce::over_cube(&summary, UNITS);
 
     if UNIT_POS_X == 0 {
         let mut loss_peak = 0u32;

@@ -14,7 +14,9 @@ mod offline;
 mod prepare;
 mod reduce;
 mod scan;
+mod tuning;
 mod update;
+mod words;
 
 use burn::backend::BackendTensor;
 use burn_cubecl::CubeBackend;
@@ -27,9 +29,9 @@ use super::{
     AmpOps, Check, CheckOut, Evidence, Memory, Op, Unscale, UnscaleIn, UnscaleOut, Update,
     UpdateIn, UpdateOut,
 };
-#[cfg(test)]
-use batch::UNITS;
 use scan::Output;
+#[cfg(test)]
+use tuning::UNITS;
 
 /// The kernel version of an operation.
 pub trait Launch: Op {

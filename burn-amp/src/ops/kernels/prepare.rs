@@ -7,9 +7,10 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::batch::{UNITS, bind, bind_handle};
+use super::batch::{bind, bind_handle};
 use super::reduce::{self, Partial, SHRINK};
 use super::scan::Partials;
+use super::tuning::UNITS;
 use crate::ops::method::{Hyper, HyperLaunch, schedule};
 use crate::ops::{Update, Verdict};
 use crate::rule::{CLIP_WORD, OUTCOME_WORD, clip_factor, outcome, unscale_factors};

@@ -2,7 +2,6 @@
 
 use cubecl::prelude::*;
 
-use super::batch::UNITS;
 use crate::rule::{INFINITY_BITS, MAGNITUDE_MASK};
 
 /// 2^-80. After this factor, the squares of 2^31 finite f32 values have a finite sum. Kernels take
@@ -60,15 +59,15 @@ pub fn norm(summary: &Summary, shrink: f32) -> f32 {
 
 /// The sum of every thread's summary. All threads must call it; only thread 0 gets the result.
 #[cube]
-pub fn over_cube(own: &Summary) -> Summary {
+pub fn over_cube(own: &Summary, #[comptime] units: u32) -> Summary {
     let unit = UNIT_POS_X as usize;
-    let mut shared = Shared::<[Partial]>::new_slice(UNITS as usize);
+    let mut shared = Shared::<[Partial]>::new_slice(units as usize);
     shared[unit] = pack(own, 0);
     sync_cube();
 
     if unit < GATHERERS {
         let mut part = nothing();
-        for k in 0..UNITS as usize / GATHERERS {
+        for k in 0..units as usize / GATHERERS {
             absorb(&mut part, shared[unit + k * GATHERERS]);
         }
         shared[unit] = pack(&part, 0);

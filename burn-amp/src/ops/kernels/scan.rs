@@ -11,8 +11,10 @@ use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::batch::{self, Slot, Source, Strides, UNITS, address, bind, bind_handle, write};
+use super::batch::{self, Slot, Source, Strides, address, bind, bind_handle, write};
 use super::reduce::{self, Partial, SHRINK};
+use super::tuning;
+use super::words::unpack;
 use crate::rule::{MAGNITUDE_MASK, unscale_factors};
 
 /// Elements per cube.
@@ -46,8 +48,8 @@ pub fn width(hardware: &HardwareProperties, grad: DType, output: Output) -> usiz
 
 /// `sums` and `output` are empty when they are not wanted.
 #[cube(launch_unchecked)]
-pub fn scan<G: Float, N: Size>(
-    grads: Sequence<Box<[Vector<G, N>]>>,
+pub fn scan<G: Numeric, N: Size, K: Size>(
+    grads: Sequence<Box<[Vector<G, K>]>>,
     sums: Sequence<Box<[Vector<f32, N>]>>,
     output: &mut Sequence<Box<[Vector<f32, N>]>>,
     slots: Sequence<Slot>,
@@ -57,6 +59,7 @@ pub fn scan<G: Float, N: Size>(
     first_partial: u32,
     cubes: u32,
     shrink: f32,
+    #[comptime] units: u32,
     #[define(G)] _grad: ElemType,
 ) {
     let width = N::value();
@@ -69,9 +72,9 @@ pub fn scan<G: Float, N: Size>(
     #[unroll]
     for t in 0..grads.len() {
         if share.slot == t as u32 {
-            for i in range_stepped(share.start, share.end, UNITS) {
+            for i in range_stepped(share.start, share.end, units) {
                 let at = address(&share.strides, i, comptime!(layouts.len() > 0));
-                let mut value = Vector::<f32, N>::cast_from(grads[t][at]);
+                let mut value = unpack::<G, K, N>(grads[t][at]);
                 value = value * Vector::new(first) * Vector::new(second);
                 if comptime!(sums.len() > 0) {
                     value += sums[t][i as usize];
@@ -94,7 +97,7 @@ pub fn scan<G: Float, N: Size>(
         own.shrunk += shrunk.extract(lane);
         own.peak = own.peak.max(peak.extract(lane));
     }
-    let total = reduce::over_cube(&own);
+    let total = reduce::over_cube(&own, units);
     let cube = batch::cube_index();
     if UNIT_POS_X == 0 && cube < cubes {
         partials[(first_partial + cube) as usize] = reduce::pack(&total, share.index);
@@ -162,6 +165,7 @@ pub fn launch(
             Output::Sum => batch.bind(|source| &sums[source.index]),
             _ => SequenceArg::new(),
         };
+        let (grad, grad_count) = batch.storage();
         // SAFETY: a thread stays below its slot's length. That is the length of the gradient, of
         // its sum and of its part of the output, and `address` maps it into the gradient's own
         // layout. `partials` has an entry for each of the first `cubes` cubes.
@@ -169,8 +173,9 @@ pub fn launch(
             scan::launch_unchecked(
                 client,
                 batch.grid(CHUNK),
-                CubeDim::new_1d(UNITS),
+                CubeDim::new_1d(tuning::units(hardware)),
                 batch.first().width,
+                grad_count,
                 batch.bind(|source| &source.tensor),
                 added,
                 written,
@@ -181,7 +186,8 @@ pub fn launch(
                 first_partial as u32,
                 (next_partial - first_partial) as u32,
                 SHRINK,
-                batch.elem(),
+                tuning::units(hardware),
+                grad,
             );
         }
     }

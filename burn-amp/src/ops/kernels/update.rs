@@ -12,8 +12,10 @@ use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::batch::{self, Slot, Source, Strides, UNITS, address, bind, bind_handle, write};
+use super::batch::{self, Slot, Source, Strides, address, bind, bind_handle, write};
 use super::prepare::{Row, hyper_arg, read_row};
+use super::tuning;
+use super::words::{pack, unpack};
 use crate::ops::Update;
 use crate::ops::method::{Hyper, Method};
 
@@ -28,18 +30,18 @@ pub fn slots(hardware: &HardwareProperties, method: Method, half: bool) -> usize
 
 /// `halves` is empty when no working copy is wanted.
 #[cube(launch_unchecked)]
-pub fn update<G: Float, H: Float, N: Size>(
-    grads: Sequence<Box<[Vector<G, N>]>>,
-    weights: Sequence<Box<[Vector<f32, N>]>>,
-    moments: &mut Sequence<Box<[Vector<f32, N>]>>,
-    output: &mut [Vector<f32, N>],
+pub fn update<G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M: Size>(
+    grads: Sequence<Box<[Vector<G, K>]>>,
+    weights: Sequence<Box<[Vector<W, M>]>>,
+    moments: &mut Sequence<Box<[Vector<W, M>]>>,
+    output: &mut [Vector<W, M>],
     halves: &mut Sequence<Box<[Vector<H, N>]>>,
     slots: Sequence<Slot>,
     layouts: Sequence<Strides>,
     rows: &[f32],
     hyper: Hyper,
     #[comptime] method: Method,
-    #[define(G, H)] _types: [ElemType; 2],
+    #[define(G, H, W)] _types: [ElemType; 3],
 ) {
     let width = N::value();
     let share = batch::locate(&slots, &layouts, comptime!((CHUNK / width) as u32));
@@ -48,16 +50,16 @@ pub fn update<G: Float, H: Float, N: Size>(
     #[unroll]
     for t in 0..grads.len() {
         if share.slot == t as u32 {
-            for i in range_stepped(share.start, share.end, UNITS) {
-                let mut weight = weights[t][i as usize];
+            for i in range_stepped(share.start, share.end, CUBE_DIM_X) {
+                let mut weight = unpack::<W, M, N>(weights[t][i as usize]);
                 if row.apply {
                     let at = address(&share.strides, i, comptime!(layouts.len() > 0));
-                    let grad = Vector::<f32, N>::cast_from(grads[t][at]);
+                    let grad = unpack::<G, K, N>(grads[t][at]);
                     let place = (share.moments + i) as usize;
                     weight = apply(weight, grad, moments, place, &row, &hyper, method);
                 }
                 let to = (share.output + i) as usize;
-                output[to] = weight;
+                output[to] = pack::<W, M, N>(weight);
                 if comptime!(halves.len() > 0) {
                     write(halves, 0usize, to, Vector::<H, N>::cast_from(weight));
                 }
@@ -68,10 +70,10 @@ pub fn update<G: Float, H: Float, N: Size>(
 
 /// The formula of [`crate::ops::method`]. Returns the new weight.
 #[cube]
-fn apply<N: Size>(
+fn apply<W: Numeric, M: Size, N: Size>(
     weight: Vector<f32, N>,
     scaled: Vector<f32, N>,
-    moments: &mut Sequence<Box<[Vector<f32, N>]>>,
+    moments: &mut Sequence<Box<[Vector<W, M>]>>,
     at: usize,
     row: &Row,
     hyper: &Hyper,
@@ -94,24 +96,25 @@ fn apply<N: Size>(
 
     let mut direction = grad;
     if comptime!(method.moments >= 1) {
-        let first = moments[0][at] * Vector::new(hyper.beta_1) + grad * Vector::new(row.gain);
+        let first = unpack::<W, M, N>(moments[0][at]) * Vector::new(hyper.beta_1)
+            + grad * Vector::new(row.gain);
         direction = first;
         if method.nesterov {
             direction = grad + first * Vector::new(hyper.beta_1);
         }
         if comptime!(method.moments >= 2) {
-            let second = moments[1][at] * Vector::new(hyper.beta_2)
+            let second = unpack::<W, M, N>(moments[1][at]) * Vector::new(hyper.beta_2)
                 + grad * grad * Vector::new(1.0 - hyper.beta_2);
             let mut used = second;
             if comptime!(method.moments == 3) {
-                used = second.max(moments[2][at]);
-                write(moments, 2usize, at, used);
+                used = second.max(unpack::<W, M, N>(moments[2][at]));
+                write(moments, 2usize, at, pack::<W, M, N>(used));
             }
-            write(moments, 1usize, at, second);
+            write(moments, 1usize, at, pack::<W, M, N>(second));
             direction =
                 first / (used.sqrt() * Vector::new(row.correction) + Vector::new(hyper.epsilon));
         }
-        write(moments, 0usize, at, first);
+        write(moments, 0usize, at, pack::<W, M, N>(first));
         if method.cautious {
             // CubeCL's CUDA compiler cannot compare two booleans.
             let rising = first.greater_equal(&zero);
@@ -167,6 +170,9 @@ pub fn launch(
             narrowed.push(bind_handle(&buffer, half.size()));
         }
         let half = dtype_to_storage_type(shared.half.unwrap_or(DType::F32));
+        let width = batch.first().width;
+        let (grad, grad_count) = batch.storage();
+        let (weight, weight_count) = tuning::storage(client.properties(), DType::F32, width);
 
         // SAFETY: a thread stays below its slot's length. That is the length of the gradient, of
         // the weight, and of their parts of the outputs and of the bank, and `address` maps it into
@@ -175,8 +181,10 @@ pub fn launch(
             update::launch_unchecked(
                 &client,
                 batch.grid(CHUNK),
-                CubeDim::new_1d(UNITS),
-                batch.first().width,
+                CubeDim::new_1d(tuning::units(hardware)),
+                width,
+                grad_count,
+                weight_count,
                 batch.bind(|source| &source.tensor),
                 batch.bind(|source| &weights[source.index]),
                 bank.iter().map(bind).collect(),
@@ -187,7 +195,7 @@ pub fn launch(
                 bind_handle(rows, size_of::<f32>()),
                 hyper_arg(op.hyper),
                 op.method,
-                [batch.elem(), half],
+                [grad, half, weight],
             );
         }
     }

@@ -1,0 +1,37 @@
+//! The choices that depend on the kind of device.
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::DType;
+use cubecl::ir::{DeviceProperties, ElemType, HardwareProperties};
+
+/// Threads in a cube on a GPU: the most that WebGPU guarantees.
+pub const UNITS: u32 = 256;
+/// The SIMD width of a software adapter.
+const NARROW_UNITS: u32 = 8;
+
+/// A software adapter with room for many slots. With few, it does well enough on a GPU's settings,
+/// which lets the tests run those.
+fn is_software(hardware: &HardwareProperties) -> bool {
+    hardware.plane_size_max <= NARROW_UNITS && hardware.max_bindings >= 16
+}
+
+/// Threads in a cube of the kernels that have slots. A software adapter cannot jump over a branch,
+/// so each of its threads steps through the code of every slot, and fewer threads do less of that.
+pub fn units(hardware: &HardwareProperties) -> u32 {
+    if is_software(hardware) {
+        NARROW_UNITS
+    } else {
+        UNITS
+    }
+}
+
+/// The type and the number of the components that `width` values of `dtype` are moved as. A GPU moves
+/// a whole vector at once. A software adapter pays for each component, whatever its size.
+pub fn storage(device: &DeviceProperties, dtype: DType, width: usize) -> (ElemType, usize) {
+    let word = dtype_to_storage_type(DType::U64);
+    let packs = is_software(&device.hardware) && device.supports_type(word);
+    match packs && width > 1 && dtype != DType::BF16 {
+        true => (word, width * dtype.size() / size_of::<u64>()),
+        false => (dtype_to_storage_type(dtype), width),
+    }
+}
