@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use burn::module::{ModuleMapper, Param};
 use burn::tensor::{DType, Device, Distribution, Tensor};
 use burn_amp::{Backend, Devices};
@@ -211,7 +211,8 @@ impl Bench {
     /// Bytes in use beyond an earlier reading.
     pub fn bytes_since(&self, before: Option<u64>) -> Result<Option<u64>> {
         let both = self.bytes_in_use()?.zip(before);
-        Ok(both.map(|(now, before)| now.saturating_sub(before)))
+        let added = both.map(|(now, before)| now.checked_sub(before).context("memory use fell"));
+        added.transpose()
     }
 }
 

@@ -126,7 +126,10 @@ fn compare<W: Workload>(bench: &Bench, work: &W) -> Result<Value> {
     let mut losses = Vec::new();
     for trainer in [&mut ours, &mut half, &mut full] {
         launches.push(bench.launches(&mut || trainer.step(work))?);
-        losses.push(trainer.loss(work).try_into_scalar::<f64>()?);
+        let loss = trainer.loss(work);
+        losses.push(loss.clone().try_into_scalar::<f64>()?);
+        // A graph that is never differentiated is freed later, in the middle of the next case.
+        trainer.update(loss)?;
     }
 
     // Plain f16 is here for its speed. It is not expected to learn as well.

@@ -67,14 +67,25 @@ pub fn visit(module: &impl Module, each: &mut impl EachParam) {
 /// Gives new values to the parameters in `values`. Each keeps its autodiff settings, and the places
 /// of a tied parameter share one autodiff leaf, so that its gradient arrives summed.
 pub fn replace<M: Module>(module: M, values: &HashMap<ParamId, DispatchTensor>) -> M {
+    exchange(module, values, &mut Vec::new())
+}
+
+/// As [`replace`], and adds the old values to `old`.
+pub fn exchange<M: Module>(
+    module: M,
+    values: &HashMap<ParamId, DispatchTensor>,
+    old: &mut Vec<DispatchTensor>,
+) -> M {
     module.map(&mut Replace {
         values,
-        leaves: HashMap::new(),
+        old,
+        leaves: HashMap::with_capacity(values.len()),
     })
 }
 
 struct Replace<'a> {
     values: &'a HashMap<ParamId, DispatchTensor>,
+    old: &'a mut Vec<DispatchTensor>,
     leaves: HashMap<ParamId, DispatchTensor>,
 }
 
@@ -86,6 +97,7 @@ impl ModuleMapper for Replace<'_> {
             return param;
         };
         param.map(|old| {
+            self.old.push(old.clone().inner().into_dispatch());
             let mut new = Tensor::from_dispatch(value.clone());
             if let Some(strategy) = old.gradient_checkpointing_strategy() {
                 new = new

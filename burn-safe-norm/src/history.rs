@@ -1,11 +1,14 @@
 //! What a layer has been through. Its clones share this, as they share the running statistics.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use burn::tensor::Tensor;
 
 /// Fallbacks with no other batch among them before the layer warns.
 const FALLBACKS_TO_WARN: u64 = 100;
+/// One warning serves the process: such layers come many to a model.
+static WARNED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Debug, Default)]
 pub struct History(Arc<Mutex<Counts>>);
@@ -26,7 +29,8 @@ impl History {
     pub fn count_fallback(&self, shape: &[usize]) {
         let mut counts = self.lock();
         counts.fallbacks += 1;
-        if counts.fallbacks == FALLBACKS_TO_WARN && counts.rejected.is_none() {
+        let never_learned = counts.fallbacks == FALLBACKS_TO_WARN && counts.rejected.is_none();
+        if never_learned && !WARNED.swap(true, Ordering::Relaxed) {
             log::warn!(
                 "all {FALLBACKS_TO_WARN} batches of a BatchNorm so far had too few values per \
                  channel (the latest has shape {shape:?}), so its running statistics do not learn. \

@@ -17,7 +17,7 @@ use burn_amp::Devices;
 use common::Flags;
 use resnet::ResNet;
 
-const LEARNING_RATE: f64 = 1e-4;
+const LEARNING_RATE: f64 = 3e-4;
 
 /// Fine-tunes a pretrained ResNet-18 on 32×32 images, where its last stage has one value per channel
 /// and sample. The images are the UCI handwritten digits, or a folder of MNIST-format files (--data).

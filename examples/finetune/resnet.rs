@@ -15,6 +15,8 @@ use super::common::Classifier;
 /// The side of the images that it is fine-tuned on.
 const SIDE: usize = 32;
 const FEATURES: usize = 512;
+/// The statistics of one 4×4 or 2×2 map are too unlike the running ones that evaluation uses.
+const MIN_VALUES: usize = 32;
 
 #[derive(Module, Debug)]
 pub struct ResNet {
@@ -135,5 +137,6 @@ fn padding(size: usize) -> PaddingConfig2d {
 fn norm(channels: usize, device: &Device) -> BatchNorm {
     BatchNormConfig::new(channels)
         .with_unbiased_running_var(true)
+        .with_min_values(MIN_VALUES)
         .init(device)
 }

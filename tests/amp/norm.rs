@@ -206,12 +206,13 @@ fn it_warns_once_when_every_batch_falls_back_and_not_for_a_short_last_batch() {
             (0..300).for_each(|_| drop(norm.forward(column(&[1.0], &cpu()))));
         })
     };
+    assert_eq!(warnings(&[1.0, 2.0]), [""; 0]);
     let [warning] = warnings(&[1.0]).try_into().unwrap();
     assert!(
         warning.contains("do not learn") && warning.contains("[1, 1]"),
         "{warning}"
     );
-    assert_eq!(warnings(&[1.0, 2.0]), [""; 0]);
+    assert_eq!(warnings(&[1.0]), [""; 0]);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use super::readback::Inbox;
 use super::tensor::device_of;
 use super::{Launch, Portable};
 
-pub use cube::{can_launch, start_read};
+pub use cube::{can_launch, release, start_read};
 
 pub fn run<O: Portable + Launch>(
     op: O,
@@ -75,6 +75,15 @@ mod cube {
             Cube::start_read(tensor, inbox);
         }
     }
+
+    /// Drops float tensors of one device.
+    pub fn release(tensors: Vec<DispatchTensor>) {
+        let primitives = tensors.into_iter().filter_map(|tensor| match tensor.kind {
+            DispatchTensorKind::Cube(BackendTensor::Float(tensor)) => Some(tensor),
+            _ => None,
+        });
+        Cube::release(primitives.collect());
+    }
 }
 
 #[cfg(not(feature = "kernels"))]
@@ -86,4 +95,6 @@ mod cube {
     }
 
     pub fn start_read(_: DispatchTensor, _: Inbox) {}
+
+    pub fn release(_: Vec<DispatchTensor>) {}
 }

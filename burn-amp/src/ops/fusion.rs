@@ -71,6 +71,22 @@ impl<B: FusionBackend + AmpOps> AmpOps for Fusion<B> {
         let described = OperationIr::Custom(described);
         client.register(StreamId::current(), described, Entry(NAME, execute));
     }
+
+    fn release(tensors: Vec<FusionTensor<B::FusionRuntime>>) {
+        const NAME: &str = "burn_amp::release";
+        let Some(client) = tensors.first().map(|tensor| tensor.client.clone()) else {
+            return;
+        };
+        let inputs: Vec<_> = tensors.into_iter().map(FusionTensor::into_ir).collect();
+        let described = OperationIr::Custom(CustomOpIr::new(NAME, &inputs, &[]));
+        // Fetching a tensor for its last use takes it out of the container.
+        let execute = move |handles: &mut HandleContainer<B::Handle>| {
+            inputs
+                .iter()
+                .for_each(|input| drop(fetch::<B>(handles, input)));
+        };
+        client.register(StreamId::current(), described, Entry(NAME, execute));
+    }
 }
 
 fn fetch<B: FusionBackend>(

@@ -20,7 +20,7 @@ use burn::backend::DispatchTensor;
 use burn::backend::{Backend, BackendTensor};
 use burn::tensor::{DType, ExecutionError, Shape};
 
-pub use dispatch::{can_launch, run};
+pub use dispatch::{can_launch, release, run};
 pub use readback::Readback;
 pub use signatures::*;
 
@@ -70,4 +70,9 @@ pub trait AmpOps: Backend {
 
     /// Starts copying an integer tensor to the host, in order with the work before it.
     fn start_read(tensor: Self::IntTensorPrimitive, inbox: readback::Inbox);
+
+    /// Drops the tensors. Under Fusion that is one entry in the queue, not one for each.
+    fn release(tensors: Vec<Self::FloatTensorPrimitive>) {
+        drop(tensors);
+    }
 }

@@ -105,10 +105,10 @@ impl LossScaler {
         };
         let done = optim.update(job, module)?;
 
-        let mut working = done.halves;
+        let (mut working, mut old) = (done.halves, Vec::new());
         for (id, weight) in done.weights {
             match masters.get_mut(&id) {
-                Some(master) => *master = weight,
+                Some(master) => old.push(std::mem::replace(master, weight)),
                 None => drop(working.insert(id, weight)),
             }
         }
@@ -118,8 +118,11 @@ impl LossScaler {
             set_apart(idle, module, masters, &mut working);
         }
         if !working.is_empty() {
-            *module = walk::replace(module.clone(), &working);
+            *module = walk::exchange(module.clone(), &working, &mut old);
         }
+        // A parameter that sat this step out may have been moved to another device.
+        old.retain(|tensor| tensor.device() == *self.device.as_dispatch());
+        ops::release(old);
 
         let words = done.record;
         let step = Arc::new(Step { words, paths, ids });
