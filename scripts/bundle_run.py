@@ -1,8 +1,8 @@
 """Runs the benchmarks, their PyTorch counterparts, the tests and the trainer, and writes one report.
 
 This is `run.py` in the archive that `scripts/gpu-bundle` makes. Each job gets a share of the time that
-is left. One that overruns is stopped and keeps what it had printed, and the report is rewritten after
-every job.
+is left. One that overruns is stopped, keeps what it had printed, and gets a second try at the end.
+The report is rewritten after every job.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 BENCHMARKS = {"step": 3, "norm": 3, "train": 5}
+LEAST_SECONDS = 40
 
 
 @dataclass
@@ -51,7 +52,8 @@ def jobs(backends: list[str]) -> list[Job]:
             found.append(Job(f"{backend} {name}", weight * share, [f"bin/{name}", *flags]))
         env = {"BURN_AMP_TEST_BACKEND": backend, "BURN_AMP_CLASSIFY": str(HERE / "bin/classify")}
         found.append(Job(f"{backend} classify", weight * 2, ["bin/classify", *flags]))
-        found.append(Job(f"{backend} tests", weight * 6, ["bin/tests"], env))
+        others = [] if backend == "wgpu" else ["--skip", "on_wgpu_"]
+        found.append(Job(f"{backend} tests", weight * 6, ["bin/tests", *others], env))
     return found
 
 
@@ -69,9 +71,14 @@ def environment(scratch: Path) -> dict[str, str]:
         # The program looks for it under a few fixed names, and this one fits every version.
         (scratch / "libnvrtc.so").symlink_to(compilers[0])
         libraries.append(str(compilers[0].parent))
-    headers = [*toolkit.glob("include/cuda_fp16.h"), *wheels.glob("*/include/cuda_fp16.h")]
-    if headers:
-        env["CUDA_PATH"] = str(headers[0].parents[1])
+    if not (toolkit / "include/cuda_fp16.h").exists():
+        # CubeCL takes one folder of headers, and the wheels have a part each.
+        (scratch / "include").mkdir()
+        folders = [*wheels.glob("*/include"), wheels.parent / "triton/backends/nvidia/include"]
+        for header in (header for folder in folders for header in folder.glob("*")):
+            if not (link := scratch / "include" / header.name).exists():
+                link.symlink_to(header)
+        env["CUDA_PATH"] = str(scratch)
     env["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
     return env
 
@@ -123,9 +130,13 @@ def main() -> None:
     results: list[Result] = []
     with tempfile.TemporaryDirectory() as scratch:
         env = environment(Path(scratch))
-        while waiting:
+        while waiting and (left := deadline - time.monotonic()) > 1:
             share = waiting[0].share / sum(job.share for job in waiting)
-            result = run(waiting.pop(0), env, share * (deadline - time.monotonic()))
+            job = waiting.pop(0)
+            result = run(job, env, min(left, max(share * left, LEAST_SECONDS)))
+            # Compiled kernels and autotune's choices are cached, so a second try gets further.
+            if result.status == "out of time" and all(it.job != job.name for it in results):
+                waiting.append(job)
             print(f"{result.job}: {result.status} after {result.seconds} s", flush=True)
             results.append(result)
             report = {
@@ -135,7 +146,8 @@ def main() -> None:
             }
             args.report.write_text(json.dumps(report, indent=1) + "\n")
     print(f"wrote {args.report}")
-    sys.exit(any(result.status != "ok" for result in results))
+    latest = {result.job: result.status for result in results}
+    sys.exit(bool(waiting) or any(status != "ok" for status in latest.values()))
 
 
 if __name__ == "__main__":

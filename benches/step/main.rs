@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use burn::module::{Module, Param};
 use burn::optim::{AdamWConfig, GradientsParams};
-use burn::tensor::{DType, Device, Distribution, Tensor};
+use burn::tensor::{DType, Device, Distribution, Shape, Tensor};
 use burn_amp::{FusedAdamWConfig, LossScalerConfig, MixedPrecisionConfig, Precision};
 use serde_json::{Value, json};
 
@@ -34,12 +34,13 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
         "small",
         "large",
         "resnet50",
+        "resnet50-channels-last",
         "base",
         "tensors-x10",
         "size-x10",
     ];
     let mut cases = light.map(|name| (name, When::Always)).to_vec();
-    cases.insert(3, ("gpt2", When::OnRealGpu));
+    cases.insert(4, ("gpt2", When::OnRealGpu));
     common::run(args, &cases, measure)
 }
 
@@ -63,8 +64,10 @@ macro_rules! for_pairs {
 impl Tensors {
     fn random(shapes: &shapes::Shapes, seed: u64, dtype: DType, device: &Device) -> Self {
         fn one<const D: usize>(shape: &[usize], dtype: DType, device: &Device) -> Param<Tensor<D>> {
-            let values = Tensor::<D>::random(shape, Distribution::Uniform(-1.0, 1.0), device);
-            Param::from_tensor(values.cast(dtype))
+            // Made flat, since CUDA would pad the rows.
+            let elements = [shape.iter().product::<usize>()];
+            let values = Tensor::<1>::random(elements, Distribution::Uniform(-1.0, 1.0), device);
+            Param::from_tensor(values.cast(dtype).reshape::<D, _>(Shape::from(shape)))
         }
         device.seed(seed);
         let mut all = Self::default();
@@ -78,6 +81,16 @@ impl Tensors {
         all
     }
 
+    /// The layout in which Burn's GPU backends return the gradient of a convolution's weight.
+    fn channels_last(mut self) -> Self {
+        for kernel in &mut self.kernels {
+            let stored = kernel.val().permute([0, 2, 3, 1]);
+            let stored = stored.clone().flatten::<1>(0, 3).reshape(stored.dims());
+            *kernel = Param::from_tensor(stored.permute([0, 3, 1, 2]));
+        }
+        self
+    }
+
     fn as_gradients_of(&self, model: &Tensors) -> GradientsParams {
         let mut grads = GradientsParams::new();
         for_pairs!((param, grad) in (model, self) {
@@ -88,11 +101,17 @@ impl Tensors {
 }
 
 fn measure(bench: &Bench, case: &str) -> Result<Value> {
-    let shapes = shapes::of(case);
+    let shapes = shapes::of(case, bench.is_gpu);
     let elements: usize = shapes.iter().map(|it| it.iter().product::<usize>()).sum();
     let inner = bench.device.clone().inner();
-    let scaled = Tensors::random(&shapes, 1, DType::F16, &inner);
-    let wide = Tensors::random(&shapes, 1, DType::F32, &inner);
+    let [scaled, wide] = [DType::F16, DType::F32].map(|dtype| {
+        let grads = Tensors::random(&shapes, 1, dtype, &inner);
+        if case.ends_with("channels-last") {
+            grads.channels_last()
+        } else {
+            grads
+        }
+    });
     let start = Tensors::random(&shapes, 2, DType::F32, &bench.device);
     let loss = Tensor::<1>::ones([1], &inner);
 

@@ -2,15 +2,15 @@
 
 pub type Shapes = Vec<Vec<usize>>;
 
-pub fn of(case: &str) -> Shapes {
+pub fn of(case: &str, is_gpu: bool) -> Shapes {
     match case {
         "small" => vec![vec![1024]; 160],
         "large" => vec![vec![65_536]; 160],
         "base" => vec![vec![8192]; 160],
         "tensors-x10" => vec![vec![8192]; 1600],
         "size-x10" => vec![vec![81_920]; 160],
-        "resnet50" => resnet50(),
-        _ => gpt2(),
+        "resnet50" | "resnet50-channels-last" => resnet50(),
+        _ => gpt2(is_gpu),
     }
 }
 
@@ -34,12 +34,18 @@ fn resnet50() -> Shapes {
     shapes
 }
 
-/// 148 tensors, 124,439,808 values.
-fn gpt2() -> Shapes {
+/// 148 tensors, 124,439,808 values. Mesa cannot bind the whole table of tokens, so off a real GPU it is
+/// two tensors.
+fn gpt2(is_gpu: bool) -> Shapes {
     const D: usize = 768;
     let norm = || [vec![D], vec![D]];
     let linear = |input, out| [vec![input, out], vec![out]];
-    let mut shapes = vec![vec![50_257, D], vec![1024, D]];
+    let rows: &[usize] = if is_gpu {
+        &[50_257, 1024]
+    } else {
+        &[25_129, 25_128, 1024]
+    };
+    let mut shapes: Shapes = rows.iter().map(|rows| vec![*rows, D]).collect();
     for _ in 0..12 {
         let attention = [norm(), linear(D, 3 * D), linear(D, D)];
         let mlp = [norm(), linear(D, 4 * D), linear(4 * D, D)];

@@ -31,9 +31,15 @@ impl Path {
     }
 }
 
+/// The container type by which a `MixedPrecision` shows itself to visitors.
+pub const WRAPPER: &str = "MixedPrecision";
+
 /// A closure that is generic over the rank.
 pub trait EachParam {
     fn param<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>);
+
+    /// The parameters that follow are masters, which no loss depends on.
+    fn wrapper(&mut self) {}
 }
 
 /// Any closure that wants only the value, without autodiff.
@@ -48,7 +54,10 @@ pub fn visit(module: &impl Module, each: &mut impl EachParam) {
     struct Visitor<'a, E>(Path, &'a mut E);
 
     impl<E: EachParam> ModuleVisitor for Visitor<'_, E> {
-        fn enter_module(&mut self, name: &str, _: &str) {
+        fn enter_module(&mut self, name: &str, container: &str) {
+            if container == WRAPPER {
+                self.1.wrapper();
+            }
             self.0.enter(name);
         }
 
@@ -104,7 +113,8 @@ impl ModuleMapper for Replace<'_> {
                     .autodiff()
                     .with_gradient_checkpointing_strategy(strategy);
             }
-            if !old.is_require_grad() {
+            // A mapper's arithmetic leaves a weight tracked, but no longer a leaf.
+            if !old.is_tracked() {
                 return new;
             }
             let leaf = self.leaves.entry(id).or_insert_with(|| {

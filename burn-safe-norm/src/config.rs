@@ -1,4 +1,4 @@
-use std::fmt::Debug;
+use std::fmt::{self, Debug};
 
 use burn::config::Config;
 use burn::module::{Param, RunningState};
@@ -18,11 +18,14 @@ const VERSION: u64 = 1;
 pub struct BatchNormConfig {
     #[serde(default = "version", deserialize_with = "known_version")]
     version: u64,
-    num_features: usize,
+    /// The number of channels.
+    pub num_features: usize,
+    /// See [`with_epsilon`](Self::with_epsilon).
     #[serde(default = "epsilon")]
-    epsilon: f64,
+    pub epsilon: f64,
+    /// See [`with_momentum`](Self::with_momentum).
     #[serde(default = "momentum")]
-    momentum: f64,
+    pub momentum: f64,
     #[serde(default = "min_values")]
     min_values: usize,
     #[serde(default)]
@@ -30,6 +33,13 @@ pub struct BatchNormConfig {
 }
 
 impl Config for BatchNormConfig {}
+
+/// As JSON, like Burn's configs.
+impl fmt::Display for BatchNormConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&burn::config::config_to_json(self))
+    }
+}
 
 fn version() -> u64 {
     VERSION
@@ -119,10 +129,7 @@ impl BatchNormConfig {
     pub fn try_init(&self, device: &Device) -> Result<BatchNorm, Error> {
         let channels = self.num_features;
         check("num_features", channels, channels >= 1, "at least 1")?;
-        check_rates(self.epsilon, self.momentum)?;
-        let min_values = self.min_values;
-        let expected = "at least 2, since one value has no variance";
-        check("min_values", min_values, min_values >= 2, expected)?;
+        check_settings(self.epsilon, self.momentum, self.min_values)?;
 
         let ones = || Tensor::ones([channels], (device, DType::F32));
         let zeros = || Tensor::zeros([channels], (device, DType::F32));
@@ -134,7 +141,7 @@ impl BatchNormConfig {
             running_var: RunningState::new(ones()),
             momentum: self.momentum,
             epsilon: self.epsilon,
-            min_values,
+            min_values: self.min_values,
             unbiased_running_var: self.unbiased_running_var,
             keep_f32: KeepF32,
             history: Default::default(),
@@ -142,13 +149,15 @@ impl BatchNormConfig {
     }
 }
 
-/// The two settings that can also be changed on the layer.
-pub fn check_rates(epsilon: f64, momentum: f64) -> Result<(), Error> {
+/// These can also be changed on the layer.
+pub fn check_settings(epsilon: f64, momentum: f64, min_values: usize) -> Result<(), Error> {
     // A GPU treats subnormal numbers as zero.
     let positive = epsilon > 0.0 && (epsilon as f32).is_normal();
     check("epsilon", epsilon, positive, "positive and finite in f32")?;
     let share = (0.0..=1.0).contains(&momentum);
-    check("momentum", momentum, share, "from 0 to 1")
+    check("momentum", momentum, share, "from 0 to 1")?;
+    let expected = "at least 2, since one value has no variance";
+    check("min_values", min_values, min_values >= 2, expected)
 }
 
 pub fn check(

@@ -4,7 +4,7 @@ use burn::module::{Flag, Module, ModuleMapper, Param, RunningState};
 use burn::tensor::{DType, Tensor};
 
 use crate::Error;
-use crate::config::{check, check_rates};
+use crate::config::{check, check_settings};
 use crate::history::History;
 use crate::module::KeepF32;
 use crate::ops::{self, Forward, Running};
@@ -71,13 +71,11 @@ impl BatchNorm {
     /// # Errors
     ///
     /// If the input has the wrong number of channels, a type other than f32, f16 and bf16, or
-    /// another device, or if `momentum` or `epsilon` has been set out of range.
+    /// another device, or if a setting has been changed to a value out of its range.
     pub fn try_forward<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>, Error> {
         let values = self.values_per_channel(&input)?;
         let training = input.is_autodiff() && self.training.is_enabled();
-        Ok(if values == 0 {
-            input
-        } else if !training {
+        Ok(if !training || values == 0 {
             self.with_running_statistics(input)
         } else if values < self.min_values {
             self.history.count_fallback(&input.dims());
@@ -85,6 +83,22 @@ impl BatchNorm {
         } else {
             self.with_batch_statistics(input, values)
         })
+    }
+
+    /// Changes a setting that Burn's layer lacks, as after a conversion. See
+    /// [`BatchNormConfig::with_min_values`](crate::BatchNormConfig::with_min_values).
+    #[must_use]
+    pub fn with_min_values(self, min_values: usize) -> Self {
+        Self { min_values, ..self }
+    }
+
+    /// Likewise for [`BatchNormConfig::with_unbiased_running_var`](crate::BatchNormConfig::with_unbiased_running_var).
+    #[must_use]
+    pub fn with_unbiased_running_var(self, unbiased_running_var: bool) -> Self {
+        Self {
+            unbiased_running_var,
+            ..self
+        }
     }
 
     /// Training batches that had too few values per channel. Records do not hold this count.
@@ -111,7 +125,7 @@ impl BatchNorm {
     }
 
     fn values_per_channel<const D: usize>(&self, input: &Tensor<D>) -> Result<usize, Error> {
-        check_rates(self.epsilon, self.momentum)?;
+        check_settings(self.epsilon, self.momentum, self.min_values)?;
         let ([channels], shape, dtype) = (self.gamma.dims(), input.shape(), input.dtype());
         for (field, [len]) in [
             ("beta", self.beta.dims()),
@@ -136,8 +150,8 @@ impl BatchNorm {
     }
 
     /// Cast, in case a record or a mapper has narrowed them.
-    fn parameters(&self) -> [Tensor<1>; 2] {
-        [&self.gamma, &self.beta].map(|param| param.val().cast(DType::F32))
+    fn parameters<const D: usize>(&self, input: &Tensor<D>) -> [Tensor<1>; 2] {
+        [&self.gamma, &self.beta].map(|param| joining(param.val().cast(DType::F32), input))
     }
 
     /// A fork that shares them may have moved them to its own device.
@@ -152,7 +166,8 @@ impl BatchNorm {
 
     fn with_running_statistics<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let [mean, variance] = self.statistics(&input);
-        ops::with_statistics(input, self.parameters(), mean, variance, self.epsilon)
+        let parameters = self.parameters(&input);
+        ops::with_statistics(input, parameters, mean, variance, self.epsilon)
     }
 
     fn with_batch_statistics<const D: usize>(&self, input: Tensor<D>, values: usize) -> Tensor<D> {
@@ -177,11 +192,22 @@ impl BatchNorm {
             variance,
             rejected,
         };
-        let (output, running) = ops::train(settings, input, self.parameters(), running);
+        let parameters = self.parameters(&input);
+        let (output, running) = ops::train(settings, input, parameters, running);
         store(&self.running_mean, running.mean);
         store(&self.running_var, running.variance);
         history.rejected = Some(running.rejected);
         output
+    }
+}
+
+/// Gives `tensor` the kind of autodiff that `other` has, if any. Burn refuses to combine two kinds.
+fn joining<const D: usize, const E: usize>(tensor: Tensor<D>, other: &Tensor<E>) -> Tensor<D> {
+    match other.gradient_checkpointing_strategy() {
+        Some(strategy) if tensor.gradient_checkpointing_strategy() != Some(strategy) => tensor
+            .autodiff()
+            .with_gradient_checkpointing_strategy(strategy),
+        _ => tensor,
     }
 }
 
@@ -192,15 +218,7 @@ fn store(state: &RunningState<Tensor<1>>, value: Tensor<1>) {
 
     impl ModuleMapper for Store {
         fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-            param.map(|old| {
-                let new = Tensor::from_dispatch(self.0.clone().into_dispatch());
-                match old.gradient_checkpointing_strategy() {
-                    Some(strategy) => new
-                        .autodiff()
-                        .with_gradient_checkpointing_strategy(strategy),
-                    None => new,
-                }
-            })
+            param.map(|old| joining(Tensor::from_dispatch(self.0.clone().into_dispatch()), &old))
         }
     }
 

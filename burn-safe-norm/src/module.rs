@@ -1,11 +1,15 @@
 //! How the layer meets the rest of Burn: conversion, display, and burn-amp's marker.
 
-use burn::module::{Content, DisplaySettings, Module, ModuleDisplay, ModuleDisplayDefault};
+use burn::module::{
+    Content, DisplaySettings, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper, Param,
+};
+use burn::tensor::{DType, Tensor};
 
 use crate::{BatchNorm, config};
 
 /// Keeps the parameters with their ids, the running statistics, the settings and a `freeze`. The
 /// statistics are copied, so a clone of Burn's layer does not see this one's updates.
+/// Half-precision values become f32.
 impl From<burn::nn::BatchNorm> for BatchNorm {
     fn from(layer: burn::nn::BatchNorm) -> Self {
         // Both calls take in pending updates, and return a state of its own under the same id.
@@ -28,6 +32,21 @@ impl From<burn::nn::BatchNorm> for BatchNorm {
             keep_f32: KeepF32,
             history: Default::default(),
         }
+        .map(&mut Widen)
+    }
+}
+
+struct Widen;
+
+impl ModuleMapper for Widen {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        param.map(|tensor| match tensor.dtype() {
+            DType::F32 => tensor,
+            _ => {
+                let trained = tensor.is_require_grad();
+                tensor.cast(DType::F32).detach().set_require_grad(trained)
+            }
+        })
     }
 }
 

@@ -30,7 +30,7 @@ fn with_no_gpu_in_sight_auto_takes_the_cpu_and_the_others_say_what_was_tried() {
 }
 
 #[test]
-fn a_software_adapter_is_never_taken_for_a_gpu() {
+fn on_wgpu_a_software_adapter_is_never_taken_for_a_gpu() {
     let wgpu = Devices::find(Backend::Wgpu).unwrap();
     let software = Devices::name_of(&wgpu.first().unwrap()).contains("llvmpipe");
     assert_eq!(wgpu.is_gpu(), !software);
@@ -41,7 +41,7 @@ fn a_software_adapter_is_never_taken_for_a_gpu() {
 }
 
 #[test]
-fn every_rank_has_a_device_and_a_wrong_count_lists_what_there_is() {
+fn on_wgpu_and_the_cpu_every_rank_has_a_device_and_a_wrong_count_lists_what_there_is() {
     for backend in [Backend::Cpu, Backend::Wgpu] {
         let devices = Devices::find(backend).unwrap();
         let all = devices.take(devices.count()).unwrap();

@@ -260,3 +260,19 @@ fn what_does_not_fit_is_an_error_and_changes_nothing() {
         "{error}"
     );
 }
+
+#[test]
+fn of_two_optimizers_in_turn_either_gets_the_warning_about_zero_gradients() {
+    for ((device, kind), stuck) in setups().flat_map(|it| [(it.clone(), 0), (it, 1)]) {
+        let mut scaler = modest().init(&device).unwrap();
+        let mut pairs = [(); 2].map(|()| (Weights::new(&[&[1.0]], &device), kind.sgd()));
+        let lines = super::harness::logged(log::Level::Warn, || {
+            for turn in (0..80).map(|step| step % 2) {
+                let (model, optim) = &mut pairs[turn];
+                let grads = scaler.backward(model.sum() * f32::from(turn != stuck), model);
+                optim.step_plain(&mut scaler, model, 0.1, grads).unwrap();
+            }
+        });
+        assert_eq!(lines, [Warning::ZeroGradients.to_string()]);
+    }
+}

@@ -13,6 +13,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
+use super::norm_kernels::PITCH;
 use super::scaling::diverged;
 use super::support::*;
 
@@ -94,7 +95,7 @@ impl Block {
                 (0..5).for_each(|dim| shape[order[dim]] = self.shape[dim]);
                 stored(shape).permute(std::array::from_fn::<_, 5, _>(|dim| order[dim]))
             }
-            Layout::Pitched => stored([a, b, c, d, e + 8]).slice(s![.., .., .., .., ..e]),
+            Layout::Pitched => stored([a, b, c, d, e + PITCH]).slice(s![.., .., .., .., ..e]),
             Layout::Broadcast => stored([a, 1, c, 1, e]).expand(self.shape),
         }
     }
@@ -190,13 +191,13 @@ pub fn with_bindings(bindings: u32) -> Device {
 }
 
 #[test]
-fn kernels_agree_with_the_portable_version_under_webgpu_default_limit_on_bindings() {
+fn on_wgpu_kernels_agree_with_the_portable_version_under_the_default_limit_on_bindings() {
     agrees_with_the_portable_version(3, &with_bindings(8));
 }
 
 /// At this limit a software adapter runs the kernels with the settings of a real GPU.
 #[test]
-fn kernels_agree_with_the_portable_version_with_a_gpus_cubes_and_vectors() {
+fn on_wgpu_kernels_agree_with_the_portable_version_with_a_gpus_cubes_and_vectors() {
     agrees_with_the_portable_version(6, &with_bindings(16));
 }
 

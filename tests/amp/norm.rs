@@ -78,6 +78,11 @@ fn an_empty_batch_gives_an_empty_output_and_changes_nothing() {
             norm.forward(Tensor::<3>::zeros([4, 2, 0], &device)).dims(),
             [4, 2, 0]
         );
+        let grads = norm
+            .forward(Tensor::<2>::zeros([0, 2], &device))
+            .sum()
+            .backward();
+        assert_eq!(values(norm.gamma.grad(&grads).unwrap()), [0.0, 0.0]);
         assert_eq!(
             (statistics(&norm), norm.fallbacks()),
             (vec![0.0, 0.0, 1.0, 1.0], 0)
@@ -135,6 +140,30 @@ fn a_large_mean_costs_the_variance_no_precision() {
             let _ = norm.forward(column(&[10_000.0, 10_001.0].repeat(pairs), &device));
             assert_close(&statistics(&norm), &[10_000.5, 0.25], 1e-5);
         }
+    }
+}
+
+#[test]
+fn an_outlier_in_first_place_costs_the_mean_no_precision() {
+    let mut input = vec![0.1; 100_000];
+    input[0] = 1e6;
+    for device in devices() {
+        let norm = BatchNormConfig::new(1).with_momentum(1.0).init(&device);
+        let _ = norm.forward(column(&input, &device));
+        assert_close(&statistics(&norm)[..1], &[10.1], 1e-2);
+    }
+}
+
+#[test]
+fn a_layer_that_has_lost_its_checkpointing_strategy_takes_that_of_any_batch() {
+    let device = cpu().gradient_checkpointing();
+    let norm = layer(1, &device).valid().train();
+    for batch in [&[1.0, 3.0][..], &[1.0]] {
+        let grads = norm.forward(column(batch, &device)).sum().backward();
+        assert_eq!(
+            values(norm.beta.grad(&grads).unwrap()),
+            [batch.len() as f32]
+        );
     }
 }
 
@@ -317,6 +346,16 @@ fn on_a_device_whose_default_is_f16_its_state_is_still_f32() {
     alone(&[], || {
         for mut device in devices() {
             device.configure(FloatDType::F16).unwrap();
+            let converted = BatchNorm::from(burn::nn::BatchNormConfig::new(1).init(&device));
+            assert_eq!(
+                [
+                    converted.beta.dtype(),
+                    converted.running_mean.value().dtype()
+                ],
+                [DType::F32; 2]
+            );
+            assert!(converted.beta.is_require_grad());
+
             let model = MixedPrecisionConfig::new(Precision::F16)
                 .init(layer(1, &device))
                 .unwrap();

@@ -1,26 +1,29 @@
 //! burn-safe-norm's kernels against its portable version, and what they launch and keep.
 
-use burn::module::Param;
+use burn::module::{Param, RunningState};
 use burn::tensor::{DType, Device, Distribution, Tensor, s};
 use burn_amp::Precision;
+use log::Level;
 use proptest::prelude::*;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::counts::launches;
-use super::harness::alone;
+use super::harness::{alone, logged};
 use super::kernels::{seeded, with_bindings};
 use super::norm::{layer, statistics};
 use super::support::*;
 
 #[derive(Clone, Debug)]
 enum Layout {
-    /// The axes as they lie in memory, and the gap after each innermost row.
+    /// The axes as they lie in memory, and the padding on either side of each innermost row.
     Stored(Vec<usize>, usize),
     /// The gradient of a spatial mean looks like this.
     Broadcast,
 }
 
+/// Burn copies a slice unless what it cuts off is a multiple of the device's alignment.
+pub const PITCH: usize = 256;
 const PLANAR: [usize; 5] = [0, 1, 2, 3, 4];
 const CHANNELS_LAST: [usize; 5] = [0, 2, 3, 4, 1];
 
@@ -30,7 +33,7 @@ fn layouts() -> impl Strategy<Value = Layout> {
         3 => Just(CHANNELS_LAST.to_vec()),
         1 => Just(PLANAR.to_vec()).prop_shuffle(),
     ];
-    let gap = prop::sample::select(vec![0, 0, 0, 3, 8]);
+    let gap = prop::sample::select(vec![0, 0, 0, PITCH]);
     prop_oneof![
         8 => (order, gap).prop_map(|(order, gap)| Layout::Stored(order, gap)),
         1 => Just(Layout::Broadcast),
@@ -60,7 +63,12 @@ impl Layout {
             Self::Stored(order, gap) => {
                 let [a, b, c, d, e] = std::array::from_fn(|at| shape[order[at]]);
                 let position = |axis| order.iter().position(|it| *it == axis).unwrap();
-                let rows = stored([a, b, c, d, e + gap]).slice(s![.., .., .., .., ..e]);
+                let mut rows = stored([a, b, c, d, e]);
+                if *gap > 0 && a * b * c * d < 4000 {
+                    let pad = Tensor::full([a, b, c, d, *gap], f32::NAN, (&rows.device(), dtype));
+                    let padded = Tensor::cat(vec![pad.clone(), rows, pad], 4);
+                    rows = padded.slice(s![.., .., .., .., *gap..gap + e]);
+                }
                 rows.permute(PLANAR.map(position))
             }
         };
@@ -75,6 +83,11 @@ fn run((shape, layout, other, seed): &Case, dtype: DType, device: &Device) -> [V
     let mut norm = layer(shape[1], device);
     let ramp: Vec<_> = (0..shape[1]).map(|at| (at as f32).cos()).collect();
     [norm.gamma, norm.beta] = [(); 2].map(|()| Param::from_tensor(vector(&ramp, device)));
+
+    if seed % 8 == 0 {
+        norm.running_mean = RunningState::new(vector(&ramp, device));
+        norm.training = Param::from_bool(false);
+    }
 
     let input = layout.random(*shape, *seed, dtype, device).require_grad();
     let upstream = other
@@ -153,9 +166,20 @@ fn kernels_agree_with_the_portable_version_on_random_shapes_and_layouts() {
     agrees_with_the_portable_version(100, &gpu());
 }
 
+/// At this limit a software adapter also shares out the work as a real GPU does.
 #[test]
-fn kernels_agree_with_the_portable_version_under_webgpu_default_limit_on_bindings() {
-    agrees_with_the_portable_version(4, &with_bindings(8));
+fn on_wgpu_kernels_agree_with_the_portable_version_under_the_default_limit_on_bindings() {
+    agrees_with_the_portable_version(50, &with_bindings(8));
+}
+
+#[test]
+fn on_wgpu_without_room_for_the_kernels_burn_differentiates_the_portable_version_after_one_warning()
+{
+    let warnings = logged(Level::Warn, || {
+        agrees_with_the_portable_version(4, &with_bindings(7))
+    });
+    let [warning] = warnings.try_into().unwrap();
+    assert!(warning.contains("without the fused kernels"), "{warning}");
 }
 
 #[test]
@@ -174,8 +198,8 @@ fn forward_and_backward_take_six_launches_and_copy_nothing_in_any_usual_layout()
         let usual = [
             (PLANAR, 0),
             (CHANNELS_LAST, 0),
-            (PLANAR, 8),
-            (CHANNELS_LAST, 8),
+            (PLANAR, PITCH),
+            (CHANNELS_LAST, PITCH),
         ];
         let usual = usual.map(|(order, gap)| Layout::Stored(order.to_vec(), gap));
         let (norm, shape) = (layer(8, &gpu()), [4, 8, 1, 7, 7]);

@@ -5,6 +5,7 @@ use burn::nn::{BatchNormConfig, Linear, LinearConfig};
 use burn::tensor::{DType, Device, Distribution, Tensor};
 use burn_amp::*;
 
+use super::harness::logged;
 use super::support::*;
 
 fn f16() -> MixedPrecisionConfig {
@@ -42,7 +43,7 @@ fn a_mapper_acts_on_the_masters_and_the_next_step_starts_from_them() {
     struct Clip;
     impl ModuleMapper for Clip {
         fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-            param.map(|weight| weight.clamp(-0.1001, 0.1001).detach().require_grad())
+            param.map(|weight| weight.clamp(-0.1001, 0.1001))
         }
     }
     for (device, kind) in setups() {
@@ -313,6 +314,45 @@ fn running_state_is_never_narrowed_and_a_layer_that_would_mix_it_with_half_is_re
 }
 
 #[test]
+fn burns_batch_norm_in_f32_gets_a_warning_and_its_ruined_statistics_an_error() {
+    for device in devices() {
+        let config = MixedPrecisionConfig::new(Precision::F32);
+        let mut model = None;
+        let lines = logged(log::Level::Warn, || {
+            config
+                .init(burn_safe_norm::BatchNormConfig::new(1).init(&device))
+                .unwrap();
+            model = config
+                .init((BatchNormConfig::new(1).init(&device), KeepF32))
+                .ok();
+        });
+        assert!(lines.len() == 1 && lines[0].contains("at `0`"), "{lines:?}");
+
+        let model = model.unwrap();
+        assert!(model.finish().is_ok());
+        let _ = model
+            .0
+            .forward(typed(&[1.0, f32::INFINITY], [2, 1], DType::F32, &device));
+        let message = model.finish().unwrap_err().to_string();
+        assert!(
+            message.starts_with("parameter `0.running_mean` is not finite"),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn gradients_asked_of_the_wrapper_and_not_its_working_copy_are_an_error() {
+    let mut model = f16().init(Weights::new(&[&[1.0]], &cpu())).unwrap();
+    let grads = model.scaler().backward(model.sum(), &model);
+    let error = Kind::Fused.sgd().step(&mut model, 0.1, grads).unwrap_err();
+    assert!(
+        error.to_string().contains("the wrapper's own `backward`"),
+        "{error}"
+    );
+}
+
+#[test]
 fn a_module_that_cannot_be_trained_is_refused_with_the_reason() {
     let weights = |device: &Device| Weights::new(&[&[1.0, 2.0]], device);
     let with_second = |second: fn(&Weights) -> Param<Tensor<1>>| {
@@ -347,7 +387,7 @@ fn a_module_that_cannot_be_trained_is_refused_with_the_reason() {
 }
 
 #[test]
-fn a_precision_that_the_device_lacks_is_an_error_that_lists_those_it_has() {
+fn on_wgpu_a_precision_that_the_device_lacks_is_an_error_that_lists_those_it_has() {
     let device = Devices::find(Backend::Wgpu)
         .unwrap()
         .first()

@@ -237,9 +237,11 @@ fn sixteen_bad_losses_are_skipped_with_few_log_lines_and_training_goes_on() {
         assert_eq!(report.scale(), 65536.0);
         assert_close(&model.finish().unwrap().values()[1], &[2.99], 1e-6);
         assert!((1..=5).contains(&lines.len()), "{lines:?}");
-        assert_eq!(
-            lines.last().unwrap(),
-            "skipped 16 of 16 steps because the loss was not finite"
+        // A count is logged when it has doubled, so the last one is above half of the total.
+        let line = |n| format!("skipped {n} of {n} steps because the loss was not finite");
+        assert!(
+            (9..=16).any(|n| lines.last() == Some(&line(n))),
+            "{lines:?}"
         );
     }
 }

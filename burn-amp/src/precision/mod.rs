@@ -145,8 +145,12 @@ impl<M: Module> MixedPrecision<M> {
     ///
     /// [`Error::Diverged`](crate::Error::Diverged) if training diverged, however recently.
     /// [`masters`](Self::masters) then has the last good weights.
+    /// [`Error::Parameter`](crate::Error::Parameter) if a running statistic is not finite, as after
+    /// one bad batch in Burn's BatchNorm.
     pub fn finish(&self) -> Result<M> {
         self.scaler.check()?;
+        // `valid` takes in the updates that are still pending.
+        Survey::of(&self.working.valid(), &[], &HashSet::new()).check_running_states()?;
         Ok(self.masters())
     }
 }

@@ -9,11 +9,14 @@ use burn::tensor::Device;
 
 use super::MixedPrecision;
 use super::survey::Survey;
+use crate::walk::WRAPPER;
 
 /// Visitors, mappers and records see the f32 masters, exactly as in the module that was wrapped.
 /// After a mapper the working copy is made again.
 impl<M: Module> Module for MixedPrecision<M> {
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
+        visitor.enter_module("", WRAPPER);
+        visitor.exit_module("", WRAPPER);
         self.masters().visit(visitor);
     }
 

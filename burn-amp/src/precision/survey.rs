@@ -9,6 +9,7 @@ use burn::tensor::{DType, Device, Tensor};
 
 use crate::Precision;
 use crate::error::{Error, Result};
+use crate::ops::tensor::{flatten, read_floats};
 use crate::walk::Path;
 
 /// A module with a field of this name keeps all its parameters in f32.
@@ -54,6 +55,8 @@ pub struct Survey {
     layers: Vec<Layer>,
     /// Paths at and below which everything stays in f32.
     kept: HashSet<String>,
+    /// Those of them that have the marker.
+    marked: HashSet<String>,
     path: Path,
     owners: Vec<Option<usize>>,
 }
@@ -63,6 +66,7 @@ impl ModuleVisitor for Survey {
         let path = self.path.as_str();
         if name == MARKER {
             self.kept.insert(path.to_owned());
+            self.marked.insert(path.to_owned());
         }
         let mut owner = self.owners.last().copied().flatten();
         if let Some(name) = container.strip_prefix("Struct:") {
@@ -193,11 +197,27 @@ impl Survey {
         Ok(())
     }
 
+    /// Waits for the device. A skipped step spares the weights, but not what its forward pass changed.
+    pub fn check_running_states(&self) -> Result<()> {
+        let states = self.found.iter().filter(|found| found.is_running_state);
+        for found in states.filter(|found| found.value.shape().num_elements() > 0) {
+            let values = read_floats(flatten(found.value.clone()))?;
+            if !values.into_iter().all(f32::is_finite) {
+                let problem = "is not finite, so evaluation will not be either. One bad batch does \
+                    that to Burn's BatchNorm, and not to burn-safe-norm's. `masters` still has the \
+                    weights";
+                return Err(Error::parameter(&found.path, problem));
+            }
+        }
+        Ok(())
+    }
+
     /// `default` is the device's default float type.
     pub fn check_layers(&self, precision: Precision, default: DType) -> Result<()> {
         let states = self.found.iter().filter(|found| found.is_running_state);
         let stateful: HashSet<_> = states.filter_map(|found| found.owner).collect();
 
+        let mut unguarded = Vec::new();
         for (at, layer) in self.layers.iter().enumerate() {
             let uses_default = USE_DEFAULT_TYPE.contains(&layer.name.as_str());
             if !uses_default && !stateful.contains(&at) {
@@ -230,6 +250,9 @@ impl Survey {
                 }
                 continue;
             } else if precision == Precision::F32 {
+                if layer.name == "BatchNorm" && !self.marked.contains(&layer.path) {
+                    unguarded.push(&layer.path);
+                }
                 continue;
             } else if layer.name == "BatchNorm" {
                 format!(
@@ -250,6 +273,12 @@ impl Survey {
                 precision,
                 advice,
             });
+        }
+        if let Some(path) = unguarded.first() {
+            log::warn!(
+                "one batch that is not finite ruins the running statistics of Burn's BatchNorm, as \
+                 at `{path}`, although its step is skipped. burn-safe-norm's layer is safe from that"
+            );
         }
         Ok(())
     }

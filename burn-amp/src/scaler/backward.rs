@@ -100,6 +100,13 @@ impl<S: Source> EachParam for Collector<'_, S> {
             self.grads.fault.get_or_insert(error);
         }
     }
+
+    fn wrapper(&mut self) {
+        self.grads.fault.get_or_insert(Error::untrainable(
+            "the module given to `backward` is, or holds, a `MixedPrecision`, whose masters get no \
+             gradients. Call the wrapper's own `backward`, or `backward_shared`",
+        ));
+    }
 }
 
 impl<S> Collector<'_, S> {

@@ -11,8 +11,9 @@ use crate::ops::Readback;
 use crate::ops::tensor::from_words;
 use crate::rule::{self, INFINITY_BITS, STATE_WORDS, State, outcome};
 
-/// Every this many steps, a copy of the state starts and the one before it is collected.
-pub const INTERVAL: usize = 8;
+/// Every this many steps, a copy of the state starts and the one before it is collected. It is a
+/// prime, so that each of several optimizers that step in turn gets its state read.
+pub const INTERVAL: usize = 7;
 
 /// The record of one step, on the device.
 #[derive(Debug)]

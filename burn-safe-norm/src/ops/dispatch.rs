@@ -6,7 +6,7 @@ use burn::tensor::{Device, Tensor};
 
 use super::{Forward, Running, portable};
 
-/// `input` is on an autodiff device, and `running` on the same one without autodiff.
+/// `input` and `parameters` are on one autodiff device, and `running` on the same one without autodiff.
 pub fn train<const D: usize>(
     op: Forward,
     input: Tensor<D>,

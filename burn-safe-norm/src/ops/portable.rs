@@ -1,6 +1,6 @@
 //! The passes in plain tensor operations: the CPU's version, and the reference for the kernels.
 
-use burn::tensor::{DType, Tensor, s};
+use burn::tensor::{DType, Tensor};
 
 use super::{Forward, Running};
 
@@ -27,14 +27,11 @@ pub fn forward<const D: usize>(
 ) -> (Tensor<D>, [Tensor<1>; 2], Running) {
     let (shape, dtype) = (input.shape(), input.dtype());
     let (input, count) = rows(input);
-    // Relative to each channel's first value, so that a large mean costs the sum no precision.
-    let base = input.clone().slice(s![..1, .., ..1]).detach();
-    let shifted = input - base.clone();
-    let offset = sum(shifted.clone()) / count;
-    let (mean, centred) = (
-        base.flatten(0, 2) + offset.clone(),
-        shifted - spread(offset),
-    );
+    // A long f32 sum is rough. What it missed shows as the mean of the values relative to it.
+    let rough = sum(input.clone().detach()) / count;
+    let shifted = input - spread(rough.clone());
+    let missed = sum(shifted.clone()) / count;
+    let (mean, centred) = (rough + missed.clone(), shifted - spread(missed));
     let variance = sum(centred.clone() * centred.clone()) / count;
 
     let blend = |old: &Tensor<1>, new: &Tensor<1>, gain: f32| {

@@ -24,12 +24,7 @@ where
         + Converts<Autodiff<B, BalancedCheckpointing>>,
 {
     let strategy = input.gradient_checkpointing_strategy();
-    let strategy = strategy.unwrap_or(Strategy::Disabled);
-    // The parameters may be constants in a graph that the input brought along.
-    let [gamma, beta] = parameters.map(|it| match it.gradient_checkpointing_strategy() {
-        Some(own) if own == strategy => it,
-        _ => it.autodiff().with_gradient_checkpointing_strategy(strategy),
-    });
+    let [gamma, beta] = parameters;
     let tracked = [
         input.into_dispatch(),
         gamma.into_dispatch(),
@@ -37,7 +32,7 @@ where
     ];
     let running = running.into_array();
     let (output, running) = match strategy {
-        Strategy::Balanced => under::<B, BalancedCheckpointing>(op, tracked, running),
+        Some(Strategy::Balanced) => under::<B, BalancedCheckpointing>(op, tracked, running),
         _ => under::<B, NoCheckpointing>(op, tracked, running),
     };
     (Tensor::from_dispatch(output), running)

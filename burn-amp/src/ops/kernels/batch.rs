@@ -8,6 +8,7 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::tuning::{self, UNITS};
+use super::words::unpack;
 
 /// Each slot is a copy of the kernel's loop, so more slots cost compile time.
 const MAX_SLOTS: u32 = 32;
@@ -123,19 +124,37 @@ pub fn locate(slots: &Sequence<Slot>, layouts: &Sequence<Strides>, span: u32) ->
     }
 }
 
-/// Where the gradient's value number `i` is in its buffer.
+/// The gradient's vector number `i`, counted in row-major order. A `strided` one is stored as scalars.
 #[cube]
-pub fn address(strides: &Strides, i: u32, #[comptime] strided: bool) -> usize {
-    let mut at = i;
+pub fn read<G: Numeric, K: Size, N: Size>(
+    grad: &[Vector<G, K>],
+    strides: &Strides,
+    i: u32,
+    #[comptime] strided: bool,
+) -> Vector<f32, N> {
+    let width = N::value();
     if strided {
-        let a = i / strides.size_0;
-        let b = a / strides.size_1;
-        let c = b / strides.size_2;
-        at = (i - a * strides.size_0) * strides.stride_0
-            + (a - b * strides.size_1) * strides.stride_1
-            + (b - c * strides.size_2) * strides.stride_2
-            + c * strides.stride_3;
+        let mut values = Vector::<f32, N>::new(0.0);
+        #[unroll]
+        for lane in 0..width {
+            let value = grad[address(strides, i * width as u32 + lane as u32)];
+            values.insert(lane, f32::cast_from(value.extract(0usize)));
+        }
+        values
+    } else {
+        unpack::<G, K, N>(grad[i as usize])
     }
+}
+
+#[cube]
+fn address(strides: &Strides, i: u32) -> usize {
+    let a = i / strides.size_0;
+    let b = a / strides.size_1;
+    let c = b / strides.size_2;
+    let at = (i - a * strides.size_0) * strides.stride_0
+        + (a - b * strides.size_1) * strides.stride_1
+        + (b - c * strides.size_2) * strides.stride_2
+        + c * strides.stride_3;
     at as usize
 }
 
@@ -158,8 +177,10 @@ pub struct Source {
     pub len: usize,
     /// Size and stride, innermost first, with neighbours merged where memory allows.
     dims: Vec<(usize, usize)>,
-    /// Elements per access. Anything but a packed tensor of whole vectors is read one by one.
+    /// Elements per access: 1 unless the length is a whole number of vectors.
     pub width: usize,
+    /// The gradient alone is read one by one, as that of a convolution's weight must be.
+    strided: bool,
 }
 
 impl Source {
@@ -173,13 +194,14 @@ impl Source {
             dims = merged_dims(&tensor, any_order);
         }
         let len = tensor.meta.num_elements();
-        let packed = dims == [(len, 1)] && len.is_multiple_of(width) && is_aligned(&tensor);
+        let width = if len.is_multiple_of(width) { width } else { 1 };
         Self {
+            strided: width == 1 || dims != [(len, 1)] || !is_aligned(&tensor),
             index,
             tensor,
             len,
             dims,
-            width: if packed { width } else { 1 },
+            width,
         }
     }
 
@@ -233,7 +255,7 @@ pub fn packed(tensor: CubeTensor) -> CubeTensor {
     }
 }
 
-/// The tensors of one launch: same type, same width.
+/// The tensors of one launch: same type, same way of access.
 pub struct Batch {
     pub sources: Vec<Source>,
     slots: usize,
@@ -250,11 +272,16 @@ pub fn batches<K: PartialEq>(
     has_output: bool,
 ) -> Vec<Batch> {
     let mut batches: Vec<Batch> = Vec::new();
-    let mut open: Vec<((DType, usize, K), usize)> = Vec::new();
+    let mut open: Vec<(_, usize)> = Vec::new();
     for source in sources {
         // Every output starts where the device can bind it, even at two bytes per element.
         let align = source.tensor.client.properties().memory.alignment.max(32) as usize / 2;
-        let class = (source.tensor.dtype, source.width, key(&source));
+        let class = (
+            source.tensor.dtype,
+            source.width,
+            source.strided,
+            key(&source),
+        );
 
         let latest = open.iter().position(|(other, _)| *other == class);
         let has_room = |batch: &Batch| {
@@ -298,7 +325,8 @@ impl Batch {
     /// How the gradients are moved.
     pub fn storage(&self) -> (ElemType, usize) {
         let first = self.first();
-        tuning::storage(self.client().properties(), first.tensor.dtype, first.width)
+        let width = if first.strided { 1 } else { first.width };
+        tuning::storage(self.client().properties(), first.tensor.dtype, width)
     }
 
     pub fn cubes(&self, chunk: usize) -> usize {
@@ -344,7 +372,7 @@ impl Batch {
     }
 
     pub fn layouts(&self) -> SequenceArg<Strides> {
-        let strided = self.padded().filter(|source| source.width == 1);
+        let strided = self.padded().filter(|source| source.strided);
         strided.map(Source::strides).collect()
     }
 

@@ -23,10 +23,15 @@ fn slots(count: usize) -> SequenceCompilationArg<Slot> {
     described::<Sequence<Slot>>((0..count).map(slot).collect())
 }
 
-fn layouts(count: usize, width: usize) -> SequenceCompilationArg<Strides> {
-    let strided = (0..count).filter(|_| width == 1);
+fn layouts(count: usize, strided: bool) -> SequenceCompilationArg<Strides> {
+    let strided = (0..count).filter(|_| strided);
     let layout = |_| StridesLaunch::new(0, 0, 0, 0, 0, 0, 0);
     described::<Sequence<Strides>>(strided.map(layout).collect())
+}
+
+/// Elements per access, and per access to the gradient.
+fn accesses(wide: usize) -> [(usize, usize); 3] {
+    [(1, 1), (wide, 1), (wide, wide)]
 }
 
 #[test]
@@ -35,7 +40,7 @@ fn the_scan_becomes_cuda_for_every_type_width_and_output() {
     for dtype in FLOATS {
         for output in [Output::None, Output::Unscaled, Output::Sum] {
             let count = scan::slots(&device.hardware, output);
-            for width in [1, scan::width(&device.hardware, dtype, output)] {
+            for (width, read) in accesses(scan::width(&device.hardware, dtype, output)) {
                 let kernel = scan::scan::Scan::new(
                     settings(),
                     device.clone(),
@@ -44,19 +49,19 @@ fn the_scan_becomes_cuda_for_every_type_width_and_output() {
                     buffers(if output == Output::Sum { count } else { 0 }),
                     buffers(usize::from(output != Output::None)),
                     slots(count),
-                    layouts(count, width),
+                    layouts(count, read == 1),
                     BUFFER,
                     BUFFER,
                     (),
                     (),
                     (),
                     width,
-                    width,
+                    read,
                     super::UNITS,
                     dtype_to_storage_type(dtype),
                 );
                 emit(
-                    &format!("scan-{}-{output:?}-x{width}", dtype.name()),
+                    &format!("scan-{}-{output:?}-x{width}-by{read}", dtype.name()),
                     kernel,
                     dtype,
                 );
@@ -80,7 +85,7 @@ fn the_update_becomes_cuda_for_every_type_width_and_branch_of_the_formula() {
         for (at, (moments, options)) in methods.into_iter().enumerate() {
             let (method, half) = (method(moments, options), dtype != DType::F32);
             let count = update::slots(&device.hardware, method, half);
-            for width in [1, update::WIDTH] {
+            for (width, read) in accesses(update::WIDTH) {
                 let kernel = update::update::Update::new(
                     settings(),
                     device.clone(),
@@ -91,17 +96,17 @@ fn the_update_becomes_cuda_for_every_type_width_and_branch_of_the_formula() {
                     BUFFER,
                     buffers(usize::from(half)),
                     slots(count),
-                    layouts(count, width),
+                    layouts(count, read == 1),
                     BUFFER,
                     described::<Hyper>(prepare::hyper_arg(Hyper::default())),
                     width,
-                    width,
+                    read,
                     width,
                     method,
                     [dtype, dtype, DType::F32].map(dtype_to_storage_type),
                 );
                 emit(
-                    &format!("update-{}-method{at}-x{width}", dtype.name()),
+                    &format!("update-{}-method{at}-x{width}-by{read}", dtype.name()),
                     kernel,
                     dtype,
                 );

@@ -11,10 +11,9 @@ use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::batch::{self, Slot, Source, Strides, address, bind, bind_handle, write};
+use super::batch::{self, Slot, Source, Strides, bind, bind_handle, read, write};
 use super::reduce::{self, Partial, SHRINK};
 use super::tuning;
-use super::words::unpack;
 use crate::rule::{MAGNITUDE_MASK, unscale_factors};
 
 /// Elements per cube.
@@ -63,6 +62,7 @@ pub fn scan<G: Numeric, N: Size, K: Size>(
     #[define(G)] _grad: ElemType,
 ) {
     let width = N::value();
+    let strided = comptime!(layouts.len() > 0);
     let share = batch::locate(&slots, &layouts, comptime!((CHUNK / width) as u32));
     let (first, second) = unscale_factors(scale[0]);
 
@@ -73,8 +73,7 @@ pub fn scan<G: Numeric, N: Size, K: Size>(
     for t in 0..grads.len() {
         if share.slot == t as u32 {
             for i in range_stepped(share.start, share.end, units) {
-                let at = address(&share.strides, i, comptime!(layouts.len() > 0));
-                let mut value = unpack::<G, K, N>(grads[t][at]);
+                let mut value = read::<G, K, N>(&grads[t], &share.strides, i, strided);
                 value = value * Vector::new(first) * Vector::new(second);
                 if comptime!(sums.len() > 0) {
                     value += sums[t][i as usize];
@@ -167,7 +166,7 @@ pub fn launch(
         };
         let (grad, grad_count) = batch.storage();
         // SAFETY: a thread stays below its slot's length. That is the length of the gradient, of
-        // its sum and of its part of the output, and `address` maps it into the gradient's own
+        // its sum and of its part of the output, and `read` maps it into the gradient's own
         // layout. `partials` has an entry for each of the first `cubes` cubes.
         unsafe {
             scan::launch_unchecked(

@@ -12,7 +12,7 @@ use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::batch::{self, Slot, Source, Strides, address, bind, bind_handle, write};
+use super::batch::{self, Slot, Source, Strides, bind, bind_handle, read, write};
 use super::prepare::{Row, hyper_arg, read_row};
 use super::tuning;
 use super::words::{pack, unpack};
@@ -44,6 +44,7 @@ pub fn update<G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M: Size>(
     #[define(G, H, W)] _types: [ElemType; 3],
 ) {
     let width = N::value();
+    let strided = comptime!(layouts.len() > 0);
     let share = batch::locate(&slots, &layouts, comptime!((CHUNK / width) as u32));
     let row = read_row(rows, share.index);
 
@@ -53,8 +54,7 @@ pub fn update<G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M: Size>(
             for i in range_stepped(share.start, share.end, CUBE_DIM_X) {
                 let mut weight = unpack::<W, M, N>(weights[t][i as usize]);
                 if row.apply {
-                    let at = address(&share.strides, i, comptime!(layouts.len() > 0));
-                    let grad = unpack::<G, K, N>(grads[t][at]);
+                    let grad = read::<G, K, N>(&grads[t], &share.strides, i, strided);
                     let place = (share.moments + i) as usize;
                     weight = apply(weight, grad, moments, place, &row, &hyper, method);
                 }
@@ -175,7 +175,7 @@ pub fn launch(
         let (weight, weight_count) = tuning::storage(client.properties(), DType::F32, width);
 
         // SAFETY: a thread stays below its slot's length. That is the length of the gradient, of
-        // the weight, and of their parts of the outputs and of the bank, and `address` maps it into
+        // the weight, and of their parts of the outputs and of the bank, and `read` maps it into
         // the gradient's own layout. `rows` has an entry per weight.
         unsafe {
             update::launch_unchecked(

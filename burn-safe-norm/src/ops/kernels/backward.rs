@@ -6,7 +6,7 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::layout::Layout;
-use super::merge::{self, Partial, Partials, Teams};
+use super::merge::{self, Partial, Partials, Storing, Teams};
 use super::walk::{self, Extents, Form, Strides, origin, per_lane};
 use super::{UNITS, Vectors, bind};
 
@@ -20,29 +20,33 @@ pub fn sums<F: Float, N: Size>(
     extents: Extents,
     strides: Strides,
     upstream_strides: Strides,
-    #[comptime] form: Form,
+    #[comptime] storing: Storing,
     #[define(F)] _elem: ElemType,
 ) {
+    let form = comptime!(storing.form);
     let place = walk::place(&extents, form);
-    if place.slice < extents.slices {
-        let mean = per_lane::<N>(mean, 0, &extents, &place, form);
-        let mut plain = Vector::<f32, N>::new(0.0);
-        let mut weighted = Vector::<f32, N>::new(0.0);
-        for row in range_stepped(place.slice, extents.rows, extents.slices) {
-            let from = origin(&extents, &strides, &place, row, form);
-            let above = origin(&extents, &upstream_strides, &place, row, form);
-            for i in range_stepped(place.start, extents.run, extents.starts) {
-                let value = Vector::<f32, N>::cast_from(input[(from + i * strides.run) as usize]);
-                let grad = upstream[(above + i * upstream_strides.run) as usize];
-                let grad = Vector::<f32, N>::cast_from(grad);
-                plain += grad;
-                weighted += grad * (value - mean);
-            }
+    let mean = per_lane::<N>(mean, 0, &extents, &place, form);
+    let mut plain = Vector::<f32, N>::new(0.0);
+    let mut weighted = Vector::<f32, N>::new(0.0);
+    for row in range_stepped(place.slice, extents.rows, extents.slices) {
+        let from = origin(&extents, &strides, &place, row, form);
+        let above = origin(&extents, &upstream_strides, &place, row, form);
+        for i in range_stepped(place.start, extents.run, extents.starts) {
+            let value = Vector::<f32, N>::cast_from(input[(from + i * strides.run) as usize]);
+            let grad = upstream[(above + i * upstream_strides.run) as usize];
+            let grad = Vector::<f32, N>::cast_from(grad);
+            plain += grad;
+            weighted += grad * (value - mean);
         }
-        merge::store(
-            partials, plain, weighted, 0.0, &extents, &place, form, false,
-        );
     }
+    merge::store(
+        partials,
+        (plain, weighted, 0.0f32),
+        &extents,
+        &place,
+        storing,
+        false,
+    );
 }
 
 /// Writes the gradients of γ and β, and the three terms of the input's gradient, `pitch` apart.
@@ -84,22 +88,19 @@ pub fn input_grad<F: Float, N: Size>(
     #[define(F)] _elem: ElemType,
 ) {
     let place = walk::place(&extents, form);
-    if place.slice < extents.slices {
-        let mean = per_lane::<N>(mean, 0, &extents, &place, form);
-        let average = per_lane::<N>(terms, 2 * pitch, &extents, &place, form);
-        let slope = per_lane::<N>(terms, 3 * pitch, &extents, &place, form);
-        let scale = per_lane::<N>(terms, 4 * pitch, &extents, &place, form);
-        for row in range_stepped(place.slice, extents.rows, extents.slices) {
-            let from = origin(&extents, &strides, &place, row, form);
-            let above = origin(&extents, &upstream_strides, &place, row, form);
-            let to = origin(&extents, &output_strides, &place, row, form);
-            for i in range_stepped(place.start, extents.run, extents.starts) {
-                let value = Vector::<f32, N>::cast_from(input[(from + i * strides.run) as usize]);
-                let grad = upstream[(above + i * upstream_strides.run) as usize];
-                let residual = Vector::<f32, N>::cast_from(grad) - average - (value - mean) * slope;
-                output[(to + i * output_strides.run) as usize] =
-                    Vector::cast_from(residual * scale);
-            }
+    let mean = per_lane::<N>(mean, 0, &extents, &place, form);
+    let average = per_lane::<N>(terms, 2 * pitch, &extents, &place, form);
+    let slope = per_lane::<N>(terms, 3 * pitch, &extents, &place, form);
+    let scale = per_lane::<N>(terms, 4 * pitch, &extents, &place, form);
+    for row in range_stepped(place.slice, extents.rows, extents.slices) {
+        let from = origin(&extents, &strides, &place, row, form);
+        let above = origin(&extents, &upstream_strides, &place, row, form);
+        let to = origin(&extents, &output_strides, &place, row, form);
+        for i in range_stepped(place.start, extents.run, extents.starts) {
+            let value = Vector::<f32, N>::cast_from(input[(from + i * strides.run) as usize]);
+            let grad = upstream[(above + i * upstream_strides.run) as usize];
+            let residual = Vector::<f32, N>::cast_from(grad) - average - (value - mean) * slope;
+            output[(to + i * output_strides.run) as usize] = Vector::cast_from(residual * scale);
         }
     }
 }
@@ -111,25 +112,28 @@ pub fn launch(
     let layout = Layout::of(operands);
     let (client, units) = (layout.client(), CubeDim::new_1d(UNITS));
     let [input, upstream] = &layout.operands;
-    let (partials, results) = (Partials::new(&layout), Vectors::<5>::like(&gamma));
+    let (reduction, elementwise) = (layout.work().reduction(), layout.work().elementwise());
+    let (partials, results) = (
+        Partials::new(&layout, &reduction),
+        Vectors::<5>::like(&gamma),
+    );
     let (output, output_strides) = layout.output();
 
-    // SAFETY: as in the forward pass. Autodiff gives `upstream` the shape and type of the output,
-    // which are those of the input.
+    // SAFETY: as in the forward pass. The layout has checked that `upstream` is like the input.
     unsafe {
         sums::launch_unchecked(
             client,
-            layout.grid(),
+            reduction.grid(),
             units,
             layout.width,
             bind(input),
             bind(upstream),
             bind(&mean),
             partials.bind(),
-            layout.extents(),
+            layout.extents(&reduction),
             layout.strides(0),
             layout.strides(1),
-            layout.form,
+            partials.storing,
             layout.elem(),
         );
         terms::launch_unchecked(
@@ -146,7 +150,7 @@ pub fn launch(
         );
         input_grad::launch_unchecked(
             client,
-            layout.grid(),
+            elementwise.grid(),
             units,
             layout.width,
             bind(input),
@@ -155,7 +159,7 @@ pub fn launch(
             bind(&mean),
             results.bind(),
             results.pitch,
-            layout.extents(),
+            layout.extents(&elementwise),
             layout.strides(0),
             layout.strides(1),
             output_strides,

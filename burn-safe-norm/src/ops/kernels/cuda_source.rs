@@ -4,7 +4,7 @@ use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
 
 use super::forward::{Numbers, NumbersLaunch};
-use super::merge::{Teams, TeamsLaunch};
+use super::merge::{Storing, Teams, TeamsLaunch};
 use super::offline::*;
 use super::walk::{Extents, ExtentsLaunch, Form, Strides, StridesLaunch};
 use super::{backward, forward};
@@ -26,10 +26,15 @@ fn the_kernels_over_elements_become_cuda_for_every_type_width_and_form() {
         .flat_map(|it| forms.map(|form| (it, form)))
     {
         let (form, elem) = (Form { interleaved, split }, dtype_to_storage_type(dtype));
+        // The widths in between differ from the widest only in a number.
         for width in [1, 16 / dtype.size()] {
+            let storing = Storing {
+                form,
+                pooled: !interleaved && width > 1,
+            };
             let name = |kernel| format!("{kernel}-{}-x{width}-{interleaved}-{split}", dtype.name());
             let moments = kernel!(forward::moments::Moments:
-                BUFFER, BUFFER, extents(), strides(), width, form, elem);
+                BUFFER, BUFFER, extents(), strides(), width, storing, elem);
             emit(&name("moments"), moments, dtype);
 
             let normalize = kernel!(forward::normalize::Normalize:
@@ -38,7 +43,7 @@ fn the_kernels_over_elements_become_cuda_for_every_type_width_and_form() {
             emit(&name("normalize"), normalize, dtype);
 
             let sums = kernel!(backward::sums::Sums:
-                BUFFER, BUFFER, BUFFER, BUFFER, extents(), strides(), strides(), width, form, elem);
+                BUFFER, BUFFER, BUFFER, BUFFER, extents(), strides(), strides(), width, storing, elem);
             emit(&name("sums"), sums, dtype);
 
             let input_grad = kernel!(backward::input_grad::InputGrad:

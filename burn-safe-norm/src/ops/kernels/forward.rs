@@ -6,7 +6,7 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::layout::Layout;
-use super::merge::{self, Partial, Partials, Teams};
+use super::merge::{self, Partial, Partials, Storing, Teams};
 use super::walk::{self, Extents, Form, Strides, origin, per_lane};
 use super::{UNITS, Vectors, bind};
 use crate::ops::Forward;
@@ -22,38 +22,35 @@ pub fn moments<F: Float, N: Size>(
     partials: &mut [Partial],
     extents: Extents,
     strides: Strides,
-    #[comptime] form: Form,
+    #[comptime] storing: Storing,
     #[define(F)] _elem: ElemType,
 ) {
+    let form = comptime!(storing.form);
     let place = walk::place(&extents, form);
-    if place.slice < extents.slices {
-        let first =
-            origin(&extents, &strides, &place, place.slice, form) + place.start * strides.run;
-        let base = Vector::<f32, N>::cast_from(input[first as usize]);
-        let mut mean = Vector::<f32, N>::new(0.0);
-        let mut squares = Vector::<f32, N>::new(0.0);
-        let mut count = 0.0f32;
-        for row in range_stepped(place.slice, extents.rows, extents.slices) {
-            let from = origin(&extents, &strides, &place, row, form);
-            for i in range_stepped(place.start, extents.run, extents.starts) {
-                let value = Vector::cast_from(input[(from + i * strides.run) as usize]) - base;
-                let gap = value - mean;
-                count += 1.0;
-                mean += gap * Vector::new(1.0 / count);
-                squares += gap * (value - mean);
-            }
+    let first_row = place.slice.min(extents.rows - 1);
+    let first = origin(&extents, &strides, &place, first_row, form) + place.start * strides.run;
+    let base = Vector::<f32, N>::cast_from(input[first as usize]);
+    let mut mean = Vector::<f32, N>::new(0.0);
+    let mut squares = Vector::<f32, N>::new(0.0);
+    let mut count = 0.0f32;
+    for row in range_stepped(place.slice, extents.rows, extents.slices) {
+        let from = origin(&extents, &strides, &place, row, form);
+        for i in range_stepped(place.start, extents.run, extents.starts) {
+            let value = Vector::cast_from(input[(from + i * strides.run) as usize]) - base;
+            let gap = value - mean;
+            count += 1.0;
+            mean += gap * Vector::new(1.0 / count);
+            squares += gap * (value - mean);
         }
-        merge::store(
-            partials,
-            base + mean,
-            squares,
-            count,
-            &extents,
-            &place,
-            form,
-            true,
-        );
     }
+    merge::store(
+        partials,
+        (base + mean, squares, count),
+        &extents,
+        &place,
+        storing,
+        true,
+    );
 }
 
 #[derive(CubeType, CubeLaunch)]
@@ -122,19 +119,17 @@ pub fn normalize<F: Float, N: Size>(
     #[define(F)] _elem: ElemType,
 ) {
     let place = walk::place(&extents, form);
-    if place.slice < extents.slices {
-        let mean = per_lane::<N>(mean, 0, &extents, &place, form);
-        let beta = per_lane::<N>(beta, 0, &extents, &place, form);
-        let scale = per_lane::<N>(gamma, 0, &extents, &place, form)
-            * per_lane::<N>(inv_std, 0, &extents, &place, form);
-        for row in range_stepped(place.slice, extents.rows, extents.slices) {
-            let from = origin(&extents, &strides, &place, row, form);
-            let to = origin(&extents, &output_strides, &place, row, form);
-            for i in range_stepped(place.start, extents.run, extents.starts) {
-                let value = Vector::<f32, N>::cast_from(input[(from + i * strides.run) as usize]);
-                output[(to + i * output_strides.run) as usize] =
-                    Vector::cast_from((value - mean) * scale + beta);
-            }
+    let mean = per_lane::<N>(mean, 0, &extents, &place, form);
+    let beta = per_lane::<N>(beta, 0, &extents, &place, form);
+    let scale = per_lane::<N>(gamma, 0, &extents, &place, form)
+        * per_lane::<N>(inv_std, 0, &extents, &place, form);
+    for row in range_stepped(place.slice, extents.rows, extents.slices) {
+        let from = origin(&extents, &strides, &place, row, form);
+        let to = origin(&extents, &output_strides, &place, row, form);
+        for i in range_stepped(place.start, extents.run, extents.starts) {
+            let value = Vector::<f32, N>::cast_from(input[(from + i * strides.run) as usize]);
+            output[(to + i * output_strides.run) as usize] =
+                Vector::cast_from((value - mean) * scale + beta);
         }
     }
 }
@@ -146,7 +141,11 @@ pub fn launch(
 ) -> [CubeTensor; 6] {
     let layout = Layout::of([input]);
     let (client, [input], units) = (layout.client(), &layout.operands, CubeDim::new_1d(UNITS));
-    let (partials, results) = (Partials::new(&layout), Vectors::<5>::like(&gamma));
+    let (reduction, elementwise) = (layout.work().reduction(), layout.work().elementwise());
+    let (partials, results) = (
+        Partials::new(&layout, &reduction),
+        Vectors::<5>::like(&gamma),
+    );
     let (output, output_strides) = layout.output();
     let values = layout.values_per_channel() as f32;
 
@@ -156,14 +155,14 @@ pub fn launch(
     unsafe {
         moments::launch_unchecked(
             client,
-            layout.grid(),
+            reduction.grid(),
             units,
             layout.width,
             bind(input),
             partials.bind(),
-            layout.extents(),
+            layout.extents(&reduction),
             layout.strides(0),
-            layout.form,
+            partials.storing,
             layout.elem(),
         );
         statistics::launch_unchecked(
@@ -181,7 +180,7 @@ pub fn launch(
         );
         normalize::launch_unchecked(
             client,
-            layout.grid(),
+            elementwise.grid(),
             units,
             layout.width,
             bind(input),
@@ -190,7 +189,7 @@ pub fn launch(
             bind(&results.views[1]),
             bind(&gamma),
             bind(&beta),
-            layout.extents(),
+            layout.extents(&elementwise),
             layout.strides(0),
             output_strides,
             layout.form,

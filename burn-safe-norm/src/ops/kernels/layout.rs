@@ -1,4 +1,4 @@
-//! Reads the strides of the operands, and shares their elements out among threads.
+//! Reads the strides of the operands, and chooses how to walk them.
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::Shape;
@@ -7,15 +7,11 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
+use super::share::{Share, Work, is_software};
 use super::walk::{ExtentsLaunch, Form, StridesLaunch};
 
-/// About what the largest GPUs need in flight to reach their bandwidth.
-const THREADS: usize = 1 << 17;
-/// Vectors per thread. The least keeps the partial results small beside the input.
-const MIN_WORK: usize = 16;
-const MAX_WORK: usize = 256;
-/// Neighbouring threads that read neighbouring vectors: one warp.
-const WARP: usize = 32;
+/// The longest run whose positions may become columns.
+const SHORT_RUN: usize = 255;
 
 const SAMPLE: usize = 0;
 const ROW: usize = 1;
@@ -31,9 +27,7 @@ pub struct Layout<const N: usize> {
     /// Per axis, in elements.
     sizes: [usize; 4],
     strides: [[usize; 4]; N],
-    columns_per_channel: usize,
-    slices: usize,
-    starts: usize,
+    pub columns_per_channel: usize,
 }
 
 impl<const N: usize> Layout<N> {
@@ -48,6 +42,12 @@ impl<const N: usize> Layout<N> {
             }
         };
         let first = &operands[0];
+        let alike =
+            |it: &CubeTensor| it.dtype == first.dtype && it.meta.shape() == first.meta.shape();
+        assert!(
+            operands.iter().all(alike),
+            "a gradient is unlike its tensor: {operands:?}"
+        );
         let hardware = &first.client.properties().hardware;
         let wide = (16 / first.dtype.size()).min(hardware.max_vector_size);
 
@@ -56,7 +56,7 @@ impl<const N: usize> Layout<N> {
         // A run such as 7×7 is no whole number of vectors, but all channels together may be.
         let mut columns_per_channel = 1;
         let dense = |it: &[usize; 4]| it[RUN] == 1 && it[COLUMN] == sizes[RUN];
-        let ragged = sizes[RUN] < MAX_WORK && !sizes[RUN].is_multiple_of(wide);
+        let ragged = sizes[RUN] <= SHORT_RUN && !sizes[RUN].is_multiple_of(wide);
         if ragged && sizes[ROW] == 1 && strides.iter().all(dense) {
             (interleaved, columns_per_channel) = (true, sizes[RUN]);
             (sizes[COLUMN], sizes[RUN]) = (sizes[COLUMN] * sizes[RUN], 1);
@@ -64,61 +64,44 @@ impl<const N: usize> Layout<N> {
         }
 
         let packed = if interleaved { COLUMN } else { RUN };
-        let whole = |it: &[usize; 4]| {
-            let others = (0..4).filter(|axis| *axis != packed && sizes[*axis] > 1);
-            it[packed] == 1 && others.into_iter().all(|axis| it[axis].is_multiple_of(wide))
+        let fits = |width: &usize| {
+            let whole = |it: &[usize; 4]| {
+                let mut others = (0..4).filter(|axis| *axis != packed && sizes[*axis] > 1);
+                it[packed] == 1 && others.all(|axis| it[axis].is_multiple_of(*width))
+            };
+            *width <= wide && sizes[packed].is_multiple_of(*width) && strides.iter().all(whole)
         };
         let aligned = |it: &CubeTensor| it.handle.offset_start.unwrap_or(0).is_multiple_of(16);
-        let vectors = sizes[packed].is_multiple_of(wide)
-            && strides.iter().all(whole)
-            && operands.iter().all(aligned);
-
-        let mut layout = Self {
-            operands,
+        let width = [8, 4, 2].into_iter().find(fits);
+        Self {
             form: Form {
                 interleaved,
                 split: sizes[ROW] > 1,
             },
-            width: if vectors { wide } else { 1 },
+            width: width.filter(|_| operands.iter().all(aligned)).unwrap_or(1),
+            operands,
             sizes,
             strides,
             columns_per_channel,
-            slices: 1,
-            starts: 1,
-        };
-        layout.share_out();
-        layout
+        }
     }
 
-    /// Every thread gets at least one vector.
-    fn share_out(&mut self) {
-        let (rows, run) = (self.rows(), self.extent(RUN));
-        let work = (rows * self.extent(COLUMN) * run / THREADS).clamp(MIN_WORK, MAX_WORK);
-        let neighbours = if self.form.interleaved {
-            WARP.div_ceil(self.extent(COLUMN))
-        } else {
-            WARP
+    pub fn work(&self) -> Work {
+        let extent = |axis| match axis == self.packed_axis() {
+            true => self.sizes[axis] / self.width,
+            false => self.sizes[axis],
         };
-        let per_row = (run / neighbours).clamp(1, work);
-        self.starts = run.div_ceil(per_row);
-        self.slices = rows.div_ceil(work / per_row);
+        Work {
+            rows: self.sizes[SAMPLE] * self.sizes[ROW],
+            columns: extent(COLUMN),
+            run: extent(RUN),
+            interleaved: self.form.interleaved,
+            software: is_software(&self.client().properties().hardware),
+        }
     }
 
     fn packed_axis(&self) -> usize {
         if self.form.interleaved { COLUMN } else { RUN }
-    }
-
-    fn rows(&self) -> usize {
-        self.sizes[SAMPLE] * self.sizes[ROW]
-    }
-
-    fn extent(&self, axis: usize) -> usize {
-        self.sizes[axis]
-            / if axis == self.packed_axis() {
-                self.width
-            } else {
-                1
-            }
     }
 
     pub fn client(&self) -> &Client {
@@ -137,22 +120,14 @@ impl<const N: usize> Layout<N> {
         self.sizes.iter().product::<usize>() / self.channels()
     }
 
-    pub fn partials_per_channel(&self) -> usize {
-        self.columns_per_channel * self.slices * self.starts
-    }
-
-    pub fn grid(&self) -> CubeCount {
-        super::grid(self.slices * self.extent(COLUMN) * self.starts)
-    }
-
-    pub fn extents(&self) -> ExtentsLaunch {
+    pub fn extents(&self, share: &Share) -> ExtentsLaunch {
         ExtentsLaunch::new(
-            self.rows() as u32,
+            share.work.rows as u32,
             self.sizes[ROW] as u32,
-            self.extent(COLUMN) as u32,
-            self.extent(RUN) as u32,
-            self.slices as u32,
-            self.starts as u32,
+            share.work.columns as u32,
+            share.work.run as u32,
+            share.slices as u32,
+            share.starts as u32,
             self.columns_per_channel as u32,
         )
     }
@@ -162,13 +137,9 @@ impl<const N: usize> Layout<N> {
     }
 
     fn in_vectors(&self, strides: [usize; 4]) -> StridesLaunch {
-        let of = |axis| {
-            strides[axis]
-                / if axis == self.packed_axis() {
-                    1
-                } else {
-                    self.width
-                }
+        let of = |axis| match axis == self.packed_axis() {
+            true => strides[axis],
+            false => strides[axis] / self.width,
         };
         let [sample, row, column, run] = [SAMPLE, ROW, COLUMN, RUN].map(|axis| of(axis) as u32);
         StridesLaunch::new(sample, row, column, run)

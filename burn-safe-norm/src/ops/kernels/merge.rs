@@ -5,6 +5,7 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::layout::Layout;
+use super::share::{POOL, Share};
 use super::walk::{Extents, Form, Place};
 use super::{UNITS, bind_handle, thread_index};
 
@@ -37,39 +38,71 @@ fn merge(a: Partial, b: Partial, #[comptime] moments: bool) -> Partial {
     }
 }
 
-/// Stores a thread's results, so that those of one channel lie together.
+/// How the first kernel of a pass leaves its results.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub struct Storing {
+    pub form: Form,
+    pub pooled: bool,
+}
+
+/// Stores a thread's results, so that those of one channel lie together. All threads of the cube must
+/// call it.
 #[cube]
 pub fn store<N: Size>(
     partials: &mut [Partial],
-    first: Vector<f32, N>,
-    second: Vector<f32, N>,
-    count: f32,
+    sums: (Vector<f32, N>, Vector<f32, N>, f32),
     extents: &Extents,
     place: &Place,
-    #[comptime] form: Form,
+    #[comptime] storing: Storing,
     #[comptime] moments: bool,
 ) {
+    let (first, second, count) = sums;
     let width = N::value();
     let per_column = extents.slices * extents.starts;
     let own = place.slice * extents.starts + place.start;
-    if form.interleaved {
-        #[unroll]
-        for lane in 0..width {
-            let at = (place.column * width as u32 + lane as u32) * per_column + own;
-            partials[at as usize] = partial(first.extract(lane), second.extract(lane), count);
+    let working = place.slice < extents.slices;
+    if storing.form.interleaved {
+        if working {
+            #[unroll]
+            for lane in 0..width {
+                let at = (place.column * width as u32 + lane as u32) * per_column + own;
+                partials[at as usize] = partial(first.extract(lane), second.extract(lane), count);
+            }
         }
     } else {
+        let at = place.column * per_column + own;
         let mut all = partial(first.extract(0usize), second.extract(0usize), count);
         #[unroll]
         for lane in 1..width {
-            all = merge(
-                all,
-                partial(first.extract(lane), second.extract(lane), count),
-                moments,
-            );
+            let next = partial(first.extract(lane), second.extract(lane), count);
+            all = merge(all, next, moments);
         }
-        partials[(place.column * per_column + own) as usize] = all;
+        if storing.pooled {
+            all = among_neighbours(all, POOL, moments);
+            if working && UNIT_POS_X % POOL == 0 {
+                partials[(at / POOL) as usize] = all;
+            }
+        } else if working {
+            partials[at as usize] = all;
+        }
     }
+}
+
+/// Merges over each group of `size` neighbouring threads, for the first of the group. All threads of the
+/// cube must call it.
+#[cube]
+fn among_neighbours(own: Partial, size: u32, #[comptime] moments: bool) -> Partial {
+    let mut shared = Shared::<[Partial]>::new_slice(UNITS as usize);
+    shared[UNIT_POS_X as usize] = own;
+    sync_cube();
+
+    let mut all = own;
+    if UNIT_POS_X % size == 0 {
+        for other in 1..size {
+            all = merge(all, shared[(UNIT_POS_X + other) as usize], moments);
+        }
+    }
+    all
 }
 
 /// Each channel has a team of neighbouring threads. Its size divides `UNITS`, and each member has at
@@ -102,18 +135,9 @@ pub fn total(partials: &[Partial], teams: &Teams, #[comptime] moments: bool) -> 
             own = merge(own, partials[(first + at) as usize], moments);
         }
     }
-    let mut shared = Shared::<[Partial]>::new_slice(UNITS as usize);
-    shared[UNIT_POS_X as usize] = own;
-    sync_cube();
-
-    let leads = channel < teams.channels && member == 0;
-    if leads {
-        for other in 1..teams.size {
-            own = merge(own, shared[(UNIT_POS_X + other) as usize], moments);
-        }
-    }
+    own = among_neighbours(own, teams.size, moments);
     Total {
-        leads,
+        leads: channel < teams.channels && member == 0,
         channel: channel as usize,
         first: own.extract(0usize),
         second: own.extract(1usize),
@@ -125,17 +149,23 @@ pub struct Partials {
     buffer: Handle,
     channels: usize,
     per_channel: usize,
+    pub storing: Storing,
 }
 
 impl Partials {
-    pub fn new<const N: usize>(layout: &Layout<N>) -> Self {
-        let (channels, per_channel) = (layout.channels(), layout.partials_per_channel());
+    pub fn new<const N: usize>(layout: &Layout<N>, share: &Share) -> Self {
+        let per_channel = layout.columns_per_channel * share.partials_per_column();
+        let channels = layout.channels();
         Self {
             buffer: layout
                 .client()
                 .empty(channels * per_channel * size_of::<[f32; 4]>()),
             channels,
             per_channel,
+            storing: Storing {
+                form: layout.form,
+                pooled: share.pooled,
+            },
         }
     }
 

@@ -12,6 +12,7 @@ mod layout;
 mod merge;
 #[cfg(test)]
 mod offline;
+mod share;
 mod walk;
 
 use burn::backend::DispatchDevice;

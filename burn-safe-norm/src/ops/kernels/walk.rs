@@ -40,7 +40,7 @@ pub struct Strides {
     pub run: u32,
 }
 
-/// A spare thread has a `slice` of `slices` or more.
+/// A spare thread has `rows` as its slice, so it finds nothing to do.
 #[derive(CubeType)]
 pub struct Place {
     pub slice: u32,
@@ -58,8 +58,9 @@ pub fn place(extents: &Extents, #[comptime] form: Form) -> Place {
         column = within % extents.columns;
         start = within / extents.columns;
     }
+    let slice = thread / per_slice;
     Place {
-        slice: thread / per_slice,
+        slice: select(slice < extents.slices, slice, extents.rows),
         column,
         start,
     }
