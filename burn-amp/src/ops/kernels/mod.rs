@@ -5,6 +5,11 @@
 //! Sizes and strides are run-time values and the number of slots is fixed per device, so no kernel
 //! is compiled per shape. Nothing uses atomics: every sum has a fixed order.
 
+#![allow(
+    clippy::len_zero,
+    reason = "inside a kernel, a `Sequence` has no `is_empty`"
+)]
+
 mod batch;
 #[cfg(test)]
 mod cuda_source;

@@ -79,7 +79,7 @@ pub fn store<N: Size>(
         }
         if storing.pooled {
             all = among_neighbours(all, POOL, moments);
-            if working && UNIT_POS_X % POOL == 0 {
+            if working && UNIT_POS_X.is_multiple_of(POOL) {
                 partials[(at / POOL) as usize] = all;
             }
         } else if working {
@@ -97,7 +97,7 @@ fn among_neighbours(own: Partial, size: u32, #[comptime] moments: bool) -> Parti
     sync_cube();
 
     let mut all = own;
-    if UNIT_POS_X % size == 0 {
+    if UNIT_POS_X.is_multiple_of(size) {
         for other in 1..size {
             all = merge(all, shared[(UNIT_POS_X + other) as usize], moments);
         }
