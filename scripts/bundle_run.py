@@ -50,8 +50,11 @@ def jobs(backends: list[str]) -> list[Job]:
             if backend == backends[0]:
                 found.append(Job(f"pytorch {name}", 2, [sys.executable, "pytorch.py", name]))
             found.append(Job(f"{backend} {name}", weight * share, [f"bin/{name}", *flags]))
-        env = {"BURN_AMP_TEST_BACKEND": backend, "BURN_AMP_CLASSIFY": str(HERE / "bin/classify")}
+        env = {"BURN_AMP_TEST_BACKEND": backend, "BURN_AMP_EXAMPLES": str(HERE / "bin")}
         found.append(Job(f"{backend} classify", weight * 2, ["bin/classify", *flags]))
+        autocast = ["bin/language", "--mode", "autocast", *flags]
+        found.append(Job(f"{backend} language", weight, autocast))
+        found.append(Job(f"{backend} parallel", weight, ["bin/parallel", *flags]))
         others = [] if backend == "wgpu" else ["--skip", "on_wgpu_"]
         found.append(Job(f"{backend} tests", weight * 6, ["bin/tests", *others], env))
     return found

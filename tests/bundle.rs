@@ -9,9 +9,17 @@
 mod amp;
 #[path = "../examples/classify/main.rs"]
 mod classify;
+#[path = "../examples/language/main.rs"]
+mod language;
+#[path = "../examples/learner/main.rs"]
+mod learner;
 #[path = "../benches/norm/main.rs"]
 mod norm;
+#[path = "../benches/parallel/main.rs"]
+mod parallel;
 mod parity;
+#[path = "../examples/serve/main.rs"]
+mod serve;
 #[path = "../benches/step/main.rs"]
 mod step;
 #[path = "../benches/train/main.rs"]
@@ -32,7 +40,11 @@ extern "C" fn choose() {
     let name = args.first().and_then(|path| Path::new(path).file_name());
     let run = match name.and_then(|name| name.to_str()) {
         Some("classify") => classify::run,
+        Some("language") => language::run,
+        Some("learner") => learner::run,
         Some("norm") => norm::run,
+        Some("parallel") => parallel::run,
+        Some("serve") => serve::run,
         Some("step") => step::run,
         Some("train") => train::run,
         _ => return,

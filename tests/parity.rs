@@ -4,15 +4,16 @@
 #[path = "support/mod.rs"]
 mod support;
 
+use std::ops::Range;
 use std::path::PathBuf;
 
-use burn::module::{Param, RunningState};
+use burn::module::{Param, ParamId, RunningState};
 use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, AdamWConfig, GradientsParams, SgdConfig};
 use burn::tensor::{DType, Device};
 use burn_amp::*;
-use burn_safe_norm::BatchNormConfig;
+use burn_safe_norm::{BatchNormConfig, SyncGroup};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -191,21 +192,66 @@ struct NormCase {
 }
 
 impl NormCase {
-    fn replay<const D: usize>(&self, unbiased: bool, device: &Device) {
-        println!("{}, unbiased: {unbiased}", self.name);
+    /// One shard's output, input gradient, gradients of γ and β, and running mean and variance.
+    fn run<const D: usize>(
+        &self,
+        rows: Range<usize>,
+        unbiased: bool,
+        device: &Device,
+    ) -> [Vec<f32>; 6] {
         let of = |name: &str| self.tensors[name].as_slice();
-        let shape = self.shape.clone().try_into().unwrap();
-        let tensor = |name| typed::<D>(of(name), shape, self.dtype.dtype(), device);
+        let mut shape: [usize; D] = self.shape.clone().try_into().unwrap();
+        let row: usize = shape[1..].iter().product();
+        shape[0] = rows.len();
+        let part = |name| &of(name)[rows.start * row..rows.end * row];
+        let tensor = |name| typed::<D>(part(name), shape, self.dtype.dtype(), device);
 
         let config = BatchNormConfig::new(shape[1]).with_unbiased_running_var(unbiased);
         let mut norm = config.init(device);
-        [norm.gamma, norm.beta] =
-            ["gamma", "beta"].map(|it| Param::from_tensor(vector(of(it), device)));
+        [norm.gamma, norm.beta] = [(1, "gamma"), (2, "beta")].map(|(id, it)| {
+            Param::initialized(ParamId::from(id), vector(of(it), device).require_grad())
+        });
         [norm.running_mean, norm.running_var] =
             ["running_mean", "running_var"].map(|it| RunningState::new(vector(of(it), device)));
         let input = tensor("input").require_grad();
         let output = norm.forward(input.clone());
+        let [mean, variance] = [&norm.running_mean, &norm.running_var].map(|it| values(it.value()));
+        if rows.is_empty() {
+            return [
+                vec![],
+                vec![],
+                vec![0.0; shape[1]],
+                vec![0.0; shape[1]],
+                mean,
+                variance,
+            ];
+        }
         let grads = (output.clone() * tensor("upstream")).backward();
+        let [gamma, beta] = [norm.gamma, norm.beta].map(|it| values(it.grad(&grads).unwrap()));
+        [
+            values(output),
+            values(input.grad(&grads).unwrap()),
+            gamma,
+            beta,
+            mean,
+            variance,
+        ]
+    }
+
+    fn replay<const D: usize>(&self, unbiased: bool, devices: &[Device]) {
+        println!("{}, unbiased: {unbiased}", self.name);
+        let results = match &self.shards {
+            None => vec![self.run::<D>(0..self.shape[0], unbiased, &devices[0])],
+            Some(shards) => {
+                let group = SyncGroup::new(shards.len()).unwrap();
+                on_threads(shards.len(), |rank| {
+                    let (start, guard) = (shards[..rank].iter().sum(), group.enter(rank).unwrap());
+                    let device = &devices[rank % devices.len()];
+                    let result = self.run::<D>(start..start + shards[rank], unbiased, device);
+                    guard.finish().map(|()| result).unwrap()
+                })
+            }
+        };
 
         let exact = if self.name == "large-mean" {
             1e-3
@@ -222,45 +268,44 @@ impl NormCase {
         } else {
             "running_var_after_biased"
         };
-        assert_close(&values(output), of("output"), rounded);
-        assert_close(
-            &values(input.grad(&grads).unwrap()),
-            of("input_grad"),
-            rounded,
-        );
-        assert_close(
-            &values(norm.gamma.grad(&grads).unwrap()),
-            of("gamma_grad"),
-            exact,
-        );
-        assert_close(
-            &values(norm.beta.grad(&grads).unwrap()),
-            of("beta_grad"),
-            exact,
-        );
-        assert_close(
-            &values(norm.running_mean.value()),
-            of("running_mean_after"),
-            exact,
-        );
-        assert_close(&values(norm.running_var.value()), of(variance), exact);
+        for (at, name) in [(0, "output"), (1, "input_grad")] {
+            let joined: Vec<_> = results.iter().flat_map(|it| it[at].clone()).collect();
+            assert_close(&joined, &self.tensors[name], rounded);
+        }
+        for (at, name) in [(2, "gamma_grad"), (3, "beta_grad")] {
+            let sum = |channel| results.iter().map(|it| -> f32 { it[at][channel] }).sum();
+            let sums: Vec<_> = (0..self.shape[1]).map(sum).collect();
+            assert_close(&sums, &self.tensors[name], exact);
+        }
+        for [.., running_mean, running_var] in &results {
+            assert_close(running_mean, &self.tensors["running_mean_after"], exact);
+            assert_close(running_var, &self.tensors[variance], exact);
+        }
     }
 }
 
 #[test]
-fn batch_norm_on_one_device_follows_pytorch() {
-    let mut cases = cases::<NormCase>("batch_norm.json");
-    cases.retain(|case| case.shards.is_none());
-    assert!(!cases.is_empty());
-    for device in devices() {
+fn batch_norm_on_one_device_and_on_several_follows_pytorch() {
+    let cases = cases::<NormCase>("batch_norm.json");
+    for devices in norm_devices().map(|it| {
+        if it == gpu() {
+            gpus().to_vec()
+        } else {
+            vec![it]
+        }
+    }) {
         for (case, unbiased) in cases.iter().flat_map(|it| [(it, false), (it, true)]) {
-            let supported = Precision::supported_by(&device).contains(&case.dtype);
-            let device = if supported { device.clone() } else { cpu() };
+            let supported = Precision::supported_by(&devices[0]).contains(&case.dtype);
+            let devices = if supported {
+                devices.clone()
+            } else {
+                vec![cpu()]
+            };
             match case.shape.len() {
-                2 => case.replay::<2>(unbiased, &device),
-                3 => case.replay::<3>(unbiased, &device),
-                4 => case.replay::<4>(unbiased, &device),
-                _ => case.replay::<5>(unbiased, &device),
+                2 => case.replay::<2>(unbiased, &devices),
+                3 => case.replay::<3>(unbiased, &devices),
+                4 => case.replay::<4>(unbiased, &devices),
+                _ => case.replay::<5>(unbiased, &devices),
             }
         }
     }

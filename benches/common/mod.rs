@@ -6,14 +6,14 @@ mod backend;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use burn::module::{ModuleMapper, Param};
 use burn::tensor::{DType, Device, Distribution, Tensor};
-use burn_amp::{Backend, Devices};
+use burn_amp::{Autocast, Backend, Devices, Precision};
 use clap::Parser;
 use cubecl::logging::{LaunchObservation, LaunchObserver};
 use serde_json::{Map, Value, json};
@@ -42,7 +42,10 @@ pub struct Bench {
     /// With autodiff.
     pub device: Device,
     pub is_gpu: bool,
-    rounds: usize,
+    pub backend: Backend,
+    pub rounds: usize,
+    /// An autocast device that runs on `device`, once a case has asked for one.
+    hosted: OnceLock<Device>,
 }
 
 /// When a case runs without being named.
@@ -71,7 +74,9 @@ pub fn run(
         let bench = Bench {
             device: devices.first()?.autodiff(),
             is_gpu: devices.is_gpu(),
+            backend: devices.backend(),
             rounds: args.rounds.get(),
+            hosted: OnceLock::new(),
         };
         let adapter = Devices::name_of(&bench.device);
         eprintln!("backend {} on {adapter}", devices.backend());
@@ -127,7 +132,7 @@ impl Timings {
     }
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
+pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }
@@ -137,14 +142,25 @@ pub fn rounded(value: f64) -> f64 {
 }
 
 impl Bench {
+    /// The device under f16 autocast. Timings and readings wait for it too from now on.
+    pub fn autocast(&self) -> Result<Device> {
+        let device = self.device.amp(Precision::F16)?;
+        Ok(self.hosted.get_or_init(|| device).clone())
+    }
+
+    fn sync(&self) -> Result<()> {
+        let mut devices = self.hosted.get().into_iter().chain([&self.device]);
+        Ok(devices.try_for_each(Device::sync)?)
+    }
+
     /// From an idle device to an idle device.
     pub fn time(&self, steps: u32, side: Side) -> Result<Duration> {
-        self.device.sync()?;
+        self.sync()?;
         let started = Instant::now();
         for _ in 0..steps {
             side()?;
         }
-        self.device.sync()?;
+        self.sync()?;
         Ok(started.elapsed() / steps)
     }
 
@@ -174,7 +190,7 @@ impl Bench {
                 let _ = self.0.send(name);
             }
         }
-        self.device.sync()?;
+        self.sync()?;
         let (sender, names) = channel();
         let _observation = LaunchObservation::new(Arc::new(Names(sender)));
         self.time(1, side)?;
@@ -204,7 +220,7 @@ impl Bench {
 
     /// `None` on the CPU backend, which has no pool.
     pub fn bytes_in_use(&self) -> Result<Option<u64>> {
-        self.device.sync()?;
+        self.sync()?;
         Ok(self.device.memory_pool_usage().map(|it| it.bytes_in_use))
     }
 

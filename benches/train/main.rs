@@ -1,4 +1,5 @@
-//! Times whole training steps, and measures their memory, in f32, in plain f16 and in mixed precision.
+//! Times whole training steps, and measures their memory, in f32, in plain f16 and in both modes
+//! of mixed precision.
 //!
 //! The baseline is plain f16: half weights under Burn's AdamW, with no masters and no scaler. The
 //! networks are small on a software adapter or a CPU, and large on a real GPU.
@@ -43,10 +44,10 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
     })
 }
 
-#[allow(clippy::large_enum_variant, reason = "there are only three")]
+#[allow(clippy::large_enum_variant, reason = "there are only four")]
 enum Trainer<N> {
     Plain(N, ModuleOptimizer, DType),
-    Mixed(MixedPrecision<N>, FusedOptimizer),
+    Mixed(MixedPrecision<N>, FusedOptimizer, DType),
 }
 
 impl<N: Module> Trainer<N> {
@@ -54,20 +55,22 @@ impl<N: Module> Trainer<N> {
         Self::Plain(net.map(&mut Cast(dtype)), AdamWConfig::new().init(), dtype)
     }
 
-    fn mixed(net: N) -> Result<Self> {
+    /// `dtype` is that of the weights: f16, or f32 on an autocast device.
+    fn mixed(net: N, dtype: DType) -> Result<Self> {
         // A scale that no step overflows at, so that no step is cheaper than the others.
         let scaler = LossScalerConfig::new().with_init_scale(1024.0);
         let config = MixedPrecisionConfig::new(Precision::F16).with_scaler(scaler);
         Ok(Self::Mixed(
             config.init(net)?,
             FusedAdamWConfig::new().init(),
+            dtype,
         ))
     }
 
     fn loss(&self, work: &impl Workload<Net = N>) -> Tensor<1> {
         let logits = match self {
             Self::Plain(net, _, dtype) => work.logits(net, *dtype),
-            Self::Mixed(model, _) => work.logits(model, DType::F16).cast(DType::F32),
+            Self::Mixed(model, _, dtype) => work.logits(model, *dtype).cast(DType::F32),
         };
         let cross_entropy = CrossEntropyLossConfig::new().init(&logits.device());
         cross_entropy.forward(logits, work.targets())
@@ -79,7 +82,9 @@ impl<N: Module> Trainer<N> {
                 let grads = GradientsParams::from_grads(loss.backward(), net);
                 *net = optim.step(LEARNING_RATE, net.clone(), grads);
             }
-            Self::Mixed(model, optim) => model.step(optim, LEARNING_RATE, model.backward(loss))?,
+            Self::Mixed(model, optim, _) => {
+                model.step(optim, LEARNING_RATE, model.backward(loss))?
+            }
         }
         Ok(())
     }
@@ -106,25 +111,37 @@ fn compare<W: Workload>(bench: &Bench, work: &W) -> Result<Value> {
     // `initial` outlives the readings of memory, so that freeing it does not lower one.
     let initial = work.build(&bench.device);
     let record = initial.clone().into_record();
-    let prepare = |make: &dyn Fn(W::Net) -> Result<Trainer<W::Net>>| {
+    let hosted = bench.autocast()?;
+    let hosted_work = &work.on(&hosted);
+    let prepare = |work: &W, device, make: &dyn Fn(W::Net) -> Result<Trainer<W::Net>>| {
         let before = bench.bytes_in_use()?;
-        let mut trainer = make(work.build(&bench.device).load_record(record.clone()))?;
+        let mut trainer = make(work.build(device).load_record(record.clone()))?;
         trainer.step(work)?;
         let bytes = trainer.measured_step(bench, work, before)?;
         anyhow::Ok((trainer, bytes))
     };
-    let (mut ours, ours_bytes) = prepare(&Trainer::mixed)?;
-    let (mut half, half_bytes) = prepare(&|net| Ok(Trainer::plain(net, DType::F16)))?;
-    let (mut full, full_bytes) = prepare(&|net| Ok(Trainer::plain(net, DType::F32)))?;
+    let local = &bench.device;
+    let (mut ours, ours_bytes) = prepare(work, local, &|net| Trainer::mixed(net, DType::F16))?;
+    let (mut half, half_bytes) = prepare(work, local, &|net| Ok(Trainer::plain(net, DType::F16)))?;
+    let (mut full, full_bytes) = prepare(work, local, &|net| Ok(Trainer::plain(net, DType::F32)))?;
+    let (mut cast, cast_bytes) =
+        prepare(hosted_work, &hosted, &|net| Trainer::mixed(net, DType::F32))?;
 
-    let [ours_time, half_time, full_time] = bench.alternate([
+    let [ours_time, half_time, full_time, cast_time] = bench.alternate([
         &mut || ours.step(work),
         &mut || half.step(work),
         &mut || full.step(work),
+        &mut || cast.step(hosted_work),
     ])?;
     let mut launches = Vec::new();
     let mut losses = Vec::new();
-    for trainer in [&mut ours, &mut half, &mut full] {
+    let sides = [
+        (&mut ours, work),
+        (&mut half, work),
+        (&mut full, work),
+        (&mut cast, hosted_work),
+    ];
+    for (trainer, work) in sides {
         launches.push(bench.launches(&mut || trainer.step(work))?);
         let loss = trainer.loss(work);
         losses.push(loss.clone().try_into_scalar::<f64>()?);
@@ -133,22 +150,17 @@ fn compare<W: Workload>(bench: &Bench, work: &W) -> Result<Value> {
     }
 
     // Plain f16 is here for its speed. It is not expected to learn as well.
-    let agree = (losses[0] - losses[2]).abs() <= 0.02 * losses[2];
-    ensure!(
-        agree,
-        "our loss is {}, and in f32 it is {}",
-        losses[0],
-        losses[2]
-    );
-    if let Trainer::Mixed(model, _) = &ours {
-        ensure!(
-            model.report()?.skipped_steps() == 0,
-            "a timed step was skipped"
-        );
+    for (trainer, loss) in [(&ours, losses[0]), (&cast, losses[3])] {
+        let agree = (loss - losses[2]).abs() <= 0.02 * losses[2];
+        ensure!(agree, "our loss is {loss}, and in f32 it is {}", losses[2]);
+        if let Trainer::Mixed(model, ..) = trainer {
+            ensure!(
+                model.report()?.skipped_steps() == 0,
+                "a timed step was skipped"
+            );
+        }
     }
-    let share = ours_bytes
-        .zip(full_bytes)
-        .map(|(ours, full)| ours as f64 / full as f64);
+    let share = |bytes: Option<u64>| Some(rounded(bytes? as f64 / full_bytes? as f64));
     Ok(json!({
         "ours_ms": ours_time.ms(),
         "baseline_ms": half_time.ms(),
@@ -162,17 +174,23 @@ fn compare<W: Workload>(bench: &Bench, work: &W) -> Result<Value> {
         "ours_bytes": ours_bytes,
         "baseline_bytes": half_bytes,
         "f32_bytes": full_bytes,
-        "memory_over_f32": share.map(rounded),
+        "memory_over_f32": share(ours_bytes),
         "ours_loss": rounded(losses[0]),
         "baseline_loss": rounded(losses[1]),
         "f32_loss": rounded(losses[2]),
+        "autocast_ms": cast_time.ms(),
+        "autocast_time_over_ours": ours_time.speedup_over(&cast_time),
+        "autocast_launches": launches[3],
+        "autocast_bytes": cast_bytes,
+        "autocast_memory_over_f32": share(cast_bytes),
+        "autocast_loss": rounded(losses[3]),
     }))
 }
 
 /// Memory at every hundredth of 1,000 steps.
 fn soak(bench: &Bench, work: &impl Workload) -> Result<Value> {
     let before = bench.bytes_in_use()?;
-    let mut trainer = Trainer::mixed(work.build(&bench.device))?;
+    let mut trainer = Trainer::mixed(work.build(&bench.device), DType::F16)?;
     let mut readings = Vec::new();
     for _ in 0..10 {
         bench.time(99, &mut || trainer.step(work))?;

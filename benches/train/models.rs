@@ -16,6 +16,8 @@ use burn::tensor::{DType, Device, Distribution, Int, Tensor};
 pub trait Workload {
     type Net: Module;
     fn build(&self, device: &Device) -> Self::Net;
+    /// The same batch on another device.
+    fn on(&self, device: &Device) -> Self;
     /// `dtype` is that of the weights.
     fn logits(&self, net: &Self::Net, dtype: DType) -> Tensor<2>;
     fn targets(&self) -> Tensor<1, Int>;
@@ -66,6 +68,14 @@ impl Images {
 
 impl Workload for Images {
     type Net = Cnn;
+
+    fn on(&self, device: &Device) -> Self {
+        Self {
+            images: Tensor::from_data(self.images.to_data(), device),
+            targets: Tensor::from_data(self.targets.to_data(), device),
+            ..*self
+        }
+    }
 
     fn build(&self, device: &Device) -> Cnn {
         let conv = |input| {
@@ -130,6 +140,15 @@ impl Text {
 
 impl Workload for Text {
     type Net = Transformer;
+
+    fn on(&self, device: &Device) -> Self {
+        Self {
+            tokens: Tensor::from_data(self.tokens.to_data(), device),
+            targets: Tensor::from_data(self.targets.to_data(), device),
+            vocabulary: self.vocabulary,
+            config: self.config.clone(),
+        }
+    }
 
     fn build(&self, device: &Device) -> Transformer {
         let ([_, length], width) = (self.tokens.dims(), self.config.d_model);

@@ -3,6 +3,8 @@ use std::fmt;
 use burn::tensor::{DType, Device};
 use serde::{Deserialize, Serialize};
 
+use crate::Error;
+
 /// The floating-point type that a model computes in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -31,6 +33,16 @@ impl Precision {
         let all = [Self::F16, Self::Bf16, Self::F32].into_iter();
         all.filter(|precision| device.supports_dtype(precision.dtype()))
             .collect()
+    }
+
+    pub(crate) fn check_on(self, device: &Device) -> Result<(), Error> {
+        match Self::supported_by(device) {
+            supported if supported.contains(&self) => Ok(()),
+            supported => Err(Error::UnsupportedPrecision {
+                precision: self,
+                supported,
+            }),
+        }
     }
 }
 

@@ -1,4 +1,6 @@
+use std::any::Any;
 use std::fmt;
+use std::path::PathBuf;
 
 use burn::tensor::ExecutionError;
 use serde::{Deserialize, Serialize};
@@ -77,6 +79,28 @@ pub enum Error {
         problem: String,
     },
 
+    /// A checkpoint cannot be written or loaded.
+    #[error("cannot {action} the checkpoint {}: {problem}", path.display())]
+    #[non_exhaustive]
+    Checkpoint {
+        /// "write" or "load".
+        action: &'static str,
+        /// The file.
+        path: PathBuf,
+        /// What is wrong.
+        problem: String,
+    },
+
+    /// One device's part of a data-parallel step returned an error or panicked.
+    #[error("replica {rank} failed: {message}")]
+    #[non_exhaustive]
+    Replica {
+        /// Its device's place in the list.
+        rank: usize,
+        /// What went wrong there.
+        message: String,
+    },
+
     /// The device failed while running or reading a step.
     #[error("the device failed: {message}")]
     #[non_exhaustive]
@@ -113,6 +137,12 @@ impl From<ExecutionError> for Error {
             message: error.to_string(),
         }
     }
+}
+
+pub fn panic_text(payload: &(dyn Any + Send)) -> &str {
+    let owned = payload.downcast_ref::<String>().map(String::as_str);
+    let text = owned.or_else(|| payload.downcast_ref::<&str>().copied());
+    text.unwrap_or("no reason was given")
 }
 
 fn list(items: &[impl ToString]) -> String {

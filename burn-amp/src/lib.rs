@@ -42,23 +42,34 @@
 
 #![warn(missing_docs)]
 
+mod backend;
+mod checkpoint;
 mod device;
 mod dtype;
 mod error;
 mod ops;
 mod optim;
+mod parallel;
 mod precision;
 mod rule;
 mod scaler;
 mod settings;
+#[cfg(feature = "train")]
+mod train;
 mod walk;
 
+#[cfg(feature = "serve")]
+pub use backend::serve::{Autocast, RemoteOp, Server, connect, enter_f32, leave_f32};
+pub use backend::{Amp, AmpDevice, AmpTensor};
 pub use device::{Backend, DeviceError, Devices};
 pub use dtype::Precision;
 pub use error::{Cause, Divergence, Error};
 pub use optim::{FusedAdamConfig, FusedAdamWConfig, FusedOptimizer, FusedSgdConfig};
+pub use parallel::{DataParallel, Replica};
 pub use precision::{KeepF32, MixedPrecision, MixedPrecisionConfig, Wrapped, backward_shared};
 pub use scaler::{
     AmpOptimizer, LossScaler, LossScalerConfig, LossScalerRecord, Outcome, ScaledGradients,
     StepReport, UnscaledGradients, Warning,
 };
+#[cfg(feature = "train")]
+pub use train::{FiniteLossMetric, LossStep, ScalerMetric, Supervised};

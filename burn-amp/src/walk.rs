@@ -34,6 +34,9 @@ impl Path {
 /// The container type by which a `MixedPrecision` shows itself to visitors.
 pub const WRAPPER: &str = "MixedPrecision";
 
+/// A module with a field of this name keeps all its parameters in f32.
+pub const KEEP_F32: &str = "keep_f32";
+
 /// A closure that is generic over the rank.
 pub trait EachParam {
     fn param<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>);

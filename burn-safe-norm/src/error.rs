@@ -48,6 +48,16 @@ pub enum Error {
         input: String,
     },
 
+    /// A replica in a [`SyncGroup`](crate::SyncGroup) did not take part as it must.
+    #[error("cannot normalize across devices: replica {rank} {problem}")]
+    #[non_exhaustive]
+    Replica {
+        /// The replica at fault, which need not be the one that gets this error.
+        rank: usize,
+        /// What it did.
+        problem: String,
+    },
+
     /// The device failed while a counter was being read.
     #[error("the device failed: {message}")]
     #[non_exhaustive]
@@ -55,4 +65,11 @@ pub enum Error {
         /// Burn's account of the failure.
         message: String,
     },
+}
+
+impl Error {
+    pub(crate) fn replica(rank: usize, problem: impl Into<String>) -> Self {
+        let problem = problem.into();
+        Self::Replica { rank, problem }
+    }
 }

@@ -16,8 +16,19 @@ pub struct History(Arc<Mutex<Counts>>);
 #[derive(Debug, Default)]
 pub struct Counts {
     pub fallbacks: u64,
-    /// Rejected updates per channel, on the device. `None` until a batch has had statistics.
-    pub rejected: Option<Tensor<1>>,
+    /// Rejected updates per channel, on each device that has had a batch with statistics.
+    pub rejected: Vec<Tensor<1>>,
+}
+
+impl Counts {
+    /// Takes out the counts on the device of `vector`, to be pushed again once they are updated.
+    pub fn take_rejected(&mut self, vector: &Tensor<1>) -> Tensor<1> {
+        let fits = |it: &Tensor<1>| it.device() == vector.device() && it.dims() == vector.dims();
+        match self.rejected.iter().position(fits) {
+            Some(at) => self.rejected.swap_remove(at),
+            None => vector.zeros_like(),
+        }
+    }
 }
 
 impl History {
@@ -29,7 +40,7 @@ impl History {
     pub fn count_fallback(&self, shape: &[usize]) {
         let mut counts = self.lock();
         counts.fallbacks += 1;
-        let never_learned = counts.fallbacks == FALLBACKS_TO_WARN && counts.rejected.is_none();
+        let never_learned = counts.fallbacks == FALLBACKS_TO_WARN && counts.rejected.is_empty();
         if never_learned && !WARNED.swap(true, Ordering::Relaxed) {
             log::warn!(
                 "all {FALLBACKS_TO_WARN} batches of a BatchNorm so far had too few values per \

@@ -1,5 +1,7 @@
 //! The layer, and the normalization rule.
 
+use std::sync::Arc;
+
 use burn::module::{Flag, Module, ModuleMapper, Param, RunningState};
 use burn::tensor::{DType, Tensor};
 
@@ -8,6 +10,7 @@ use crate::config::{check, check_settings};
 use crate::history::History;
 use crate::module::KeepF32;
 use crate::ops::{self, Forward, Running};
+use crate::sync::Batch;
 
 /// Batch normalization over every axis but the second. Build it with
 /// [`BatchNormConfig`](crate::BatchNormConfig), or convert Burn's layer with `from`.
@@ -49,7 +52,8 @@ pub struct BatchNorm {
 }
 
 impl BatchNorm {
-    /// Normalizes `input`, computing in f32. It never waits for the device.
+    /// Normalizes `input`, computing in f32. Outside a [`SyncGroup`](crate::SyncGroup) it never
+    /// waits for the device.
     ///
     /// # Shapes
     ///
@@ -75,6 +79,9 @@ impl BatchNorm {
     pub fn try_forward<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>, Error> {
         let values = self.values_per_channel(&input)?;
         let training = input.is_autodiff() && self.training.is_enabled();
+        if training && let Some(batch) = Batch::begin(&self.gamma) {
+            return Ok(self.in_group(batch, input, values));
+        }
         Ok(if !training || values == 0 {
             self.with_running_statistics(input)
         } else if values < self.min_values {
@@ -113,15 +120,14 @@ impl BatchNorm {
     ///
     /// If the device has failed.
     pub fn rejected_updates(&self) -> Result<u64, Error> {
-        let Some(counts) = self.history.lock().rejected.clone() else {
-            return Ok(0);
-        };
-        match counts.try_into_vec_as::<f32>() {
-            Ok(counts) => Ok(counts.into_iter().map(|count| count as u64).sum()),
+        let devices = self.history.lock().rejected.clone();
+        let on_device = |counts: Tensor<1>| match counts.try_into_vec_as::<f32>() {
+            Ok(counts) => Ok(counts.into_iter().map(|count| count as u64).sum::<u64>()),
             Err(error) => Err(Error::Execution {
                 message: error.to_string(),
             }),
-        }
+        };
+        devices.into_iter().map(on_device).sum()
     }
 
     fn values_per_channel<const D: usize>(&self, input: &Tensor<D>) -> Result<usize, Error> {
@@ -170,34 +176,84 @@ impl BatchNorm {
         ops::with_statistics(input, parameters, mean, variance, self.epsilon)
     }
 
-    fn with_batch_statistics<const D: usize>(&self, input: Tensor<D>, values: usize) -> Tensor<D> {
+    fn settings(&self, values: usize) -> Forward {
         let correction = match self.unbiased_running_var {
             true => values as f64 / (values - 1) as f64,
             false => 1.0,
         };
-        let settings = Forward {
+        Forward {
             epsilon: self.epsilon as f32,
             momentum: self.momentum as f32,
             correction: correction as f32,
-        };
+        }
+    }
 
+    fn with_batch_statistics<const D: usize>(&self, input: Tensor<D>, values: usize) -> Tensor<D> {
         let mut history = self.history.lock();
         let [mean, variance] = self.statistics(&input);
-        let rejected = match history.rejected.clone() {
-            Some(counts) => counts.to_device(&mean.device()),
-            None => mean.zeros_like(),
-        };
+        let rejected = history.take_rejected(&mean);
         let running = Running {
             mean,
             variance,
             rejected,
         };
         let parameters = self.parameters(&input);
-        let (output, running) = ops::train(settings, input, parameters, running);
+        let (output, running) = ops::train(self.settings(values), input, parameters, running);
         store(&self.running_mean, running.mean);
         store(&self.running_var, running.variance);
-        history.rejected = Some(running.rejected);
+        history.rejected.push(running.rejected);
         output
+    }
+
+    /// The same rule, on the values of the whole group.
+    fn in_group<const D: usize>(
+        &self,
+        mut batch: Batch,
+        input: Tensor<D>,
+        own: usize,
+    ) -> Tensor<D> {
+        // All replicas read before they meet and write after, so shared statistics move only once.
+        let [mean, variance] = self.statistics(&input);
+        let Some([batch_mean, batch_variance]) = batch.moments(input.clone(), own) else {
+            return input * f32::NAN;
+        };
+        if batch.values < self.min_values {
+            if batch.leads && batch.values > 0 {
+                self.history.count_fallback(&input.dims());
+            }
+            return self.with_running_statistics(input);
+        }
+
+        let mut history = self.history.lock();
+        let before = history.take_rejected(&mean);
+        let running = Running {
+            mean,
+            variance,
+            rejected: before.clone(),
+        };
+        let settings = self.settings(batch.values);
+        let (inv_std, running) = ops::absorb(settings, batch_mean.clone(), batch_variance, running);
+        store(&self.running_mean, running.mean);
+        store(&self.running_var, running.variance);
+        history.rejected.push(if batch.leads {
+            running.rejected
+        } else {
+            before
+        });
+        drop(history);
+        if own == 0 {
+            return self.with_running_statistics(input);
+        }
+
+        let (batch, parameters) = (Arc::new(batch), self.parameters(&input));
+        let group = batch.clone();
+        let total: ops::Total = Arc::new(move |sums| group.total(sums));
+        ops::normalize(input.clone(), parameters, [batch_mean, inv_std], total).unwrap_or_else(
+            || {
+                batch.fail("is on a backend whose feature burn-safe-norm was built without");
+                input * f32::NAN
+            },
+        )
     }
 }
 

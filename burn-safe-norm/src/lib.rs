@@ -33,7 +33,11 @@ mod history;
 mod layer;
 mod module;
 mod ops;
+mod sync;
 
 pub use config::BatchNormConfig;
 pub use error::Error;
 pub use layer::BatchNorm;
+#[cfg(feature = "serve")]
+pub use ops::remote;
+pub use sync::{SyncGroup, SyncGuard};

@@ -1,4 +1,4 @@
-//! Trains a small residual CNN in mixed precision. The loop is in `common/classifier.rs`.
+//! Trains a small residual CNN in mixed precision. The loop is in `common/trainer.rs`.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -7,10 +7,9 @@ mod net;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use anyhow::Result;
-use burn_amp::Devices;
+use anyhow::{Result, ensure};
 
-use common::Flags;
+use common::{Classify, Flags, Hardware};
 use net::{Net, NormKind};
 
 /// At a batch size of 64. Smaller batches are noisier, and get less.
@@ -24,9 +23,13 @@ struct Args {
     #[command(flatten)]
     flags: Flags,
 
-    /// Whose BatchNorm to use. Burn's needs --precision f32
+    /// Whose BatchNorm to use. Burn's needs --precision f32 or --mode autocast
     #[arg(long, default_value = "safe")]
     norm: NormKind,
+
+    /// Normalizes with the statistics of all devices' batches together
+    #[arg(long)]
+    sync_norm: bool,
 }
 
 fn main() -> ExitCode {
@@ -37,13 +40,26 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
     common::run(args, train)
 }
 
-fn train(Args { flags, norm }: Args) -> Result<()> {
+fn train(
+    Args {
+        flags,
+        norm,
+        sync_norm,
+    }: Args,
+) -> Result<()> {
+    ensure!(
+        !sync_norm || matches!(norm, NormKind::Safe),
+        "--sync-norm needs --norm safe: Burn's BatchNorm cannot share its statistics"
+    );
     let data = flags.images()?;
-    let devices = Devices::find(flags.backend)?;
-    let device = devices.first()?.autodiff();
-    device.seed(flags.seed);
+    let hardware = Hardware::open(&flags)?;
 
-    let net = Net::new(data.train.size, data.classes(), norm, &device);
-    let share = flags.batch_size.get().min(64) as f64 / 64.0;
-    common::train(net, LEARNING_RATE * share.sqrt(), &data, &devices, &flags)
+    let net = Net::new(data.train.size, data.classes(), norm, &hardware.first());
+    let share = flags.step_size(hardware.devices.len()).min(64) as f64 / 64.0;
+    let task = Classify {
+        data,
+        learning_rate: LEARNING_RATE * share.sqrt(),
+        sync_norm,
+    };
+    common::train(net, &task, &hardware, &flags)
 }

@@ -3,7 +3,6 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use burn_amp::{Backend, Precision};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::idx;
 use super::images::Data;
@@ -17,16 +16,41 @@ pub struct Flags {
     pub backend: Backend,
 
     /// The type that the model computes in
-    #[arg(long, default_value = "f16", value_parser = precision())]
+    #[arg(long, default_value = "f16", value_parser = super::backend::precision())]
     pub precision: Precision,
+
+    /// How precision is mixed
+    #[arg(long, default_value = "master")]
+    pub mode: Mode,
+
+    /// Trains on this many devices. The default is one, or with --remote all
+    #[arg(long, value_name = "N")]
+    pub devices: Option<usize>,
+
+    /// Makes the devices logical ones on the first adapter
+    #[arg(long)]
+    pub share_adapter: bool,
+
+    /// Trains on the devices of `serve` processes. The token comes from BURN_AMP_TOKEN
+    #[arg(
+        long,
+        value_name = "URL,...",
+        value_delimiter = ',',
+        conflicts_with = "share_adapter"
+    )]
+    pub remote: Vec<String>,
 
     /// Your own data, instead of the built-in set
     #[arg(long, value_name = "PATH")]
     pub data: Option<PathBuf>,
 
-    /// Samples per step. The last, shorter batch of an epoch is kept
+    /// Samples per device and micro-batch. The last, shorter batch of an epoch is kept
     #[arg(long, value_name = "N", default_value = "64")]
     pub batch_size: NonZeroUsize,
+
+    /// Micro-batches per device in each optimizer step
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub accumulate: NonZeroUsize,
 
     /// Passes over the data
     #[arg(long, value_name = "N", default_value = "8")]
@@ -40,6 +64,22 @@ pub struct Flags {
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
 
+    /// Saves the run in this folder: at intervals, at the end, on Ctrl-C and on divergence
+    #[arg(long, value_name = "DIR")]
+    pub checkpoint: Option<PathBuf>,
+
+    /// Steps between checkpoints
+    #[arg(long, value_name = "N", default_value = "100", requires = "checkpoint")]
+    pub save_every: NonZeroUsize,
+
+    /// Continues from the checkpoint, or says that there is none and starts
+    #[arg(long, requires = "checkpoint")]
+    pub resume: bool,
+
+    /// Draws the loss, the scale and the skipped steps. Each step then waits for the device
+    #[arg(long, value_name = "FILE.svg")]
+    pub plot: Option<PathBuf>,
+
     /// Puts NaN into the forward pass of steps A to B - 1, counted from 0
     #[arg(long, value_name = "A..B", value_parser = step_range)]
     pub corrupt_steps: Option<Range<usize>>,
@@ -49,6 +89,15 @@ pub struct Flags {
     pub json: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// The model is in half, with f32 master weights
+    Master,
+    /// The model is in f32, and the device picks a precision for each operation
+    Autocast,
+}
+
 impl Flags {
     pub fn images(&self) -> anyhow::Result<Data> {
         self.data
@@ -56,23 +105,15 @@ impl Flags {
             .map_or_else(|| Ok(Data::digits()), idx::load)
     }
 
-    pub fn total_steps(&self, samples: usize) -> usize {
-        let per_epoch = samples.div_ceil(self.batch_size.get());
-        let by_epochs = per_epoch.saturating_mul(self.epochs.get());
-        self.steps.map_or(by_epochs, NonZeroUsize::get)
+    /// The samples of one optimizer step.
+    pub fn step_size(&self, devices: usize) -> usize {
+        let per_device = self.batch_size.saturating_mul(self.accumulate);
+        per_device.get().saturating_mul(devices)
     }
 
     pub fn corrupts(&self, step: usize) -> bool {
         self.corrupt_steps.iter().any(|steps| steps.contains(&step))
     }
-}
-
-fn precision() -> impl TypedValueParser<Value = Precision> {
-    PossibleValuesParser::new(["f16", "bf16", "f32"]).map(|name| match name.as_str() {
-        "bf16" => Precision::Bf16,
-        "f32" => Precision::F32,
-        _ => Precision::F16,
-    })
 }
 
 fn step_range(text: &str) -> Result<Range<usize>, &'static str> {

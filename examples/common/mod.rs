@@ -1,41 +1,22 @@
-//! What the trainers share: flags, data, the loop, progress and the report.
+//! What the trainers share: flags, devices, data, the loop, progress and the report.
+#![allow(dead_code, unused_imports, reason = "each trainer uses a part")]
 
 mod backend;
 mod batches;
 mod classifier;
 mod flags;
+mod hardware;
 mod idx;
 mod images;
+mod plot;
+mod program;
 mod progress;
 mod report;
+mod resume;
+mod trainer;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::process::ExitCode;
-use std::sync::OnceLock;
-
-pub use classifier::{Classifier, train};
+pub use classifier::{Classifier, Classify};
 pub use flags::Flags;
-
-/// Runs a trainer. Wrong flags exit with 2, and any other failure with 1 and one message.
-pub fn run<F: clap::Parser>(
-    args: impl IntoIterator<Item = std::ffi::OsString>,
-    train: impl FnOnce(F) -> anyhow::Result<()>,
-) -> ExitCode {
-    let flags = F::parse_from(args);
-    // Burn reports some failures of the device, such as running out of memory, by panicking on a
-    // thread of its own. The first message is the cause of the others.
-    static FIRST_PANIC: OnceLock<String> = OnceLock::new();
-    std::panic::set_hook(Box::new(|panic| {
-        FIRST_PANIC.get_or_init(|| panic.payload_as_str().unwrap_or("no reason given").into());
-    }));
-    progress::start_logging();
-    match catch_unwind(AssertUnwindSafe(|| train(flags))) {
-        Ok(Ok(())) => return ExitCode::SUCCESS,
-        Ok(Err(error)) => eprintln!("error: {error:#}"),
-        Err(_) => eprintln!(
-            "error: the backend failed: {}",
-            FIRST_PANIC.get_or_init(String::new)
-        ),
-    }
-    ExitCode::FAILURE
-}
+pub use hardware::Hardware;
+pub use program::run;
+pub use trainer::{Batch, Part, Task, train};

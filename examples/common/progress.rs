@@ -1,55 +1,27 @@
-//! The progress bar, and a log that does not tear it.
+//! The progress bar.
 
-use std::sync::LazyLock;
+use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::Result;
 use burn::tensor::Tensor;
 use burn_amp::LossScaler;
-use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use log::{Level, LevelFilter, Log, Metadata, Record};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::program::SCREEN;
 
 /// Reading the loss waits for the device, so it is done only this often.
 const STEPS_PER_READ: usize = 20;
 /// Lines of progress where standard error is not a terminal.
-const LINES: u64 = 10;
-
-static SCREEN: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
-
-struct Logger;
-
-impl Log for Logger {
-    fn enabled(&self, metadata: &Metadata) -> bool {
-        ["burn_amp", "burn_safe_norm"]
-            .iter()
-            .any(|ours| metadata.target().starts_with(ours))
-    }
-
-    fn log(&self, record: &Record) {
-        if self.enabled(record.metadata()) {
-            let label = if record.level() <= Level::Warn {
-                "warning"
-            } else {
-                "note"
-            };
-            SCREEN.suspend(|| eprintln!("{label}: {}", record.args()));
-        }
-    }
-
-    fn flush(&self) {}
-}
-
-pub fn start_logging() {
-    if log::set_logger(&Logger).is_ok() {
-        log::set_max_level(LevelFilter::Info);
-    }
-}
+const LINES: usize = 10;
 
 pub struct Progress {
     bar: ProgressBar,
-    steps: u64,
-    lines: u64,
-    unread: Vec<Tensor<1>>,
+    /// Those still to come.
+    steps: Range<usize>,
+    lines: usize,
+    /// For each step, each device's share of the loss.
+    unread: Vec<Vec<Tensor<1>>>,
     loss: Option<f32>,
     samples: usize,
     started: Instant,
@@ -57,12 +29,13 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(steps: usize) -> Result<Self> {
+    pub fn new(steps: Range<usize>) -> Result<Self> {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left")?;
-        let bar = ProgressBar::new(steps as u64).with_style(style);
+        let bar = ProgressBar::new(steps.end as u64).with_style(style);
+        let bar = bar.with_position(steps.start as u64);
         Ok(Self {
             bar: SCREEN.add(bar.with_finish(ProgressFinish::AndClear)),
-            steps: steps as u64,
+            steps,
             lines: 0,
             unread: Vec::new(),
             loss: None,
@@ -72,29 +45,42 @@ impl Progress {
         })
     }
 
-    pub fn step(&mut self, loss: Tensor<1>, samples: usize, scaler: &LossScaler) -> Result<()> {
-        self.unread.push(loss.inner());
+    pub fn step(
+        &mut self,
+        shares: Vec<Tensor<1>>,
+        samples: usize,
+        scaler: &LossScaler,
+    ) -> Result<()> {
+        let devices = shares.len();
+        self.unread.push(shares);
         self.samples += samples;
+        self.steps.start += 1;
         self.bar.inc(1);
-        let done = self.bar.position();
-        if self.unread.len() < STEPS_PER_READ && done < self.steps {
+        if self.unread.len() < STEPS_PER_READ && !self.steps.is_empty() {
             return Ok(());
         }
 
-        let mut losses =
-            Tensor::cat(std::mem::take(&mut self.unread), 0).try_into_vec_as::<f32>()?;
+        let unread = std::mem::take(&mut self.unread);
+        let mut losses = vec![0.0; unread.len()];
+        for device in 0..devices {
+            let shares = Tensor::cat(unread.iter().map(|it| it[device].clone()).collect(), 0);
+            for (loss, share) in losses.iter_mut().zip(shares.try_into_vec_as::<f32>()?) {
+                *loss += share;
+            }
+        }
         losses.retain(|loss| loss.is_finite());
         let mean = losses.iter().sum::<f32>() / losses.len() as f32;
         self.loss = mean.is_finite().then_some(mean);
         let message = format!("loss {mean:.4}  scale {}", scaler.report()?.scale());
         self.seconds = self.started.elapsed().as_secs_f64();
 
-        let lines = done * LINES / self.steps;
+        let (done, all) = (self.steps.start, self.steps.end);
+        let lines = done * LINES / all;
         if self.bar.is_hidden() && std::mem::replace(&mut self.lines, lines) < lines {
-            eprintln!("step {done}/{}  {message}", self.steps);
+            eprintln!("step {done}/{all}  {message}");
         }
         self.bar.set_message(message);
-        if done == self.steps {
+        if self.steps.is_empty() {
             self.bar.finish_and_clear();
         }
         Ok(())
@@ -106,6 +92,9 @@ impl Progress {
     }
 
     pub fn samples_per_second(&self) -> f64 {
-        self.samples as f64 / self.seconds
+        match self.samples {
+            0 => 0.0,
+            samples => samples as f64 / self.seconds,
+        }
     }
 }

@@ -2,11 +2,13 @@ use std::io::Write;
 
 use anyhow::Result;
 use burn::module::{Module, ModuleVisitor, Param};
-use burn::tensor::{Device, Tensor};
-use burn_amp::{Backend, Devices, MixedPrecision, Precision};
+use burn::tensor::Tensor;
+use burn_amp::{MixedPrecision, Precision};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
+use super::Hardware;
+use super::flags::Mode;
 use super::progress::Progress;
 
 /// How the model does on held-out data.
@@ -24,7 +26,7 @@ pub struct Report {
     adapter: String,
     devices: usize,
     precision: Precision,
-    mode: &'static str,
+    mode: Mode,
     steps: u64,
     applied_steps: u64,
     skipped_steps: u64,
@@ -41,7 +43,7 @@ pub struct Report {
 
 impl Report {
     pub fn new<M: Module>(
-        (backend, device): (Backend, &Device),
+        (hardware, mode): (&Hardware, Mode),
         model: &MixedPrecision<M>,
         progress: &Progress,
         evaluation: Evaluation,
@@ -49,13 +51,13 @@ impl Report {
     ) -> Result<Self> {
         let steps = model.report()?;
         let mut digest = WeightsDigest(Sha256::new());
-        model.visit(&mut digest);
+        model.valid().visit(&mut digest);
         Ok(Self {
-            backend: backend.to_string(),
-            adapter: Devices::name_of(device),
-            devices: model.devices().len(),
+            backend: hardware.backend.clone(),
+            adapter: hardware.adapter(),
+            devices: hardware.devices.len(),
             precision: model.precision(),
-            mode: "master",
+            mode,
             steps: steps.applied_steps() + steps.skipped_steps(),
             applied_steps: steps.applied_steps(),
             skipped_steps: steps.skipped_steps(),

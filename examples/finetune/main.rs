@@ -12,9 +12,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use burn::module::Module;
-use burn_amp::Devices;
+use burn_amp::Autocast;
 
-use common::Flags;
+use common::{Classify, Flags, Hardware};
 use resnet::ResNet;
 
 const LEARNING_RATE: f64 = 3e-4;
@@ -45,14 +45,21 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
 
 fn train(Args { flags, weights }: Args) -> Result<()> {
     let data = flags.images()?;
-    let devices = Devices::find(flags.backend)?;
-    let device = devices.first()?.autodiff();
-    device.seed(flags.seed);
+    let hardware = Hardware::open(&flags)?;
+    let device = hardware.first();
 
     let path = weights.map_or_else(weights::download, Ok)?;
     let net = weights::load(ResNet::new(&device), &path)?;
-    reference::check(&net.valid(), &path, &device.clone().inner())?;
+    // The recorded logits are f32's.
+    if device.autocast().is_none() {
+        reference::check(&net.valid(), &path, &device.clone().inner())?;
+    }
 
     let net = net.with_classes(data.classes(), &device);
-    common::train(net, LEARNING_RATE, &data, &devices, &flags)
+    let task = Classify {
+        data,
+        learning_rate: LEARNING_RATE,
+        sync_norm: false,
+    };
+    common::train(net, &task, &hardware, &flags)
 }

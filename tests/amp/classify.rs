@@ -3,74 +3,17 @@
 use std::fs;
 use std::io::Write;
 use std::path::Path;
-use std::process::Command;
-use std::sync::LazyLock;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use serde_json::Value;
 
 use super::harness::NO_ADAPTER;
-
-/// `BURN_AMP_CLASSIFY` names the program where there is no Cargo to build it.
-static PROGRAM: LazyLock<String> = LazyLock::new(|| {
-    std::env::var("BURN_AMP_CLASSIFY").unwrap_or_else(|_| {
-        let mut cargo = Command::new(env!("CARGO"));
-        cargo.args(["build", "--example", "classify", "--message-format", "json"]);
-        let output = cargo.output().unwrap();
-        assert!(
-            output.status.success(),
-            "{}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
-        let mut paths = messages.filter_map(|it| Some(it.ok()?["executable"].as_str()?.to_owned()));
-        paths.next().unwrap()
-    })
-});
-
-struct Run {
-    code: Option<i32>,
-    out: String,
-    err: String,
-}
+use super::programs::{Run, program};
 
 fn run(args: &str, data: Option<&Path>, env: &[(&str, &str)]) -> Run {
-    let mut command = Command::new(&*PROGRAM);
-    command
-        .args(args.split_whitespace())
-        .envs(env.iter().copied());
+    let mut command = program("classify", args);
     command.args(data.iter().flat_map(|path| [Path::new("--data"), path]));
-    let output = command.output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    Run {
-        code: output.status.code(),
-        out: text(output.stdout),
-        err: text(output.stderr),
-    }
-}
-
-impl Run {
-    fn report(&self) -> Value {
-        assert_eq!(self.code, Some(0), "{}", self.err);
-        serde_json::from_str(self.out.lines().last().unwrap()).unwrap()
-    }
-
-    #[track_caller]
-    fn assert_fails(&self, code: i32, parts: &[&str]) {
-        assert_eq!(
-            (self.code, self.out.as_str()),
-            (Some(code), ""),
-            "{}",
-            self.err
-        );
-        assert!(
-            parts.iter().all(|part| self.err.contains(part)),
-            "{}",
-            self.err
-        );
-        assert!(!self.err.contains("the backend failed"), "{}", self.err);
-    }
+    Run::of(command.envs(env.iter().copied()))
 }
 
 #[test]
@@ -130,10 +73,12 @@ fn it_trains_at_batch_size_one_and_with_one_sample_over_and_counts_the_fallbacks
 }
 
 #[test]
-fn burns_batch_norm_trains_in_f32_and_is_refused_in_f16() {
+fn burns_batch_norm_trains_in_f32_and_under_autocast_and_is_refused_in_f16() {
     let flags = "--backend cpu --json --epochs 3 --norm burn";
-    let report = run(&format!("{flags} --precision f32"), None, &[]).report();
-    assert!(report["test_accuracy"].as_f64().unwrap() >= 0.9, "{report}");
+    for more in ["--precision f32", "--mode autocast --corrupt-steps 20..24"] {
+        let report = run(&format!("{flags} {more}"), None, &[]).report();
+        assert!(report["test_accuracy"].as_f64().unwrap() >= 0.9, "{report}");
+    }
     run(flags, None, &[]).assert_fails(1, &["the BatchNorm at `stem.norm", "burn-safe-norm"]);
 }
 
@@ -273,4 +218,48 @@ fn a_bad_file_is_an_error_that_names_it() {
         failed.assert_fails(1, &[NAMES[at], reason]);
     }
     run("", Some(Path::new("no/such/folder")), &[]).assert_fails(1, &["no/such/folder"]);
+}
+
+#[test]
+fn a_step_is_the_same_however_it_is_split_among_devices_and_micro_batches() {
+    let report = |flags: &str| {
+        let flags = format!("--backend cpu --precision f32 --steps 50 --json {flags}");
+        run(&flags, None, &[]).report()
+    };
+    let whole = report("--batch-size 32");
+    for split in ["--devices 2 --batch-size 16", "--devices 32 --batch-size 1"] {
+        let split = report(&format!("{split} --share-adapter --sync-norm"));
+        let [ours, theirs] = [&split, &whole].map(|it| it["test_loss"].as_f64().unwrap());
+        assert!((ours - theirs).abs() < 1e-3, "{split} {whole}");
+        assert_eq!(split["norm_fallbacks"], 0);
+    }
+}
+
+#[test]
+fn too_few_or_too_many_devices_is_an_error_that_lists_those_found() {
+    for flags in ["--devices 0", "--devices 2", "--devices 0 --share-adapter"] {
+        run(&format!("--backend cpu {flags}"), None, &[])
+            .assert_fails(1, &["from 1 to 1: cpu has CPU"]);
+    }
+}
+
+#[test]
+fn the_plot_marks_skipped_steps_and_is_drawn_after_a_divergence_too() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.svg");
+    let bands = |flags: &str| {
+        let mut command = program(
+            "classify",
+            &format!("--backend cpu --precision f32 {flags}"),
+        );
+        Run::of(command.arg("--plot").arg(&path));
+        fs::read_to_string(&path)
+            .unwrap()
+            .matches("fill=\"#F7BEBE\"")
+            .count()
+    };
+    // One is the legend's.
+    assert_eq!(bands("--steps 5"), 1);
+    assert_eq!(bands("--corrupt-steps 3..9999"), 2);
+    run("--backend cpu --plot no/such/run.svg", None, &[]).assert_fails(1, &["no/such/run.svg"]);
 }

@@ -29,7 +29,7 @@ pub fn column(values: &[f32], device: &Device) -> Tensor<2> {
 
 #[test]
 fn one_value_per_channel_is_normalized_with_the_running_statistics_and_still_trains() {
-    for device in devices() {
+    for device in norm_devices() {
         let (norm, input) = (layer(1, &device), column(&[3.0], &device).require_grad());
         let output = norm.forward(input.clone());
         let grads = output.clone().backward();
@@ -51,7 +51,7 @@ fn the_fallback_is_decided_by_values_per_channel_not_by_batch_size() {
         ([1, 3, 2, 2], 5, true),
         ([5, 3, 1, 1], 5, false),
     ];
-    for device in devices() {
+    for device in norm_devices() {
         for (shape, min_values, falls_back) in cases {
             let norm = BatchNormConfig::new(3)
                 .with_min_values(min_values)
@@ -68,7 +68,7 @@ fn the_fallback_is_decided_by_values_per_channel_not_by_batch_size() {
 
 #[test]
 fn an_empty_batch_gives_an_empty_output_and_changes_nothing() {
-    for device in devices() {
+    for device in norm_devices() {
         let norm = layer(2, &device);
         assert_eq!(
             norm.forward(Tensor::<2>::zeros([0, 2], &device)).dims(),
@@ -94,7 +94,7 @@ fn an_empty_batch_gives_an_empty_output_and_changes_nothing() {
 fn a_channel_that_is_not_finite_shows_in_the_output_and_spares_its_statistics() {
     // The last is finite, but its variance is not.
     let bad = [f32::INFINITY, f32::NEG_INFINITY, f32::NAN, 1e30];
-    for device in devices() {
+    for device in norm_devices() {
         for (value, batch) in bad.into_iter().flat_map(|it| [(it, 2), (it, 700)]) {
             for at in [0, batch - 1] {
                 let mut input = [1.0, 1.0, 3.0, 3.0].repeat(batch / 2);
@@ -121,7 +121,7 @@ fn a_channel_that_is_not_finite_shows_in_the_output_and_spares_its_statistics() 
 
 #[test]
 fn half_input_whose_variance_overflows_its_type_is_normalized() {
-    for device in devices() {
+    for device in norm_devices() {
         for precision in Precision::supported_by(&device) {
             let (norm, dtype) = (layer(1, &device), precision.dtype());
             let output = norm.forward(typed(&[-300.0, 300.0], [2, 1], dtype, &device));
@@ -134,7 +134,7 @@ fn half_input_whose_variance_overflows_its_type_is_normalized() {
 
 #[test]
 fn a_large_mean_costs_the_variance_no_precision() {
-    for device in devices() {
+    for device in norm_devices() {
         for pairs in [1, 50_000] {
             let norm = BatchNormConfig::new(1).with_momentum(1.0).init(&device);
             let _ = norm.forward(column(&[10_000.0, 10_001.0].repeat(pairs), &device));
@@ -147,7 +147,7 @@ fn a_large_mean_costs_the_variance_no_precision() {
 fn an_outlier_in_first_place_costs_the_mean_no_precision() {
     let mut input = vec![0.1; 100_000];
     input[0] = 1e6;
-    for device in devices() {
+    for device in norm_devices() {
         let norm = BatchNormConfig::new(1).with_momentum(1.0).init(&device);
         let _ = norm.forward(column(&input, &device));
         assert_close(&statistics(&norm)[..1], &[10.1], 1e-2);
@@ -169,7 +169,7 @@ fn a_layer_that_has_lost_its_checkpointing_strategy_takes_that_of_any_batch() {
 
 #[test]
 fn the_running_variance_is_biased_unless_asked_otherwise() {
-    for device in devices() {
+    for device in norm_devices() {
         for (unbiased, expected) in [(false, 1.0), (true, 1.1)] {
             let norm = BatchNormConfig::new(1)
                 .with_unbiased_running_var(unbiased)
@@ -186,7 +186,7 @@ fn the_running_variance_is_biased_unless_asked_otherwise() {
 
 #[test]
 fn under_gradient_checkpointing_a_batch_counts_once_and_gradients_are_the_same() {
-    for device in devices() {
+    for device in norm_devices() {
         let run = |device: &Device| {
             let (norm, input) = (
                 layer(1, device),
@@ -210,7 +210,7 @@ fn under_gradient_checkpointing_a_batch_counts_once_and_gradients_are_the_same()
 
 #[test]
 fn batches_from_several_threads_all_reach_the_statistics() {
-    for device in devices() {
+    for device in norm_devices() {
         let norm = layer(1, &device);
         std::thread::scope(|scope| {
             for _ in 0..4 {
@@ -344,7 +344,7 @@ fn inside_mixed_precision_it_stays_in_f32_and_a_bad_batch_is_a_skipped_step() {
 #[test]
 fn on_a_device_whose_default_is_f16_its_state_is_still_f32() {
     alone(&[], || {
-        for mut device in devices() {
+        for mut device in norm_devices() {
             device.configure(FloatDType::F16).unwrap();
             let converted = BatchNorm::from(burn::nn::BatchNormConfig::new(1).init(&device));
             assert_eq!(

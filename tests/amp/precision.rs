@@ -5,7 +5,6 @@ use burn::nn::{BatchNormConfig, Linear, LinearConfig};
 use burn::tensor::{DType, Device, Distribution, Tensor};
 use burn_amp::*;
 
-use super::harness::logged;
 use super::support::*;
 
 fn f16() -> MixedPrecisionConfig {
@@ -314,21 +313,11 @@ fn running_state_is_never_narrowed_and_a_layer_that_would_mix_it_with_half_is_re
 }
 
 #[test]
-fn burns_batch_norm_in_f32_gets_a_warning_and_its_ruined_statistics_an_error() {
+fn running_statistics_that_no_step_has_repaired_are_an_error_at_the_end() {
     for device in devices() {
         let config = MixedPrecisionConfig::new(Precision::F32);
-        let mut model = None;
-        let lines = logged(log::Level::Warn, || {
-            config
-                .init(burn_safe_norm::BatchNormConfig::new(1).init(&device))
-                .unwrap();
-            model = config
-                .init((BatchNormConfig::new(1).init(&device), KeepF32))
-                .ok();
-        });
-        assert!(lines.len() == 1 && lines[0].contains("at `0`"), "{lines:?}");
-
-        let model = model.unwrap();
+        let net = (BatchNormConfig::new(1).init(&device), KeepF32);
+        let model = config.init(net).unwrap();
         assert!(model.finish().is_ok());
         let _ = model
             .0

@@ -15,17 +15,79 @@ pub fn cpu() -> Device {
 
 /// wgpu, or CUDA if `BURN_AMP_TEST_BACKEND` says so. Without an adapter the test fails.
 pub fn gpu() -> Device {
-    static DEVICE: OnceLock<Device> = OnceLock::new();
-    let find = || {
+    gpus()[0].clone()
+}
+
+/// Four logical devices on one adapter.
+pub fn gpus() -> &'static [Device] {
+    static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
+    DEVICES.get_or_init(|| {
         let backend = match std::env::var("BURN_AMP_TEST_BACKEND").as_deref() {
             Ok("cuda") => Backend::Cuda,
             Ok("wgpu") | Err(_) => Backend::Wgpu,
             Ok(other) => panic!("BURN_AMP_TEST_BACKEND is {other:?}, not cuda or wgpu"),
         };
-        let found = Devices::find(backend).and_then(|devices| devices.first());
-        found.unwrap_or_else(|error| panic!("{error}")).autodiff()
+        let found = Devices::find(backend).and_then(|devices| devices.share_first(4));
+        let found = found.unwrap_or_else(|error| panic!("{error}"));
+        found.into_iter().map(Device::autodiff).collect()
+    })
+}
+
+/// `device` behind a server of its own that casts to f16, with or without the norm's operations.
+pub fn hosted(device: Device, with_norm: bool) -> Device {
+    let ops = burn_safe_norm::remote::ops().filter(|_| with_norm);
+    let server = Server::new([device]).with_autocast(Precision::F16);
+    let device = server.with_ops(ops).host().unwrap().remove(0).autodiff();
+    if with_norm {
+        burn_safe_norm::remote::assume_registered(&device);
+    }
+    device
+}
+
+/// The CPU and the GPU, then the GPU under autocast with and without the norm's operations, and the
+/// CPU under autocast with them.
+pub fn norm_devices() -> impl Iterator<Item = Device> {
+    static HOSTED: OnceLock<[Device; 3]> = OnceLock::new();
+    let host = || {
+        [
+            hosted(gpu(), true),
+            hosted(gpu(), false),
+            hosted(cpu(), true),
+        ]
     };
-    DEVICE.get_or_init(find).clone()
+    let hosted = HOSTED.get_or_init(host).iter().enumerate();
+    devices().chain(hosted.map(|(at, device)| {
+        println!("on hosted device {at}");
+        device.clone()
+    }))
+}
+
+/// `count` devices: on the CPU, on the GPU, of one server, and each of a server of its own.
+pub fn device_sets(count: usize) -> impl Iterator<Item = Vec<Device>> {
+    let served = |count| {
+        Server::new(vec![cpu(); count])
+            .host()
+            .unwrap()
+            .into_iter()
+            .map(Device::autodiff)
+    };
+    (0..4).map(move |kind| {
+        println!("on device set {kind}");
+        match kind {
+            0 => vec![cpu(); count],
+            1 => gpus()[..count].to_vec(),
+            2 => served(count).collect(),
+            _ => (0..count).flat_map(|_| served(1)).collect(),
+        }
+    })
+}
+
+pub fn on_threads<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    let work = &work;
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..count).map(|at| scope.spawn(move || work(at))).collect();
+        threads.into_iter().map(|it| it.join().unwrap()).collect()
+    })
 }
 
 /// Each names itself on standard output, which the test runner shows after a failure.

@@ -6,6 +6,12 @@ use std::fmt;
 
 use burn::tensor::Device;
 
+use crate::Precision;
+#[cfg(feature = "serve")]
+use crate::ops::remote::Host;
+#[cfg(feature = "serve")]
+pub use probe::open;
+
 /// Where to look for devices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -78,6 +84,33 @@ pub enum DeviceError {
         /// What its runtime said.
         reason: String,
     },
+
+    /// Devices cannot be hosted as asked.
+    #[error("cannot serve: {reason}")]
+    #[non_exhaustive]
+    CannotServe {
+        /// Why not.
+        reason: String,
+    },
+
+    /// A server cannot be reached or used.
+    #[error("cannot connect to {url}: {reason}")]
+    #[non_exhaustive]
+    Connection {
+        /// The server's address, as it was given.
+        url: String,
+        /// Why not.
+        reason: String,
+    },
+}
+
+/// The precision that `device` casts to by itself, if it does.
+#[cfg_attr(not(feature = "serve"), allow(unused_variables))]
+pub fn autocast(device: &Device) -> Option<Precision> {
+    cfg_select! {
+        feature = "serve" => Host::of(device, |host| host.autocast)?,
+        _ => None,
+    }
 }
 
 fn attempt_lines(attempts: &[(Backend, String)]) -> String {
@@ -198,8 +231,34 @@ impl Devices {
         })
     }
 
+    /// Opens `count` logical devices on the first adapter, to try a program for several devices on
+    /// one. On wgpu each has its own queue of work and memory pool, and tensors are copied between
+    /// them. CUDA and the CPU give the same device each time.
+    ///
+    /// # Errors
+    ///
+    /// If `count` is zero or above 64, or the adapter does not start.
+    pub fn share_first(&self, count: usize) -> Result<Vec<Device>, DeviceError> {
+        let first = self.first()?;
+        if count == 0 {
+            return self.take(0);
+        }
+        let shared = match count {
+            ..=64 => probe::share(first, count),
+            _ => Err("an adapter is shared among 64 at most".to_owned()),
+        };
+        shared.map_err(|reason| DeviceError::Unusable {
+            device: format!("{count} logical devices"),
+            reason,
+        })
+    }
+
     /// The name of the adapter behind a device that is open, or "CPU".
     pub fn name_of(device: &Device) -> String {
+        #[cfg(feature = "serve")]
+        if let Some(adapter) = Host::of(device, |host| host.adapter.clone()) {
+            return adapter;
+        }
         probe::adapter_name(device).unwrap_or_else(|| "CPU".to_owned())
     }
 }

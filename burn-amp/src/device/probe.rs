@@ -1,6 +1,13 @@
 //! Asks each backend what it has. An error says what was found instead, and what to try.
 
+#[cfg(feature = "wgpu")]
+use std::sync::{Mutex, PoisonError};
+
+#[cfg(feature = "wgpu")]
+use burn::backend::WgpuDevice;
 use burn::tensor::Device;
+#[cfg(feature = "wgpu")]
+use cubecl::wgpu as runtime;
 
 use super::{Backend, Devices};
 
@@ -110,7 +117,7 @@ pub fn wgpu(allow_software: bool) -> Probe {
 }
 
 #[cfg(feature = "wgpu")]
-fn as_wgpu(device: &Device) -> Option<&burn::backend::WgpuDevice> {
+fn as_wgpu(device: &Device) -> Option<&WgpuDevice> {
     use burn::backend::{CubeDevice, DispatchDevice};
 
     match device.as_dispatch() {
@@ -123,7 +130,7 @@ fn as_wgpu(device: &Device) -> Option<&burn::backend::WgpuDevice> {
 pub fn open(device: &Device) -> Result<(), String> {
     #[cfg(feature = "wgpu")]
     if let Some(device) = as_wgpu(device) {
-        return open_wgpu(device);
+        return open_wgpu(device).map(drop);
     }
     // CUDA's runtime can only report a failure to start by panicking.
     let start = std::panic::AssertUnwindSafe(|| adapter_name(device));
@@ -134,27 +141,38 @@ pub fn open(device: &Device) -> Result<(), String> {
     })
 }
 
+/// Returns the setup, unless the application has opened the device itself.
 #[cfg(feature = "wgpu")]
-fn open_wgpu(device: &burn::backend::WgpuDevice) -> Result<(), String> {
-    use std::sync::{Mutex, PoisonError};
-
-    use cubecl::wgpu as runtime;
-
-    static OPEN: Mutex<Vec<burn::backend::WgpuDevice>> = Mutex::new(Vec::new());
+fn open_wgpu(device: &WgpuDevice) -> Result<Option<runtime::WgpuSetup>, String> {
+    static OPEN: Mutex<Vec<(WgpuDevice, Option<runtime::WgpuSetup>)>> = Mutex::new(Vec::new());
     let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-    if open.contains(device) {
-        return Ok(());
+    if let Some((_, setup)) = open.iter().find(|(known, _)| known == device) {
+        return Ok(setup.clone());
+    }
+    if matches!(device.kind, burn::backend::WgpuDeviceKind::Existing(_)) {
+        return Ok(None);
     }
     let started = runtime::RuntimeOptions::try_default()
         .and_then(|options| runtime::try_init_setup::<runtime::AutoGraphicsApi>(device, options));
-    match started {
-        // Registration fails when the application has opened the device itself.
-        Ok(_) | Err(runtime::WgpuInitError::Registration { .. }) => {
-            open.push(device.clone());
-            Ok(())
-        }
-        Err(error) => Err(error.to_string()),
+    let setup = match started {
+        Ok(setup) => Some(setup),
+        Err(runtime::WgpuInitError::Registration { .. }) => None,
+        Err(error) => return Err(error.to_string()),
+    };
+    open.push((device.clone(), setup.clone()));
+    Ok(setup)
+}
+
+/// `first`, then logical devices on its adapter.
+pub fn share(first: Device, count: usize) -> Result<Vec<Device>, String> {
+    #[cfg(feature = "wgpu")]
+    if let Some(device) = as_wgpu(&first) {
+        let setup = open_wgpu(device)?.ok_or("the application has opened the adapter itself")?;
+        let others = (1..count).map(|_| Device::wgpu_options().setup(setup.clone()).init());
+        let others = others.map(|device| device.map_err(|error| error.to_string()));
+        return std::iter::once(Ok(first.clone())).chain(others).collect();
     }
+    Ok(vec![first; count])
 }
 
 #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), allow(unused_variables))]

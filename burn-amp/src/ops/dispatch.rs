@@ -7,21 +7,46 @@ use burn::tensor::{Device, ExecutionError};
 
 use super::readback::Inbox;
 use super::tensor::device_of;
-use super::{Launch, Portable};
+use super::{Hosted, Launch, Portable};
 
-pub use cube::{can_launch, release, start_read};
+pub use cube::release;
 
-pub fn run<O: Portable + Launch>(
+pub fn run<O: Portable + Launch + Hosted>(
     op: O,
     inputs: O::In<DispatchTensor>,
 ) -> Result<O::Out<DispatchTensor>, ExecutionError> {
     let device = device_of(O::anchor(&inputs));
     #[cfg(feature = "kernels")]
-    if can_launch(&op, &device) {
+    if cube::can_launch(&op, &device) {
         return Ok(cube::run(op, inputs));
+    }
+    #[cfg(feature = "serve")]
+    if let Some(remote) = super::remote::as_remote(&device).filter(|_| is_hosted(&device)) {
+        return Ok(super::remote::run(op, inputs, &remote));
     }
     warn_if_gpu(&device);
     op.portable(inputs)
+}
+
+/// Whether `op` is queued on `device`, and so neither waits for it nor fails.
+pub fn can_launch(op: &impl Launch, device: &Device) -> bool {
+    cube::can_launch(op, device) || is_hosted(device)
+}
+
+#[cfg_attr(not(feature = "serve"), allow(unused_variables))]
+fn is_hosted(device: &Device) -> bool {
+    cfg_select! {
+        feature = "serve" => super::remote::Host::of(device, |_| ()).is_some(),
+        _ => false,
+    }
+}
+
+pub fn start_read(tensor: DispatchTensor, inbox: Inbox) {
+    #[cfg(feature = "serve")]
+    if let burn::backend::DispatchTensorKind::Remote(tensor) = &tensor.kind {
+        return super::remote::start_read(tensor.clone().int(), inbox);
+    }
+    cube::start_read(tensor, inbox);
 }
 
 fn warn_if_gpu(device: &Device) {

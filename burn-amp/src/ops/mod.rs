@@ -1,8 +1,9 @@
 //! Multi-tensor operations, as a backend extension.
 //!
 //! An operation is a value of a type that implements [`Op`]. [`run`] sends it to the kernels when
-//! its tensors are on a CubeCL device, through the Fusion queue if there is one, and to its portable
-//! version anywhere else. No operation takes autodiff tensors or empty ones.
+//! its tensors are on a CubeCL device, through the Fusion queue if there is one, to the server when
+//! they are on one that has it, and to its portable version anywhere else.
+//! No operation takes autodiff tensors or empty ones.
 
 mod dispatch;
 #[cfg(feature = "kernels")]
@@ -12,8 +13,13 @@ mod kernels;
 pub mod method;
 mod portable;
 mod readback;
+#[cfg(feature = "serve")]
+pub mod remote;
 mod signatures;
 pub mod tensor;
+pub mod transfer;
+#[cfg(feature = "serve")]
+mod wire;
 
 use burn::backend::DispatchTensor;
 #[cfg(feature = "kernels")]
@@ -62,6 +68,11 @@ pub trait Portable: Op {
 pub use Op as Launch;
 #[cfg(feature = "kernels")]
 pub use kernels::Launch;
+
+#[cfg(not(feature = "serve"))]
+pub use Op as Hosted;
+#[cfg(feature = "serve")]
+pub use remote::Hosted;
 
 /// The backend extension.
 #[cfg(feature = "kernels")]

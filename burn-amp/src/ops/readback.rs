@@ -19,7 +19,7 @@ type Waiter = JoinHandle<Option<Vec<u32>>>;
 impl Inbox {
     /// Runs `copy` on a thread of its own. A future kept until its result is wanted would not do:
     /// wgpu's runtime polls without pause while a read is open, and CUDA's blocks when polled.
-    #[cfg(feature = "kernels")]
+    #[cfg(any(feature = "kernels", feature = "serve"))]
     pub fn run(&self, copy: impl FnOnce() -> Option<Vec<u32>> + Send + 'static) {
         let waiter = std::thread::Builder::new().spawn(copy).ok();
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = waiter;

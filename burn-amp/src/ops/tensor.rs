@@ -27,10 +27,15 @@ pub fn times(tensor: DispatchTensor, factor: f32) -> DispatchTensor {
     Dispatch::float_mul_scalar(tensor, factor.into())
 }
 
+/// As a vector of the same type.
+pub fn reshaped(tensor: DispatchTensor) -> Tensor<1> {
+    let shape = Shape::new([tensor.shape().num_elements()]);
+    Tensor::from_dispatch(Dispatch::float_reshape(tensor, shape))
+}
+
 /// As an f32 vector.
 pub fn flatten(tensor: DispatchTensor) -> Tensor<1> {
-    let shape = Shape::new([tensor.shape().num_elements()]);
-    Tensor::from_dispatch(Dispatch::float_reshape(cast(tensor, DType::F32), shape))
+    reshaped(cast(tensor, DType::F32))
 }
 
 pub fn unflatten(tensor: Tensor<1>, shape: Shape) -> DispatchTensor {
@@ -51,16 +56,29 @@ pub fn from_words(words: &[u32], device: &Device) -> DispatchTensor {
 
 /// Waits for the device.
 pub fn read_floats(tensor: Tensor<1>) -> Result<Vec<f32>, ExecutionError> {
-    tensor.try_into_vec_as().map_err(read_error)
+    let device = tensor.device();
+    let values = tensor.try_into_vec_as();
+    values.map_err(|error| read_error(&device, error))
 }
 
 /// Waits for the device.
 pub fn read_words(tensor: DispatchTensor) -> Result<Vec<u32>, ExecutionError> {
+    let device = device_of(&tensor);
     let values = Tensor::<1, Int>::from_dispatch(tensor).try_into_vec_as::<i32>();
-    let values = values.map_err(read_error)?;
+    let values = values.map_err(|error| read_error(&device, error))?;
     Ok(values.into_iter().map(i32::cast_unsigned).collect())
 }
 
-pub fn read_error(error: impl ToString) -> ExecutionError {
+#[cfg_attr(not(feature = "serve"), allow(unused_variables))]
+pub fn read_error(device: &Device, error: impl ToString) -> ExecutionError {
+    // Burn's own account of a server that is gone is "RecvError".
+    #[cfg(feature = "serve")]
+    if let Some(url) = super::remote::Host::of(device, |host| host.url.clone())
+        && device.sync().is_err()
+    {
+        return ExecutionError::with_context(format!(
+            "the server at {url} no longer answers. It has ended, or an operation failed there"
+        ));
+    }
     ExecutionError::with_context(error.to_string())
 }

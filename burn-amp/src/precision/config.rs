@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::survey::Survey;
 use super::{MixedPrecision, Policy};
-use crate::error::{Error, Result};
-use crate::settings::Version;
+use crate::error::Result;
+use crate::settings::{Version, checked};
 use crate::{LossScalerConfig, Precision};
 
 /// Settings of a [`MixedPrecision`] wrapper.
@@ -54,6 +54,8 @@ impl MixedPrecisionConfig {
     /// Wraps `module`, which must be on an autodiff device. Clones of it keep their weights, and
     /// cost next to nothing, so pass one if you want the module back after an error.
     ///
+    /// On an autocast device the module stays in f32, since the device does the casting.
+    ///
     /// # Errors
     ///
     /// If a setting is invalid, the device lacks the precision, or a layer or parameter cannot be
@@ -62,15 +64,17 @@ impl MixedPrecisionConfig {
         let precision = self.precision;
         let survey = Survey::of(&module, &self.f32_groups, &HashSet::new());
         let device = survey.device()?;
-        let supported = Precision::supported_by(&device);
-        if !supported.contains(&precision) {
-            return Err(Error::UnsupportedPrecision {
-                precision,
-                supported,
-            });
-        }
+        precision.check_on(&device)?;
         survey.check_parameters()?;
-        survey.check_layers(precision, device.settings().float_dtype.into())?;
+        let autocast = crate::device::autocast(&device);
+        checked(
+            "precision",
+            precision,
+            "the one that the device casts to",
+            |it| autocast.is_none_or(|theirs| theirs == it),
+        )?;
+        let stored = autocast.map_or(precision, |_| Precision::F32);
+        survey.check_layers(stored, device.settings().float_dtype.into())?;
 
         let scaler = self.scaler.init_for(precision, &device)?;
         let policy = Policy {

@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use burn::backend::TensorMetadata;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
-use burn::module::{Module, ParamGroup};
-use burn::tensor::{DType, Tensor};
+use burn::module::{Module, ParamGroup, ParamId};
+use burn::tensor::{DType, Device, Tensor};
 
 pub use config::MixedPrecisionConfig;
 pub use module::KeepF32;
@@ -49,15 +49,23 @@ struct Policy {
     kept: HashSet<String>,
 }
 
+impl Policy {
+    /// The type of the working copy.
+    fn stored_on(&self, device: &Device) -> DType {
+        crate::device::autocast(device).map_or(self.precision.dtype(), |_| DType::F32)
+    }
+}
+
 impl<M: Module> MixedPrecision<M> {
     fn narrow(module: M, survey: Survey, policy: &Policy, scaler: LossScaler) -> Self {
         let (mut masters, mut working) = (Values::new(), Values::new());
+        let stored = policy.stored_on(scaler.device());
         for found in &survey.found {
             // Quantized weights stay as they are.
             if working.contains_key(&found.id) || !found.value.dtype().is_float() {
                 continue;
             }
-            let wide = policy.precision == Precision::F32 || survey.is_kept(&found.path);
+            let wide = stored == DType::F32 || survey.is_kept(&found.path);
             let dtype = found.value.dtype();
             if found.is_running_state && !(wide && dtype.size() < DType::F32.size()) {
                 continue;
@@ -66,7 +74,7 @@ impl<M: Module> MixedPrecision<M> {
             if wide {
                 working.insert(found.id, master);
             } else {
-                working.insert(found.id, cast(master.clone(), policy.precision.dtype()));
+                working.insert(found.id, cast(master.clone(), stored));
                 masters.insert(found.id, master);
             }
         }
@@ -82,14 +90,31 @@ impl<M: Module> MixedPrecision<M> {
         }
     }
 
-    /// The precision of the working copy.
+    /// The precision that the module computes in.
     pub fn precision(&self) -> Precision {
         self.policy.precision
     }
 
-    /// Casts an input to the precision of the working copy.
+    /// Casts an input to the type of the working copy.
     pub fn cast<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        input.cast(self.policy.precision.dtype())
+        input.cast(self.stored_dtype())
+    }
+
+    pub(crate) fn stored_dtype(&self) -> DType {
+        self.policy.stored_on(self.scaler.device())
+    }
+
+    /// The device, with the module's kind of autodiff, and the ids of what a step can change.
+    pub(crate) fn layout(&self) -> (Device, HashSet<ParamId>) {
+        let survey = Survey::of(&self.working, &[], &HashSet::new());
+        let trained = survey.found.iter().find_map(|it| it.trained_on.clone());
+        let changing = survey.found.iter().filter(|it| {
+            (it.is_running_state || it.trained_on.is_some()) && it.value.shape().num_elements() > 0
+        });
+        (
+            trained.unwrap_or_else(|| self.scaler.device().clone().autodiff()),
+            changing.map(|it| it.id).collect(),
+        )
     }
 
     /// Scales `loss` and runs the backward pass. Compute the loss in f32. For a loss that feeds
@@ -145,8 +170,7 @@ impl<M: Module> MixedPrecision<M> {
     ///
     /// [`Error::Diverged`](crate::Error::Diverged) if training diverged, however recently.
     /// [`masters`](Self::masters) then has the last good weights.
-    /// [`Error::Parameter`](crate::Error::Parameter) if a running statistic is not finite, as after
-    /// one bad batch in Burn's BatchNorm.
+    /// [`Error::Parameter`](crate::Error::Parameter) if a running statistic is not finite.
     pub fn finish(&self) -> Result<M> {
         self.scaler.check()?;
         // `valid` takes in the updates that are still pending.

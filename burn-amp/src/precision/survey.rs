@@ -10,10 +10,7 @@ use burn::tensor::{DType, Device, Tensor};
 use crate::Precision;
 use crate::error::{Error, Result};
 use crate::ops::tensor::{flatten, read_floats};
-use crate::walk::Path;
-
-/// A module with a field of this name keeps all its parameters in f32.
-const MARKER: &str = "keep_f32";
+use crate::walk::{KEEP_F32, Path};
 
 /// Burn's layers that make or hold tensors of the device's default type, which no mapper reaches.
 const USE_DEFAULT_TYPE: [&str; 9] = [
@@ -34,6 +31,8 @@ pub struct Found {
     pub path: String,
     pub value: DispatchTensor,
     pub is_running_state: bool,
+    /// Its device, with autodiff, if it gets gradients.
+    pub trained_on: Option<Device>,
     /// The innermost struct around it.
     owner: Option<usize>,
     autodiff: bool,
@@ -55,8 +54,6 @@ pub struct Survey {
     layers: Vec<Layer>,
     /// Paths at and below which everything stays in f32.
     kept: HashSet<String>,
-    /// Those of them that have the marker.
-    marked: HashSet<String>,
     path: Path,
     owners: Vec<Option<usize>>,
 }
@@ -64,9 +61,8 @@ pub struct Survey {
 impl ModuleVisitor for Survey {
     fn enter_module(&mut self, name: &str, container: &str) {
         let path = self.path.as_str();
-        if name == MARKER {
+        if name == KEEP_F32 {
             self.kept.insert(path.to_owned());
-            self.marked.insert(path.to_owned());
         }
         let mut owner = self.owners.last().copied().flatten();
         if let Some(name) = container.strip_prefix("Struct:") {
@@ -93,6 +89,7 @@ impl ModuleVisitor for Survey {
             path: self.path.as_str().to_owned(),
             value: tensor.clone().inner().into_dispatch(),
             is_running_state: false,
+            trained_on: tensor.is_require_grad().then(|| tensor.device()),
             owner: self.owners.last().copied().flatten(),
             autodiff: tensor.is_autodiff(),
             derived: tensor.is_tracked() && !tensor.is_require_grad(),
@@ -154,13 +151,15 @@ impl Survey {
         })
     }
 
-    /// The one device of all parameters, without autodiff.
+    /// The one device of all parameters, without autodiff. Running states do not count: clones share
+    /// them, so any fork moves them.
     pub fn device(&self) -> Result<Device> {
-        let Some(first) = self.found.first() else {
+        let mut params = self.found.iter().filter(|found| !found.is_running_state);
+        let Some(first) = params.next().or(self.found.first()) else {
             return Err(Error::untrainable("the module has no float parameters"));
         };
         let device = first.value.device();
-        if let Some(other) = self.found.iter().find(|it| it.value.device() != device) {
+        if let Some(other) = params.find(|it| it.value.device() != device) {
             let problem = format!(
                 "is on {:?}, but `{}` is on {device:?}. Wrap each device's part on its own",
                 other.value.device(),
@@ -203,9 +202,8 @@ impl Survey {
         for found in states.filter(|found| found.value.shape().num_elements() > 0) {
             let values = read_floats(flatten(found.value.clone()))?;
             if !values.into_iter().all(f32::is_finite) {
-                let problem = "is not finite, so evaluation will not be either. One bad batch does \
-                    that to Burn's BatchNorm, and not to burn-safe-norm's. `masters` still has the \
-                    weights";
+                let problem = "is not finite, so evaluation will not be either. A bad batch does \
+                    that to a running state that no step repairs. `masters` still has the weights";
                 return Err(Error::parameter(&found.path, problem));
             }
         }
@@ -217,7 +215,6 @@ impl Survey {
         let states = self.found.iter().filter(|found| found.is_running_state);
         let stateful: HashSet<_> = states.filter_map(|found| found.owner).collect();
 
-        let mut unguarded = Vec::new();
         for (at, layer) in self.layers.iter().enumerate() {
             let uses_default = USE_DEFAULT_TYPE.contains(&layer.name.as_str());
             if !uses_default && !stateful.contains(&at) {
@@ -235,8 +232,8 @@ impl Survey {
                 let dtype = format!("{:?}", precision.dtype());
                 format!(
                     "it uses tensors of the device's default type, which is {}. Call \
-                     `device.configure(FloatDType::{dtype})` before making any tensor, or, on an \
-                     f32 device, {KEEP_ADVICE}",
+                     `device.configure(FloatDType::{dtype})` before making any tensor, use \
+                     `device.amp(..)`, or, on an f32 device, {KEEP_ADVICE}",
                     default.name()
                 )
             } else if uses_default {
@@ -250,14 +247,12 @@ impl Survey {
                 }
                 continue;
             } else if precision == Precision::F32 {
-                if layer.name == "BatchNorm" && !self.marked.contains(&layer.path) {
-                    unguarded.push(&layer.path);
-                }
                 continue;
             } else if layer.name == "BatchNorm" {
                 format!(
                     "its running statistics must stay in f32, and Burn's layer cannot mix types. \
-                     Use burn-safe-norm's BatchNorm or a GroupNorm, or {KEEP_ADVICE}"
+                     Use burn-safe-norm's BatchNorm, a GroupNorm or `device.amp(..)`, or \
+                     {KEEP_ADVICE}"
                 )
             } else if own.any(|it| it.is_running_state && !self.is_kept(&it.path)) {
                 format!(
@@ -273,12 +268,6 @@ impl Survey {
                 precision,
                 advice,
             });
-        }
-        if let Some(path) = unguarded.first() {
-            log::warn!(
-                "one batch that is not finite ruins the running statistics of Burn's BatchNorm, as \
-                 at `{path}`, although its step is skipped. burn-safe-norm's layer is safe from that"
-            );
         }
         Ok(())
     }

@@ -40,14 +40,15 @@ impl LossScalerConfig {
             .with_max_scale(scale)
     }
 
-    /// A scaler whose state lives on `device`.
+    /// A scaler whose state lives on `device`. If that casts to bf16 or f32, the scale is fixed at 1.
     ///
     /// # Errors
     ///
     /// [`Error::InvalidSetting`](crate::Error::InvalidSetting) names the first setting that is out
     /// of range.
     pub fn init(&self, device: &Device) -> Result<LossScaler> {
-        self.init_for(Precision::F16, device)
+        let precision = crate::device::autocast(device).unwrap_or(Precision::F16);
+        self.init_for(precision, device)
     }
 
     pub(crate) fn init_for(&self, precision: Precision, device: &Device) -> Result<LossScaler> {

@@ -7,8 +7,10 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Param, ParamGroup, ParamId};
 use burn::tensor::{DType, Device, Shape, Tensor};
 
+use super::repair::STATISTICS;
 use crate::error::{Error, Result};
 use crate::ops::tensor::device_of;
+use crate::ops::transfer::Packed;
 use crate::ops::{self, Unscale, UnscaleIn};
 
 /// The gradients of one or more backward passes, with their losses and the scale that made them.
@@ -45,6 +47,12 @@ impl Entry {
             grad: None,
             replaced: Vec::new(),
         }
+    }
+
+    /// Whether it has the name of a BatchNorm's running state.
+    pub fn is_statistic(&self) -> bool {
+        let name = self.path.rsplit('.').next();
+        STATISTICS.iter().any(|(field, _)| name == Some(field))
     }
 
     pub fn expect_shape(&self, grad: &DispatchTensor, shape: &Shape) -> Result<()> {
@@ -124,6 +132,35 @@ impl ScaledGradients {
         Ok(())
     }
 
+    /// The same on another device. Gradients travel in the type that they have.
+    pub(crate) fn moved_to(mut self, device: &Device) -> Result<Self> {
+        if self.device().is_none_or(|ours| ours == *device) {
+            return Ok(self);
+        }
+        let vectors = self.losses.iter().chain(&self.scale).cloned();
+        let grads = self.entries.iter().filter_map(|entry| entry.grad.clone());
+        let packed = Packed::new(vectors.map(Tensor::into_dispatch).chain(grads));
+
+        let mut moved = packed.unpack_on(device)?.into_iter();
+        for (vector, moved) in self
+            .losses
+            .iter_mut()
+            .chain(&mut self.scale)
+            .zip(&mut moved)
+        {
+            *vector = Tensor::from_dispatch(moved);
+        }
+        for (grad, moved) in self
+            .entries
+            .iter_mut()
+            .flat_map(|it| &mut it.grad)
+            .zip(moved)
+        {
+            *grad = moved;
+        }
+        Ok(self)
+    }
+
     /// Moves the gradients of `group` into a value of their own, for another optimizer.
     pub fn split_off(&mut self, group: &ParamGroup) -> ScaledGradients {
         let matches = |entry: &mut Entry| group.matches(&entry.id, Some(&entry.path));
@@ -182,7 +219,9 @@ impl ScaledGradients {
     /// never change.
     pub(super) fn optimizer_key(&self) -> u64 {
         let mix = |id: u64| (id ^ (id >> 31)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let ids = self.entries.iter().map(|entry| mix(entry.id.val()));
+        // Loading a record does not restore the ids of running states.
+        let params = self.entries.iter().filter(|entry| !entry.is_statistic());
+        let ids = params.map(|entry| mix(entry.id.val()));
         ids.fold(0, u64::wrapping_add)
     }
 }
@@ -193,6 +232,16 @@ impl ScaledGradients {
 pub struct UnscaledGradients(ScaledGradients);
 
 impl UnscaledGradients {
+    #[cfg(feature = "train")]
+    pub(crate) fn into_params(
+        self,
+        module: &impl burn::module::Module,
+    ) -> burn::optim::GradientsParams {
+        let entries = self.0.entries.into_iter();
+        let grads = entries.filter_map(|entry| Some((entry.id, entry.grad?)));
+        super::stock::ranked(grads.collect(), module)
+    }
+
     /// The gradient of `param`, if it has one. On a step that overflows it is not finite.
     pub fn get<const D: usize>(&self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
         let entry = self.0.entries.iter().find(|entry| entry.id == param.id)?;

@@ -4,6 +4,7 @@ mod backward;
 mod config;
 mod gradients;
 mod record;
+mod repair;
 mod report;
 mod step;
 mod stock;
@@ -18,6 +19,8 @@ use burn::optim::GradientsParams;
 use burn::tensor::{Device, Tensor};
 
 pub(crate) use backward::ScaledLoss;
+#[cfg(feature = "train")]
+pub(crate) use backward::Source;
 pub use config::LossScalerConfig;
 pub use gradients::{ScaledGradients, UnscaledGradients};
 pub use record::LossScalerRecord;
@@ -34,7 +37,7 @@ use watch::{Step, Watch};
 /// Dynamic loss scaling between a floor and a ceiling, with its state on the device.
 ///
 /// [`MixedPrecision`](crate::MixedPrecision) has one inside. Use one directly with a module whose
-/// weights are f32, such as one that casts to half in its own `forward`.
+/// weights are f32: one on an autocast device, or one that casts to half in its own `forward`.
 ///
 /// ```
 /// use burn::nn::LinearConfig;
@@ -70,6 +73,7 @@ pub struct LossScaler {
     device: Device,
     trail: Trail,
     journal: Journal,
+    statistics: repair::Statistics,
 }
 
 /// The steps that the next one builds on. A record never changes, so clones are independent.
@@ -106,6 +110,7 @@ impl LossScaler {
             trail: Trail::starting_at(&state, &device),
             device,
             journal: Journal::default(),
+            statistics: Default::default(),
         }
     }
 
@@ -138,6 +143,9 @@ impl LossScaler {
 
     /// Unscales and clips the gradients, updates `module` unless the step has to be skipped, and
     /// adjusts the scale. `lr` is a number or what one of Burn's schedulers gives.
+    ///
+    /// Where a bad batch has ruined the running statistics of Burn's BatchNorm, they get their last
+    /// finite values back.
     ///
     /// With one of Burn's optimizers this waits for the device once. With a fused one it does not.
     ///
@@ -181,6 +189,10 @@ impl LossScaler {
 
     pub(crate) fn scale(&self) -> Tensor<1> {
         self.trail.scale.clone()
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
     }
 
     /// Acts on what the host has learned since the last call.

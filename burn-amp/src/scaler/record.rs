@@ -31,6 +31,15 @@ pub struct LossScalerRecord {
 
 impl Config for LossScalerRecord {}
 
+#[cfg(feature = "train")]
+impl LossScalerRecord {
+    /// Drops the last parameter that a divergence names, or failing that an optimizer's counts.
+    pub(crate) fn shorten(&mut self) -> bool {
+        let named = self.divergence.as_mut().and_then(|it| it.parameters.pop());
+        named.is_some() || self.optimizers.pop().is_some()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct OptimizerState {
     key: u64,

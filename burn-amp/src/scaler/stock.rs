@@ -23,13 +23,12 @@ impl Updater for ModuleOptimizer {
 
         let grads = job.params.iter().zip(checked.unscaled);
         let grads = grads.map(|(param, grad)| (param.id, times(grad, state.clip)));
-        let mut ranked = Ranked(grads.collect(), GradientsParams::new());
-        walk::visit(module, &mut ranked);
+        let grads = ranked(grads.collect(), module);
 
         let narrowed = job.params.iter().filter(|param| param.half.is_some());
         let masters = narrowed.map(|param| (param.id, param.weight.clone()));
         let masters = walk::replace(module.clone(), &masters.collect());
-        let stepped = self.step(job.rates.clone(), masters, ranked.1);
+        let stepped = self.step(job.rates.clone(), masters, grads);
 
         // Burn updates only the first place of a tied parameter.
         let mut values = Values::new();
@@ -50,6 +49,12 @@ impl Updater for ModuleOptimizer {
 }
 
 /// Gives each gradient its parameter's rank back.
+pub fn ranked(grads: Values, module: &impl Module) -> GradientsParams {
+    let mut ranked = Ranked(grads, GradientsParams::new());
+    walk::visit(module, &mut ranked);
+    ranked.1
+}
+
 struct Ranked(Values, GradientsParams);
 
 impl EachParam for Ranked {

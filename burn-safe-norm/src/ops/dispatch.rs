@@ -22,6 +22,14 @@ pub fn train<const D: usize>(
     if matches!(device.as_dispatch(), burn::backend::DispatchDevice::Flex(_)) {
         return super::typed::train::<burn::backend::Flex, D>(op, input, parameters, running);
     }
+    #[cfg(feature = "serve")]
+    if matches!(
+        device.as_dispatch(),
+        burn::backend::DispatchDevice::Remote(_)
+    ) && super::remote::is_registered(&device)
+    {
+        return super::typed::train::<burn::backend::Remote, D>(op, input, parameters, running);
+    }
     // A node of our own needs the backend's type. Without it, Burn differentiates each operation.
     warn_if_gpu(&device);
     let (output, _, running) = portable::forward(op, input, parameters, running);

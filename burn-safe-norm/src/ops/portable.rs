@@ -12,9 +12,35 @@ pub fn with_statistics<const D: usize>(
     variance: Tensor<1>,
     epsilon: f64,
 ) -> Tensor<D> {
-    let (dtype, scale) = (input.dtype(), gamma / (variance + epsilon).sqrt());
+    affine(input, mean, gamma / (variance + epsilon).sqrt(), beta)
+}
+
+pub fn affine<const D: usize>(
+    input: Tensor<D>,
+    mean: Tensor<1>,
+    scale: Tensor<1>,
+    beta: Tensor<1>,
+) -> Tensor<D> {
+    let dtype = input.dtype();
     let centred = input.cast(DType::F32) - spread(mean);
     (centred * spread(scale) + spread(beta)).cast(dtype)
+}
+
+/// The mean as two terms, a rough one and what that missed, and the variance.
+pub fn moments<const D: usize>(input: Tensor<D>) -> [Tensor<1>; 3] {
+    centre(input).1
+}
+
+/// The centred values as rows, and the [`moments`].
+fn centre<const D: usize>(input: Tensor<D>) -> (Tensor<3>, [Tensor<1>; 3]) {
+    let (input, count) = rows(input);
+    // A long f32 sum is rough. What it missed shows as the mean of the values relative to it.
+    let rough = sum(input.clone().detach()) / count;
+    let shifted = input - spread(rough.clone());
+    let missed = sum(shifted.clone()) / count;
+    let centred = shifted - spread(missed.clone());
+    let variance = sum(centred.clone() * centred.clone()) / count;
+    (centred, [rough, missed, variance])
 }
 
 /// Returns the output, the mean and inverse deviation, and the new running state. It is
@@ -26,14 +52,20 @@ pub fn forward<const D: usize>(
     running: Running,
 ) -> (Tensor<D>, [Tensor<1>; 2], Running) {
     let (shape, dtype) = (input.shape(), input.dtype());
-    let (input, count) = rows(input);
-    // A long f32 sum is rough. What it missed shows as the mean of the values relative to it.
-    let rough = sum(input.clone().detach()) / count;
-    let shifted = input - spread(rough.clone());
-    let missed = sum(shifted.clone()) / count;
-    let (mean, centred) = (rough + missed.clone(), shifted - spread(missed));
-    let variance = sum(centred.clone() * centred.clone()) / count;
+    let (centred, [rough, missed, variance]) = centre(input);
+    let mean = rough + missed;
+    let (inv_std, running) = absorb(op, mean.clone(), variance, running);
+    let output = centred * spread(gamma * inv_std.clone()) + spread(beta);
+    (output.cast(dtype).reshape(shape), [mean, inv_std], running)
+}
 
+/// Returns the inverse deviation, which is NaN where a channel is rejected, and the new running state.
+pub fn absorb(
+    op: Forward,
+    mean: Tensor<1>,
+    variance: Tensor<1>,
+    running: Running,
+) -> (Tensor<1>, Running) {
     let blend = |old: &Tensor<1>, new: &Tensor<1>, gain: f32| {
         old.clone() * (1.0 - op.momentum) + new.clone().without_autodiff() * gain
     };
@@ -52,24 +84,26 @@ pub fn forward<const D: usize>(
         .sqrt()
         .recip()
         .mask_fill(bad, f32::NAN);
-    let output = centred * spread(gamma * inv_std.clone()) + spread(beta);
-    (output.cast(dtype).reshape(shape), [mean, inv_std], running)
+    (inv_std, running)
 }
 
-/// Returns the gradients of the input, and of γ and β.
-#[cfg(feature = "flex")]
+/// Returns the gradients of the input, and of γ and β. From those two and the number of values,
+/// `total` gives the same for the whole batch that the statistics came from.
+#[cfg(any(feature = "kernels", feature = "flex", feature = "serve"))]
 pub fn backward(
     [input, upstream]: [Tensor<3>; 2],
     [gamma, mean, inv_std]: [Tensor<1>; 3],
+    total: impl FnOnce([Tensor<1>; 2], f32) -> ([Tensor<1>; 2], f32),
 ) -> (Tensor<3>, [Tensor<1>; 2]) {
     let dtype = input.dtype();
     let ((input, count), (upstream, _)) = (rows(input), rows(upstream));
     let centred = input - spread(mean);
     let beta_grad = sum(upstream.clone());
     let gamma_grad = sum(upstream.clone() * centred.clone()) * inv_std.clone();
+    let ([all_gamma, all_beta], count) = total([gamma_grad.clone(), beta_grad.clone()], count);
 
-    let slope = gamma_grad.clone() * inv_std.clone() / -count;
-    let residual = centred * spread(slope) + upstream - spread(beta_grad.clone() / count);
+    let slope = all_gamma * inv_std.clone() / -count;
+    let residual = centred * spread(slope) + upstream - spread(all_beta / count);
     let input_grad = residual * spread(gamma * inv_std);
     (input_grad.cast(dtype), [gamma_grad, beta_grad])
 }

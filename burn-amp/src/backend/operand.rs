@@ -1,0 +1,208 @@
+//! How each type in an operation's signature passes through the decorator.
+
+use std::ops::Range;
+
+use burn::backend::ops::*;
+use burn::backend::quantization::{QuantScheme, QuantizationParametersPrimitive};
+use burn::backend::{
+    Backend, BoolDType, Distribution, FloatDType, IntDType, Scalar, Shape, Slice, TensorData,
+    TensorPrimitive,
+};
+use burn::tensor::IndexingUpdateOp;
+
+use super::Amp;
+use super::plan::Plan;
+use super::tensor::{AmpDevice, AmpTensor, Carried};
+
+/// An argument.
+pub trait Operand<B: Backend> {
+    type Inner;
+    fn note(&self, _plan: &mut Plan) {}
+    fn lower(self, plan: &Plan) -> Self::Inner;
+}
+
+/// A result.
+pub trait Output<B: Backend> {
+    type Inner;
+    fn lift(inner: Self::Inner, plan: &Plan) -> Self;
+}
+
+macro_rules! unchanged {
+    ($($type:ty),+) => {$(
+        impl<B: Backend> Operand<B> for $type {
+            type Inner = Self;
+            fn lower(self, _: &Plan) -> Self {
+                self
+            }
+        }
+    )+};
+}
+
+unchanged! {
+    bool, usize, f64, [usize; 2], [usize; 3], &[usize], &[(usize, usize)], &[Slice], Range<i64>,
+    Shape, TensorData, Distribution, FloatDType, IntDType, BoolDType, IndexingUpdateOp, &QuantScheme,
+    ConvOptions<1>, ConvOptions<2>, ConvOptions<3>, DeformConvOptions<2>,
+    ConvTransposeOptions<1>, ConvTransposeOptions<2>, ConvTransposeOptions<3>,
+    UnfoldOptions, InterpolateOptions, GridSampleOptions, AttentionModuleOptions
+}
+
+impl<B: Backend> Operand<B> for Scalar {
+    type Inner = Self;
+    fn note(&self, plan: &mut Plan) {
+        plan.note_scalar(self.elem());
+    }
+    fn lower(self, _: &Plan) -> Self {
+        self
+    }
+}
+
+impl<B: Backend> Operand<B> for PadMode {
+    type Inner = Self;
+    fn note(&self, plan: &mut Plan) {
+        if let PadMode::Constant(value) = *self {
+            plan.note_scalar(value.into());
+        }
+    }
+    fn lower(self, _: &Plan) -> Self {
+        self
+    }
+}
+
+impl<'a, B: Backend, D> Operand<B> for &'a AmpDevice<D> {
+    type Inner = &'a D;
+    fn note(&self, plan: &mut Plan) {
+        plan.precision = self.precision;
+    }
+    fn lower(self, _: &Plan) -> &'a D {
+        &self.inner
+    }
+}
+
+impl<B: Backend> Operand<B> for AmpTensor<B> {
+    type Inner = B::FloatTensorPrimitive;
+    fn note(&self, plan: &mut Plan) {
+        plan.note_tensor(self);
+    }
+    fn lower(self, plan: &Plan) -> Self::Inner {
+        plan.lower(self)
+    }
+}
+
+impl<B: Backend, T> Operand<B> for Carried<T> {
+    type Inner = T;
+    fn note(&self, plan: &mut Plan) {
+        plan.precision = self.precision;
+    }
+    fn lower(self, _: &Plan) -> T {
+        self.inner
+    }
+}
+
+impl<B: Backend, T: Operand<B>> Operand<B> for Option<T> {
+    type Inner = Option<T::Inner>;
+    fn note(&self, plan: &mut Plan) {
+        self.iter().for_each(|operand| operand.note(plan));
+    }
+    fn lower(self, plan: &Plan) -> Self::Inner {
+        self.map(|operand| operand.lower(plan))
+    }
+}
+
+impl<B: Backend, T: Operand<B>> Operand<B> for Vec<T> {
+    type Inner = Vec<T::Inner>;
+    fn note(&self, plan: &mut Plan) {
+        self.iter().for_each(|operand| operand.note(plan));
+    }
+    fn lower(self, plan: &Plan) -> Self::Inner {
+        self.into_iter().map(|it| it.lower(plan)).collect()
+    }
+}
+
+impl<B: Backend> Operand<B> for TensorPrimitive<Amp<B>> {
+    type Inner = TensorPrimitive<B>;
+    fn note(&self, plan: &mut Plan) {
+        match self {
+            Self::Float(tensor) => plan.note_tensor(tensor),
+            Self::QFloat(tensor) => plan.precision = tensor.precision,
+        }
+    }
+    fn lower(self, plan: &Plan) -> Self::Inner {
+        match self {
+            Self::Float(tensor) => TensorPrimitive::Float(plan.lower(tensor)),
+            Self::QFloat(tensor) => TensorPrimitive::QFloat(tensor.inner),
+        }
+    }
+}
+
+impl<B: Backend> Operand<B> for QuantizationParametersPrimitive<Amp<B>> {
+    type Inner = QuantizationParametersPrimitive<B>;
+    fn lower(self, _: &Plan) -> Self::Inner {
+        QuantizationParametersPrimitive {
+            scales: self.scales.into_inner(),
+            global: self.global.map(AmpTensor::into_inner),
+        }
+    }
+}
+
+impl<B: Backend> Output<B> for AmpTensor<B> {
+    type Inner = B::FloatTensorPrimitive;
+    fn lift(inner: Self::Inner, plan: &Plan) -> Self {
+        plan.lift(inner)
+    }
+}
+
+impl<B: Backend, T> Output<B> for Carried<T> {
+    type Inner = T;
+    fn lift(inner: T, plan: &Plan) -> Self {
+        plan.carry(inner)
+    }
+}
+
+impl<B: Backend, T: Output<B>> Output<B> for Option<T> {
+    type Inner = Option<T::Inner>;
+    fn lift(inner: Self::Inner, plan: &Plan) -> Self {
+        inner.map(|inner| T::lift(inner, plan))
+    }
+}
+
+impl<B: Backend, T: Output<B>, U: Output<B>> Output<B> for (T, U) {
+    type Inner = (T::Inner, U::Inner);
+    fn lift((first, second): Self::Inner, plan: &Plan) -> Self {
+        (T::lift(first, plan), U::lift(second, plan))
+    }
+}
+
+impl<B: Backend> Output<B> for TensorPrimitive<Amp<B>> {
+    type Inner = TensorPrimitive<B>;
+    fn lift(inner: Self::Inner, plan: &Plan) -> Self {
+        match inner {
+            TensorPrimitive::Float(tensor) => Self::Float(plan.lift(tensor)),
+            TensorPrimitive::QFloat(tensor) => Self::QFloat(plan.carry(tensor)),
+        }
+    }
+}
+
+/// The fields after the semicolon are statistics, or the gradients of parameters.
+macro_rules! results {
+    ($($name:ident { $($field:ident)+; $($wide:ident)* })+) => {$(
+        impl<B: Backend> Output<B> for $name<Amp<B>> {
+            type Inner = $name<B>;
+            fn lift(inner: $name<B>, plan: &Plan) -> Self {
+                Self {
+                    $($field: Output::<B>::lift(inner.$field, plan),)+
+                    $($wide: Output::<B>::lift(inner.$wide, &plan.for_parameters()),)*
+                }
+            }
+        }
+    )+};
+}
+
+results! {
+    BatchNormTrain { output; mean variance }
+    BatchNormTrainBackward { x_grad; gamma_grad beta_grad }
+    DeformConv2dBackward { x_grad offset_grad mask_grad; weight_grad bias_grad }
+    MaxPool1dWithIndices { output indices; }
+    MaxPool2dWithIndices { output indices; }
+    MaxPool1dBackward { x_grad; }
+    MaxPool2dBackward { x_grad; }
+}

@@ -1,0 +1,84 @@
+//! Hosts the decorator behind Burn's remote protocol, which is how an outside backend reaches `Tensor`.
+
+mod connect;
+mod handlers;
+mod region;
+mod server;
+
+use std::sync::{Mutex, PoisonError};
+
+use burn::tensor::Device;
+
+pub use connect::connect;
+pub use region::{enter_f32, leave_f32};
+pub use server::{RemoteOp, Server};
+
+use crate::ops::remote::Host;
+use crate::{DeviceError, Precision};
+
+/// Mixed precision as a property of the device. It cannot be implemented outside this crate.
+///
+/// ```
+/// use burn::tensor::{DType, Tensor};
+/// use burn_amp::{Autocast, Backend, Devices, Precision};
+///
+/// # fn main() -> Result<(), burn_amp::DeviceError> {
+/// let device = Devices::find(Backend::Auto)?.first()?.amp(Precision::F16)?;
+/// let x = Tensor::<2>::from_floats([[2049.0]], &device);
+///
+/// // The product ran in f16, which has no 2049, and the program sees f32.
+/// let product = x.matmul(Tensor::ones([1, 1], &device));
+/// assert_eq!(product.dtype(), DType::F32);
+/// assert_eq!(product.into_scalar::<f32>(), 2048.0);
+/// # Ok(())
+/// # }
+/// ```
+pub trait Autocast: Sealed {
+    /// A device that computes on this one through [`Amp`](crate::Amp), with autodiff if this one has
+    /// it. Asking again gives the same device.
+    ///
+    /// It is served from inside this process, over a loopback socket with a random token, until the
+    /// process ends. Quantized tensors cannot pass, and neither can other crates' own operations:
+    /// register those with [`Server::with_ops`] and use [`Server::host`].
+    ///
+    /// # Errors
+    ///
+    /// If the device lacks the precision or is remote itself, or no loopback port can be opened.
+    fn amp(&self, precision: Precision) -> Result<Device, DeviceError>;
+
+    /// The precision that this device casts to by itself, if it does.
+    fn autocast(&self) -> Option<Precision>;
+
+    /// Whether this device is served by a [`Server`] that has the custom operation `name`.
+    fn hosts_op(&self, name: &str) -> bool;
+}
+
+pub trait Sealed {}
+
+impl Sealed for Device {}
+
+impl Autocast for Device {
+    fn amp(&self, precision: Precision) -> Result<Device, DeviceError> {
+        static HOSTED: Mutex<Vec<((Device, Precision), Device)>> = Mutex::new(Vec::new());
+        let mut hosted = HOSTED.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = (self.clone().without_autodiff(), precision);
+        let device = match hosted.iter().find(|(known, _)| *known == key) {
+            Some((_, device)) => device.clone(),
+            None => {
+                let server = Server::new([key.0.clone()]).with_autocast(precision);
+                let device = server.host()?.remove(0);
+                hosted.push((key, device.clone()));
+                device
+            }
+        };
+        Ok(device.with_autodiff_context_from(self))
+    }
+
+    fn autocast(&self) -> Option<Precision> {
+        crate::device::autocast(self)
+    }
+
+    fn hosts_op(&self, name: &str) -> bool {
+        Host::of(self, |host| host.ops.iter().any(|op| op == name)).unwrap_or(false)
+    }
+}

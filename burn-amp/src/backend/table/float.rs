@@ -1,0 +1,110 @@
+use super::*;
+
+impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
+    delegate! {
+        float_from_data (a: TensorData, b: &D<B>) -> F<B>;
+        float_random (a: Shape, b: Distribution, c: &D<B>, d: FloatDType) -> F<B>;
+        float_zeros float_ones float_empty (a: Shape, b: &D<B>, c: FloatDType) -> F<B>;
+        float_full (a: Shape, b: Scalar, c: &D<B>, d: FloatDType) -> F<B>;
+        float_into_int (a: F<B>, b: IntDType) -> I<B>;
+        float_repeat_dim float_swap_dims float_topk (a: F<B>, b: usize, c: usize) -> F<B>;
+        float_add float_sub float_mul float_div float_remainder float_matmul float_powf float_hypot
+        float_atan2
+            (a: F<B>, b: F<B>) -> F<B>;
+        float_add_scalar float_clamp_min float_clamp_max float_sub_scalar float_mul_scalar
+        float_div_scalar float_remainder_scalar float_powi_scalar float_powi_scalar_impl
+        float_powf_scalar float_powf_scalar_impl
+            (a: F<B>, b: Scalar) -> F<B>;
+        float_clamp (a: F<B>, b: Scalar, c: Scalar) -> F<B>;
+        float_cross (a: F<B>, b: F<B>, c: usize) -> F<B>;
+        float_neg float_recip float_transpose float_detach float_sum float_prod float_mean float_exp
+        float_log float_log1p float_sqrt float_abs float_cos float_sin float_tan float_cosh
+        float_sinh float_tanh float_acos float_acosh float_asin float_asinh float_atan float_atanh
+        float_round float_floor float_ceil float_trunc float_erf float_max float_min float_max_abs
+        float_sign
+            (a: F<B>) -> F<B>;
+        float_permute float_flip float_sum_dims (a: F<B>, b: &[usize]) -> F<B>;
+        float_reshape float_expand (a: F<B>, b: Shape) -> F<B>;
+        float_gather (a: usize, b: F<B>, c: I<B>) -> F<B>;
+        float_scatter (a: usize, b: F<B>, c: I<B>, d: F<B>, e: IndexingUpdateOp) -> F<B>;
+        float_scatter_nd (a: F<B>, b: I<B>, c: F<B>, d: IndexingUpdateOp) -> F<B>;
+        float_gather_nd float_powi (a: F<B>, b: I<B>) -> F<B>;
+        float_select (a: F<B>, b: usize, c: I<B>) -> F<B>;
+        float_select_assign (a: F<B>, b: usize, c: I<B>, d: F<B>, e: IndexingUpdateOp) -> F<B>;
+        float_slice (a: F<B>, b: &[Slice]) -> F<B>;
+        float_slice_assign (a: F<B>, b: &[Slice], c: F<B>) -> F<B>;
+        float_mask_where (a: F<B>, b: M<B>, c: F<B>) -> F<B>;
+        float_mask_fill (a: F<B>, b: M<B>, c: Scalar) -> F<B>;
+        float_equal float_not_equal float_greater float_greater_equal float_lower float_lower_equal
+            (a: F<B>, b: F<B>, c: BoolDType) -> M<B>;
+        float_equal_elem float_not_equal_elem float_greater_elem float_greater_equal_elem
+        float_lower_elem float_lower_equal_elem
+            (a: F<B>, b: Scalar, c: BoolDType) -> M<B>;
+        float_set_require_grad (a: F<B>, b: bool) -> F<B>;
+        float_sum_dim float_prod_dim float_mean_dim float_cumsum float_cumprod float_cummin
+        float_cummax float_max_dim float_min_dim float_max_abs_dim
+            (a: F<B>, b: usize) -> F<B>;
+        float_cat (a: Vec<F<B>>, b: usize) -> F<B>;
+        float_argmax float_argmin (a: F<B>, b: usize, c: IntDType) -> I<B>;
+        float_argtopk (a: F<B>, b: usize, c: usize, d: IntDType) -> I<B>;
+        float_topk_with_indices (a: F<B>, b: usize, c: usize, d: IntDType) -> (F<B>, I<B>);
+        float_max_dim_with_indices float_min_dim_with_indices
+            (a: F<B>, b: usize, c: IntDType) -> (F<B>, I<B>);
+        float_any float_all float_is_nan float_is_inf (a: F<B>, b: BoolDType) -> M<B>;
+        float_any_dim float_all_dim (a: F<B>, b: usize, c: BoolDType) -> M<B>;
+        float_sort (a: F<B>, b: usize, c: bool) -> F<B>;
+        float_sort_with_indices (a: F<B>, b: usize, c: bool, d: IntDType) -> (F<B>, I<B>);
+        float_argsort (a: F<B>, b: usize, c: bool, d: IntDType) -> I<B>;
+        float_grid_sample_2d (a: F<B>, b: F<B>, c: GridSampleOptions) -> F<B>;
+        float_unfold (a: F<B>, b: usize, c: usize, d: usize) -> F<B>;
+        float_pad (a: F<B>, b: &[(usize, usize)], c: PadMode) -> F<B>;
+    }
+
+    fn float_into_data(tensor: F<B>) -> impl Future<Output = Read> + Send {
+        B::float_into_data(tensor.into_inner())
+    }
+
+    fn float_cast(tensor: F<B>, dtype: FloatDType) -> F<B> {
+        let mark = Mark::new(tensor.mark.precision, Form::Plain, tensor.mark.pinned);
+        let stored = tensor.stored_as(dtype.into());
+        AmpTensor { stored, mark }
+    }
+
+    fn float_to_device(tensor: F<B>, device: &D<B>) -> F<B> {
+        let (stored, mark) = match tensor.mark {
+            mark if mark.precision == device.precision => (tensor.stored, mark),
+            mark => (
+                tensor.into_inner(),
+                Mark::new(device.precision, Form::Plain, mark.pinned),
+            ),
+        };
+        let stored = B::float_to_device(stored, &device.inner);
+        AmpTensor { stored, mark }
+    }
+
+    fn float_mask_select(tensor: F<B>, mask: M<B>) -> impl Future<Output = F<B>> + Send + 'static {
+        let mark = Mark::new(tensor.mark.precision, tensor.mark.form, tensor.mark.pinned);
+        let selected = B::float_mask_select(tensor.stored, mask.inner);
+        async move {
+            AmpTensor {
+                stored: selected.await,
+                mark,
+            }
+        }
+    }
+
+    fn float_is_require_grad(tensor: &F<B>) -> bool {
+        B::float_is_require_grad(&tensor.stored)
+    }
+}
+
+impl<B: Backend> ActivationOps<Self> for Amp<B> {
+    delegate! {
+        leaky_relu (a: F<B>, b: Scalar) -> F<B>;
+        relu gelu sigmoid log_sigmoid (a: F<B>) -> F<B>;
+        relu_backward prelu gelu_backward sigmoid_backward log_sigmoid_backward
+            (a: F<B>, b: F<B>) -> F<B>;
+        hard_sigmoid (a: F<B>, b: Scalar, c: Scalar) -> F<B>;
+        softmax log_softmax softmin (a: F<B>, b: usize) -> F<B>;
+    }
+}

@@ -1,0 +1,49 @@
+//! Every operation of Burn's backend traits, by signature. Each goes to the inner backend's own
+//! version, with its operands cast as [`super::policy`] says.
+
+// An operation that Burn adds with a default body would otherwise bypass the inner backend.
+#![deny(clippy::missing_trait_methods)]
+
+use std::ops::Range;
+
+use burn::backend::ops::*;
+use burn::backend::quantization::{QuantScheme, QuantizationParametersPrimitive};
+use burn::backend::{
+    Backend, BackendTypes, BoolDType, Distribution, ExecutionError, FloatDType, IntDType, Scalar,
+    Shape, Slice, TensorData, TensorPrimitive,
+};
+use burn::tensor::IndexingUpdateOp;
+
+use super::Amp;
+use super::operand::{Operand, Output};
+use super::plan::Plan;
+use super::tensor::{AmpDevice, AmpTensor, Carried, Form, Mark};
+
+type F<B> = AmpTensor<B>;
+type I<B> = Carried<<B as BackendTypes>::IntTensorPrimitive>;
+/// A mask.
+type M<B> = Carried<<B as BackendTypes>::BoolTensorPrimitive>;
+type Q<B> = Carried<<B as BackendTypes>::QuantizedTensorPrimitive>;
+type D<B> = AmpDevice<<B as BackendTypes>::Device>;
+type Read = Result<TensorData, ExecutionError>;
+
+/// Takes rows of operations that share a signature.
+macro_rules! delegate {
+    (@one $op:ident ($($arg:ident: $type:ty),+) -> $output:ty) => {
+        fn $op($($arg: $type),+) -> $output {
+            let mut plan = Plan::new(stringify!($op));
+            $(Operand::<B>::note(&$arg, &mut plan);)+
+            Output::<B>::lift(B::$op($(Operand::<B>::lower($arg, &plan)),+), &plan)
+        }
+    };
+    ($($($op:ident)+ ($($args:tt)+) -> $output:ty;)+) => {
+        $(delegate!(@row [$($op)+] ($($args)+) -> $output);)+
+    };
+    (@row [$($op:ident)+] $args:tt -> $output:ty) => {
+        $(delegate!(@one $op $args -> $output);)+
+    };
+}
+
+mod float;
+mod module;
+mod other;

@@ -1,0 +1,187 @@
+//! The decorator's devices and tensors.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use burn::backend::{
+    Backend, BackendTypes, Device, DeviceId, DeviceOps, DeviceSettings, TensorMetadata,
+};
+use burn::tensor::{DType, Shape};
+
+use crate::Precision;
+
+/// A device of [`Amp`](crate::Amp): a device of the inner backend, and the precision to use on it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AmpDevice<D> {
+    pub(crate) inner: D,
+    pub(crate) precision: Precision,
+}
+
+impl<D> AmpDevice<D> {
+    /// With [`Precision::F32`], every operation passes through unchanged.
+    pub fn new(inner: D, precision: Precision) -> Self {
+        Self { inner, precision }
+    }
+
+    /// The device that computes.
+    pub fn inner(&self) -> &D {
+        &self.inner
+    }
+
+    /// The type that products run in.
+    pub fn precision(&self) -> Precision {
+        self.precision
+    }
+}
+
+/// The inner backend's default device, in f16.
+impl<D: Default> Default for AmpDevice<D> {
+    fn default() -> Self {
+        Self::new(D::default(), Precision::F16)
+    }
+}
+
+/// An id is the inner device's, with the precision in the two highest bits of the type.
+const PRECISION_SHIFT: u16 = 14;
+
+impl<D: DeviceOps> Device for AmpDevice<D> {
+    fn from_id(mut id: DeviceId) -> Self {
+        let precision = match id.type_id >> PRECISION_SHIFT {
+            0 => Precision::F16,
+            1 => Precision::Bf16,
+            _ => Precision::F32,
+        };
+        id.type_id &= (1 << PRECISION_SHIFT) - 1;
+        Self::new(D::from_id(id), precision)
+    }
+
+    fn to_id(&self) -> DeviceId {
+        let mut id = self.inner.to_id();
+        id.type_id |= (self.precision as u16) << PRECISION_SHIFT;
+        id
+    }
+}
+
+impl<D: DeviceOps> DeviceOps for AmpDevice<D> {
+    fn defaults(&self) -> DeviceSettings {
+        self.inner.defaults()
+    }
+}
+
+/// How a float tensor's storage relates to the type that the program sees.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Form {
+    /// They are the same.
+    Plain,
+    /// Seen as f32, stored in half, and half to the policy.
+    Half,
+    /// Seen as f32 and stored in half, but f32 to the policy.
+    Deferred,
+}
+
+/// What the decorator knows about a tensor.
+#[derive(Clone, Copy, Debug)]
+pub struct Mark {
+    pub precision: Precision,
+    pub form: Form,
+    /// It is inside an f32 region.
+    pub pinned: bool,
+    /// Clones share it, which is how a square is told from any other product.
+    pub identity: u64,
+}
+
+impl Mark {
+    pub fn new(precision: Precision, form: Form, pinned: bool) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self {
+            precision,
+            form,
+            pinned,
+            identity: NEXT.fetch_add(1, Ordering::Relaxed),
+        }
+    }
+}
+
+/// A float tensor of [`Amp`](crate::Amp). Its `dtype` is the type that the program sees.
+#[derive(Clone, Debug)]
+pub struct AmpTensor<B: BackendTypes> {
+    pub(crate) stored: B::FloatTensorPrimitive,
+    pub(crate) mark: Mark,
+}
+
+impl<B: Backend> AmpTensor<B> {
+    /// The type that it is held in.
+    pub fn stored_dtype(&self) -> DType {
+        self.stored.dtype()
+    }
+
+    /// The inner backend's tensor, in the type that the program sees.
+    pub fn into_inner(self) -> B::FloatTensorPrimitive {
+        let dtype = self.dtype();
+        self.stored_as(dtype)
+    }
+
+    pub(crate) fn stored_as(self, dtype: DType) -> B::FloatTensorPrimitive {
+        match self.stored.dtype() == dtype {
+            true => self.stored,
+            false => B::float_cast(self.stored, dtype.into()),
+        }
+    }
+}
+
+impl<B: BackendTypes> TensorMetadata for AmpTensor<B> {
+    type Device = AmpDevice<B::Device>;
+
+    fn dtype(&self) -> DType {
+        match self.mark.form {
+            Form::Plain => self.stored.dtype(),
+            Form::Half | Form::Deferred => DType::F32,
+        }
+    }
+
+    fn shape(&self) -> Shape {
+        self.stored.shape()
+    }
+
+    fn rank(&self) -> usize {
+        self.stored.rank()
+    }
+
+    fn device(&self) -> Self::Device {
+        AmpDevice::new(self.stored.device(), self.mark.precision)
+    }
+
+    fn can_mut(&self) -> bool {
+        self.stored.can_mut()
+    }
+}
+
+/// An integer, boolean or quantized tensor, which only has to remember its device's precision.
+#[derive(Clone, Debug)]
+pub struct Carried<T> {
+    pub(crate) inner: T,
+    pub(crate) precision: Precision,
+}
+
+impl<T: TensorMetadata> TensorMetadata for Carried<T> {
+    type Device = AmpDevice<T::Device>;
+
+    fn dtype(&self) -> DType {
+        self.inner.dtype()
+    }
+
+    fn shape(&self) -> Shape {
+        self.inner.shape()
+    }
+
+    fn rank(&self) -> usize {
+        self.inner.rank()
+    }
+
+    fn device(&self) -> Self::Device {
+        AmpDevice::new(self.inner.device(), self.precision)
+    }
+
+    fn can_mut(&self) -> bool {
+        self.inner.can_mut()
+    }
+}

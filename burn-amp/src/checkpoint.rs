@@ -1,0 +1,223 @@
+//! A whole run in one file.
+//!
+//! The file is one of Burn's records. It has the module's tensors under their paths, so Burn loads
+//! the weights from it with `allow_unused`. Beside them:
+//!
+//! | Entry | Kind | Holds |
+//! |---|---|---|
+//! | `burn_amp.checkpoint` | scalar | the format version |
+//! | `burn_amp.crc32` | scalar | a checksum of the tensors and the metadata |
+//! | `burn_amp.optimizer.N` | byte tensors | the optimizer's record, in pieces |
+//! | `burn_amp.scaler`, `burn_amp.state` | metadata | the scaler's record and the caller's state, as JSON |
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+
+use burn::module::Module;
+use burn::optim::OptimizerRecord;
+use burn::store::ModuleRecord;
+use burn::tensor::{Bytes, DType};
+use burn_pack::{Reader, Scalar, Tensor, Writer};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, Result, panic_text};
+use crate::settings::Version;
+use crate::{FusedOptimizer, MixedPrecision};
+
+const VERSION: &str = "burn_amp.checkpoint";
+const CHECKSUM: &str = "burn_amp.crc32";
+const OPTIMIZER: &str = "burn_amp.optimizer.";
+const SCALER: &str = "burn_amp.scaler";
+const STATE: &str = "burn_amp.state";
+/// Burn refuses to read a tensor above a limit, which an optimizer's whole record can pass.
+const PIECE_BYTES: usize = 1 << 30;
+
+type Problem = Box<dyn std::error::Error>;
+
+impl<M: Module> MixedPrecision<M> {
+    /// Saves the masters, running statistics, scaler and optimizer in one file, with `state`, which is
+    /// anything else that the run needs to go on, such as its place in the data. Waits for the device.
+    ///
+    /// The file is replaced in one step, so a crash leaves either the old one or the new.
+    ///
+    /// ```
+    /// # use burn::nn::LinearConfig;
+    /// # use burn_amp::*;
+    /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let device = Devices::find(Backend::Auto)?.first()?.autodiff();
+    /// # let net = LinearConfig::new(2, 1).init(&device);
+    /// # let mut model = MixedPrecisionConfig::new(Precision::F16).init(net)?;
+    /// # let mut optim = FusedAdamWConfig::new().init();
+    /// # let path = std::env::temp_dir().join(format!("run-{}.bpk", std::process::id()));
+    /// model.save_checkpoint(&path, &optim, &100)?;
+    ///
+    /// let step: u64 = model.load_checkpoint(&path, &mut optim)?;
+    /// assert_eq!(step, 100);
+    /// # Ok(std::fs::remove_file(path)?)
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Checkpoint`] if the file cannot be written or the device has failed. An earlier file
+    /// is then as it was.
+    pub fn save_checkpoint(
+        &self,
+        path: impl AsRef<Path>,
+        optim: &FusedOptimizer,
+        state: &impl Serialize,
+    ) -> Result<()> {
+        let path = path.as_ref();
+        guarded("write", path, || {
+            let metadata = BTreeMap::from([
+                (
+                    SCALER.to_owned(),
+                    serde_json::to_string(&self.scaler().to_record()?)?,
+                ),
+                (STATE.to_owned(), serde_json::to_string(state)?),
+            ]);
+            // `valid` takes in the updates of running states that are still pending.
+            let module = self.masters().valid().into_record().into_bytes()?;
+            let mut tensors = Reader::from_bytes(module)?.into_tensors()?;
+            let optimizer = optim.to_record()?.into_bytes()?;
+            for (at, piece) in optimizer.chunks(PIECE_BYTES).enumerate() {
+                let (name, bytes) = (format!("{OPTIMIZER}{at:04}"), piece.to_vec());
+                let bytes = Bytes::from_elems(bytes);
+                tensors.push(Tensor::new(name, DType::U8, [piece.len()], None, bytes));
+            }
+
+            let checksum = checksum(&tensors, &metadata)?;
+            let mut writer = Writer::new(tensors)
+                .auto_extension(false)
+                .overwrite(true)
+                .with_scalar(VERSION, Scalar::UInt(Version::NUMBER))
+                .with_scalar(CHECKSUM, Scalar::UInt(checksum));
+            for (key, value) in &metadata {
+                writer = writer.with_metadata(key, value);
+            }
+            remove_stranded(path);
+            Ok(writer.write_to_file(path)?)
+        })
+    }
+
+    /// Continues from [`save_checkpoint`](Self::save_checkpoint), and returns the `state` that was
+    /// saved. The device and the precision may differ from those of the run that saved it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Checkpoint`] if the file is missing, damaged, from a newer release, or from another
+    /// model or kind of optimizer. The model and the optimizer are then unchanged.
+    pub fn load_checkpoint<S: DeserializeOwned>(
+        &mut self,
+        path: impl AsRef<Path>,
+        optim: &mut FusedOptimizer,
+    ) -> Result<S> {
+        let path = path.as_ref();
+        guarded("load", path, || {
+            let (metadata, tensors) = read(path)?;
+            let entry = |key: &str| metadata.get(key).map_or("", String::as_str);
+            let (pieces, weights): (Vec<_>, _) =
+                (tensors.into_iter()).partition(|it| it.name.starts_with(OPTIMIZER));
+
+            let record = ModuleRecord::from_bytes(Writer::new(weights).into_bytes()?)?;
+            // Loading changes shared running states even when it fails, so it is tried on a copy.
+            let trial = self.masters().valid().try_load_record(record.clone());
+            trial.map_err(|error| format!("it is from another model. {error}"))?;
+            let state = serde_json::from_str(entry(STATE))
+                .map_err(|error| format!("it is from another program: {error}"))?;
+
+            let mut bytes = Vec::new();
+            for piece in pieces {
+                bytes.extend_from_slice(&piece.into_bytes()?);
+            }
+            let (mut model, mut loaded) = (self.clone(), optim.clone());
+            loaded.load_record(OptimizerRecord::from_bytes(Bytes::from_elems(bytes))?)?;
+            let scaler = serde_json::from_str(entry(SCALER))?;
+            model.scaler_mut().load_record(scaler)?;
+
+            *self = model.try_load_record(record)?;
+            *optim = loaded;
+            Ok(state)
+        })
+    }
+}
+
+/// Burn's records report a device that has failed by panicking.
+fn guarded<T>(
+    action: &'static str,
+    path: &Path,
+    work: impl FnOnce() -> Result<T, Problem>,
+) -> Result<T> {
+    let problem = match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(Ok(value)) => return Ok(value),
+        Ok(Err(problem)) => problem.to_string(),
+        Err(panic) => panic_text(&*panic).to_owned(),
+    };
+    Err(Error::Checkpoint {
+        action,
+        path: path.to_owned(),
+        problem,
+    })
+}
+
+fn read(path: &Path) -> Result<(BTreeMap<String, String>, Vec<Tensor>), Problem> {
+    if !std::fs::metadata(path)?.is_file() {
+        return Err("it is not a file".into());
+    }
+    let damaged = |error| format!("it is cut short, damaged or not a checkpoint ({error})");
+    let reader = Reader::from_file_exact(path).map_err(damaged)?;
+    let number = |name: &str| u64::try_from(*reader.scalars().get(name)?).ok();
+    Version::accept(number(VERSION).ok_or("it is one of Burn's records, but not a checkpoint")?)?;
+
+    let (expected, metadata) = (number(CHECKSUM), reader.metadata().clone());
+    let tensors = reader.into_tensors().map_err(damaged)?;
+    if expected != Some(checksum(&tensors, &metadata).map_err(damaged)?) {
+        return Err("it is damaged: its checksum is wrong".into());
+    }
+    Ok((metadata, tensors))
+}
+
+/// Part of the format, so it must never change.
+fn checksum(
+    tensors: &[Tensor],
+    metadata: &BTreeMap<String, String>,
+) -> Result<u64, burn_pack::Error> {
+    let mut sorted: Vec<_> = tensors.iter().collect();
+    sorted.sort_by_key(|tensor| &tensor.name);
+    let mut hasher = crc32fast::Hasher::new();
+    for tensor in sorted {
+        hasher.update(tensor.name.as_bytes());
+        hasher.update(tensor.dtype.name().as_bytes());
+        let sizes = tensor.shape.iter().map(|size| *size as u64);
+        for number in sizes.chain(tensor.param_id) {
+            hasher.update(&number.to_le_bytes());
+        }
+        hasher.update(&tensor.to_bytes()?);
+    }
+    for text in metadata.iter().flat_map(|(key, value)| [key, value]) {
+        hasher.update(text.as_bytes());
+    }
+    Ok(hasher.finalize().into())
+}
+
+/// A kill during a write strands Burn's scratch file, `NAME.PID-N.tmp`, which is as large as the
+/// checkpoint. One that cannot be removed costs only space.
+fn remove_stranded(path: &Path) {
+    let folder = path.parent().filter(|it| !it.as_os_str().is_empty());
+    let entries = std::fs::read_dir(folder.unwrap_or(Path::new(".")));
+    let is_scratch = |name: &str| {
+        let rest = name.strip_prefix(path.file_name()?.to_str()?)?;
+        let (pid, count) = rest
+            .strip_prefix('.')?
+            .strip_suffix(".tmp")?
+            .split_once('-')?;
+        pid.parse::<u32>().and(count.parse::<u64>()).ok()
+    };
+    for entry in entries.into_iter().flatten().flatten() {
+        if entry.file_name().to_str().and_then(is_scratch).is_some() {
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
+}

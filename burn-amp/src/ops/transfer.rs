@@ -1,0 +1,83 @@
+//! Moves many tensors between devices in a few large transfers.
+
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::tensor::{Device, ExecutionError, Shape, Tensor};
+
+use super::tensor::{reshaped, unflatten};
+
+/// A bucket of this many elements is 64 MiB in f32, which every device can bind.
+const BUCKET_ELEMENTS: usize = 1 << 24;
+
+/// Float tensors of one device, joined into a few flat ones of each type.
+pub struct Packed {
+    buckets: Vec<Tensor<1>>,
+    /// The bucket, first element and shape of each tensor.
+    places: Vec<(usize, usize, Shape)>,
+}
+
+impl Packed {
+    /// None of `tensors` may be empty.
+    pub fn new(tensors: impl IntoIterator<Item = DispatchTensor>) -> Self {
+        let mut buckets: Vec<(Vec<Tensor<1>>, usize)> = Vec::new();
+        let mut places = Vec::new();
+        for tensor in tensors {
+            let shape = tensor.shape();
+            let len = shape.num_elements();
+            let has_room = |(parts, used): &(Vec<Tensor<1>>, usize)| {
+                parts[0].dtype() == tensor.dtype() && used + len <= BUCKET_ELEMENTS
+            };
+            let at = buckets.iter().position(has_room).unwrap_or_else(|| {
+                buckets.push((Vec::new(), 0));
+                buckets.len() - 1
+            });
+            let (parts, used) = &mut buckets[at];
+            places.push((at, *used, shape));
+            parts.push(reshaped(tensor));
+            *used += len;
+        }
+        let join = |(mut parts, _): (Vec<Tensor<1>>, usize)| match parts.len() {
+            1 => parts.remove(0),
+            _ => Tensor::cat(parts, 0),
+        };
+        Self {
+            buckets: buckets.into_iter().map(join).collect(),
+            places,
+        }
+    }
+
+    /// The tensors on `device`, in their order.
+    pub fn unpack_on(&self, device: &Device) -> Result<Vec<DispatchTensor>, ExecutionError> {
+        let buckets = self.buckets.iter().map(|it| transfer(it.clone(), device));
+        let buckets = buckets.collect::<Result<Vec<_>, _>>()?;
+        let part = |(bucket, start, shape): &(usize, usize, Shape)| {
+            let range = *start..start + shape.num_elements();
+            unflatten(buckets[*bucket].clone().slice([range]), shape.clone())
+        };
+        Ok(self.places.iter().map(part).collect())
+    }
+}
+
+fn transfer(tensor: Tensor<1>, to: &Device) -> Result<Tensor<1>, ExecutionError> {
+    let [elements] = tensor.dims();
+    log::trace!("moving {} bytes", elements * tensor.dtype().size());
+    // Burn's target waits without limit for a source that has died, and between two servers it needs
+    // each to reach the other. A read gives an error instead, and works through tunnels.
+    #[cfg(feature = "serve")]
+    {
+        use super::remote::{Host, as_remote};
+        use super::tensor::read_error;
+
+        let from = tensor.device();
+        if from != *to && (as_remote(&from).is_some() || as_remote(to).is_some()) {
+            let [ours, theirs] = [&from, to].map(|it| Host::of(it, |host| host.url.clone()));
+            if ours.is_none() || ours != theirs {
+                let dtype = tensor.dtype();
+                let data = tensor.try_into_data();
+                let data = data.map_err(|error| read_error(&from, error))?;
+                return Ok(Tensor::from_data(data, (to, dtype)));
+            }
+            from.sync().map_err(|error| read_error(&from, error))?;
+        }
+    }
+    Ok(tensor.to_device(to))
+}

@@ -1,0 +1,230 @@
+//! One model trained on several devices, each with a part of the batch.
+
+mod replica;
+
+use std::collections::HashSet;
+use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use burn::backend::{DispatchTensor, StreamId};
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::{Module, ParamId};
+use burn::tensor::Device;
+
+pub use replica::Replica;
+
+use crate::error::{Error, Result, panic_text};
+use crate::ops::transfer::Packed;
+use crate::settings::checked;
+use crate::{AmpOptimizer, MixedPrecision, ScaledGradients, walk};
+use replica::Placed;
+
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// Trains a [`MixedPrecision`] model on several devices.
+///
+/// The model's own device is the first replica. It holds the masters, the optimizer's state and the
+/// scaler, and makes every decision, so one overflow or bad loss anywhere skips the step everywhere.
+/// After each step the others get its weights and running statistics. It dereferences to the model.
+///
+/// ```
+/// use burn::nn::LinearConfig;
+/// use burn::tensor::Tensor;
+/// use burn_amp::{Backend, DataParallel, Devices, FusedSgdConfig, MixedPrecisionConfig, Precision};
+///
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let devices = Devices::find(Backend::Auto)?.share_first(2)?;
+/// let net = LinearConfig::new(2, 1).init(&devices[0].clone().autodiff());
+/// let model = MixedPrecisionConfig::new(Precision::F16).init(net)?;
+/// let mut model = DataParallel::new(model, &devices)?;
+/// let mut optim = FusedSgdConfig::new().init();
+///
+/// // Three samples on the first device, and one on the second.
+/// let (grads, _) = model.backward(4, |replica| {
+///     let samples = [3, 1][replica.rank()];
+///     let x = Tensor::<2>::ones([samples, 2], replica.device());
+///     let loss = replica.forward(replica.cast(x)).square().mean();
+///     replica.backward(loss, samples)?;
+///     Ok(())
+/// })?;
+/// model.step(&mut optim, 0.1, grads)?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Debug)]
+pub struct DataParallel<M> {
+    model: MixedPrecision<M>,
+    /// The model's, with autodiff.
+    device: Device,
+    copies: Vec<Placed<M>>,
+    /// What a step can change: the trainable parameters and the running states.
+    changing: HashSet<ParamId>,
+    /// The copies have the model's weights and scale.
+    current: bool,
+}
+
+impl<M: Module> DataParallel<M> {
+    /// Copies `model`, which is on the first of `devices`, to the others.
+    ///
+    /// # Errors
+    ///
+    /// If the model is elsewhere, or a device lacks the precision, differs from the first in
+    /// autocast, or has failed.
+    pub fn new(model: MixedPrecision<M>, devices: &[Device]) -> Result<Self> {
+        let home = model.scaler().device();
+        let plain = devices.iter().map(|it| it.clone().without_autodiff());
+        let plain: Vec<_> = plain.collect();
+        checked(
+            "devices",
+            &plain,
+            "a list that starts with the model's device",
+            |it| it.first() == Some(home),
+        )?;
+        let autocast = crate::device::autocast;
+        checked(
+            "devices",
+            &plain,
+            "all with the same autocast, or all without",
+            |it| it.iter().all(|device| autocast(device) == autocast(home)),
+        )?;
+        for device in &plain[1..] {
+            model.precision().check_on(device)?;
+        }
+
+        let (device, changing) = model.layout();
+        let copy = |to: &Device| Placed::of(&model, to.clone().with_autodiff_context_from(&device));
+        Ok(Self {
+            copies: plain[1..].iter().map(copy).collect::<Result<_>>()?,
+            model,
+            device,
+            changing,
+            current: true,
+        })
+    }
+
+    /// Runs `work` for every replica at once, each on a thread of its own, and returns their combined
+    /// gradients and what `work` returned for each.
+    ///
+    /// `samples` is the number in the whole step, over all replicas and micro-batches. Each passes its
+    /// own number to [`Replica::backward`], and the result is the gradient of the mean loss over all
+    /// of them, summed in f32. A replica with no samples need not call it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Replica`] if `work` fails or panics anywhere, and other errors if a device fails or
+    /// the numbers of samples do not add up. The weights are then unchanged.
+    pub fn backward<T: Send>(
+        &mut self,
+        samples: usize,
+        work: impl Fn(&mut Replica<M>) -> Result<T, Failure> + Sync,
+    ) -> Result<(ScaledGradients, Vec<T>)> {
+        self.broadcast()?;
+        let first = Placed {
+            module: M::clone(&self.model),
+            scale: self.model.scaler().scale(),
+            device: self.device.clone(),
+        };
+        let dtype = self.model.stored_dtype();
+        let copies = std::iter::once(first).chain(self.copies.iter().cloned());
+        let mut replicas = copies
+            .enumerate()
+            .map(|(rank, copy)| Replica::new(rank, copy, dtype, samples));
+
+        // Each stream has a memory pool of its own, so the new threads work on this one's.
+        let stream = StreamId::current();
+        let run = |mut replica: Replica<M>| {
+            let output = catch_unwind(AssertUnwindSafe(|| stream.executes(|| work(&mut replica))));
+            (replica, output)
+        };
+        let finished: Vec<_> = std::thread::scope(|scope| {
+            let first = replicas.next();
+            let others: Vec<_> = replicas.map(|it| scope.spawn(|| run(it))).collect();
+            let first = first.map(run);
+            let others = others.into_iter().map(|thread| thread.join());
+            let others = others.map(|it| it.unwrap_or_else(|it| std::panic::resume_unwind(it)));
+            first.into_iter().chain(others).collect()
+        });
+
+        let (mut done, mut failures) = (Vec::new(), Vec::new());
+        for (replica, output) in finished {
+            let rank = replica.rank();
+            match output {
+                Ok(Ok(output)) => done.push((replica, output)),
+                Ok(Err(error)) => failures.push((1, rank, error.to_string())),
+                // A panic is more likely the cause of the others' errors than their effect.
+                Err(panic) => {
+                    failures.push((0, rank, format!("it panicked: {}", panic_text(&*panic))))
+                }
+            }
+        }
+        if let Some((_, rank, message)) = failures.into_iter().min() {
+            return Err(Error::Replica { rank, message });
+        }
+        let counted: usize = done.iter().map(|(replica, _)| replica.samples()).sum();
+        if counted != samples {
+            return Err(Error::untrainable(format!(
+                "the step was to have {samples} samples, but the replicas passed {counted} to `backward`"
+            )));
+        }
+
+        let (mut sum, mut outputs) = (ScaledGradients::default(), Vec::new());
+        for (replica, output) in done {
+            sum.accumulate(
+                replica
+                    .into_grads()
+                    .moved_to(self.model.scaler().device())?,
+            )?;
+            outputs.push(output);
+        }
+        Ok((sum, outputs))
+    }
+
+    /// Steps the model, and sends its weights to the other devices.
+    ///
+    /// # Errors
+    ///
+    /// As [`MixedPrecision::step`], or if another device has failed.
+    pub fn step(
+        &mut self,
+        optim: &mut impl AmpOptimizer,
+        lr: impl Into<ModuleLearningRate>,
+        grads: impl Into<ScaledGradients>,
+    ) -> Result<()> {
+        self.current = false;
+        self.model.step(optim, lr, grads)?;
+        self.broadcast()
+    }
+
+    /// The model alone. To change it between steps, take it out and wrap it again.
+    pub fn into_model(self) -> MixedPrecision<M> {
+        self.model
+    }
+
+    fn broadcast(&mut self) -> Result<()> {
+        if self.current || self.copies.is_empty() {
+            return Ok(());
+        }
+        let (mut left, mut ids, mut values) = (self.changing.clone(), Vec::new(), Vec::new());
+        walk::visit(&*self.model, &mut |id, _: &str, value: DispatchTensor| {
+            if left.remove(&id) {
+                ids.push(id);
+                values.push(value);
+            }
+        });
+        values.push(self.model.scaler().scale().into_dispatch());
+        let packed = Packed::new(values);
+        for copy in &mut self.copies {
+            copy.receive(&ids, &packed)?;
+        }
+        self.current = true;
+        Ok(())
+    }
+}
+
+impl<M> Deref for DataParallel<M> {
+    type Target = MixedPrecision<M>;
+
+    fn deref(&self) -> &MixedPrecision<M> {
+        &self.model
+    }
+}

@@ -1,0 +1,147 @@
+use std::ops::Deref;
+
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::module::{Module, ModuleMapper, Param, ParamId};
+use burn::tensor::{DType, Device, GradientCheckpointingStrategy, Tensor};
+
+use crate::error::Result;
+use crate::ops::transfer::Packed;
+use crate::scaler::ScaledLoss;
+use crate::{MixedPrecision, ScaledGradients, walk};
+
+/// The working copy of the model on one device.
+#[derive(Clone, Debug)]
+pub struct Placed<M> {
+    pub module: M,
+    pub scale: Tensor<1>,
+    /// With autodiff.
+    pub device: Device,
+}
+
+impl<M: Module> Placed<M> {
+    pub fn of(model: &MixedPrecision<M>, device: Device) -> Result<Self> {
+        // A clone would share the running states.
+        let mut module = M::valid(model).train();
+        if let Some(strategy) = device.gradient_checkpointing_strategy() {
+            module = module.map(&mut Checkpointing(strategy));
+        }
+        let (mut ids, mut values) = (Vec::new(), Vec::new());
+        walk::visit(&module, &mut |id, _: &str, value: DispatchTensor| {
+            if value.dtype().is_float() && value.shape().num_elements() > 0 {
+                ids.push(id);
+                values.push(value);
+            }
+        });
+        let scale = model.scaler().scale();
+        values.push(scale.clone().into_dispatch());
+
+        let mut copy = Self {
+            module,
+            scale,
+            device,
+        };
+        let packed = Packed::new(values);
+        copy.receive(&ids, &packed)?;
+        // This moves whatever is not a float parameter.
+        copy.module = copy.module.fork(&copy.device);
+        Ok(copy)
+    }
+
+    /// Takes the values of `ids`, and then the scale.
+    pub fn receive(&mut self, ids: &[ParamId], packed: &Packed) -> Result<()> {
+        let mut values = packed.unpack_on(&self.device.clone().without_autodiff())?;
+        if let Some(scale) = values.pop() {
+            self.scale = Tensor::from_dispatch(scale);
+        }
+        let values = ids.iter().copied().zip(values).collect();
+        self.module = walk::replace(self.module.clone(), &values);
+        Ok(())
+    }
+}
+
+struct Checkpointing(GradientCheckpointingStrategy);
+
+impl ModuleMapper for Checkpointing {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        param.map(|tensor| tensor.with_gradient_checkpointing_strategy(self.0))
+    }
+}
+
+/// One device's part in a step of [`DataParallel`](crate::DataParallel). It dereferences to the module
+/// on that device.
+#[derive(Debug)]
+pub struct Replica<M> {
+    rank: usize,
+    copy: Placed<M>,
+    dtype: DType,
+    /// The samples of the whole step.
+    total: usize,
+    samples: usize,
+    grads: ScaledGradients,
+}
+
+impl<M: Module> Replica<M> {
+    pub(super) fn new(rank: usize, copy: Placed<M>, dtype: DType, total: usize) -> Self {
+        Self {
+            rank,
+            copy,
+            dtype,
+            total,
+            samples: 0,
+            grads: ScaledGradients::default(),
+        }
+    }
+
+    /// Its device's place in the list, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// Its device, with autodiff.
+    pub fn device(&self) -> &Device {
+        &self.copy.device
+    }
+
+    /// As [`MixedPrecision::cast`].
+    pub fn cast<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        input.cast(self.dtype)
+    }
+
+    /// Runs the backward pass for `loss`, which is the mean over `samples` samples. Call it once for
+    /// each micro-batch. With no samples the loss is ignored.
+    ///
+    /// # Errors
+    ///
+    /// As [`ScaledGradients::accumulate`].
+    pub fn backward<const D: usize>(&mut self, loss: Tensor<D>, samples: usize) -> Result<()> {
+        if samples == 0 {
+            return Ok(());
+        }
+        // Weighing afterwards would be too late for a layer that mixes the replicas' gradients.
+        let mut loss = loss.cast(DType::F32);
+        if samples != self.total {
+            loss = loss * (samples as f64 / self.total as f64);
+        }
+        let loss = ScaledLoss::new(loss, self.copy.scale.clone())?;
+        let grads = loss.collect(&self.copy.module, &mut loss.backward());
+        self.grads.accumulate(grads)?;
+        self.samples += samples;
+        Ok(())
+    }
+
+    pub(super) fn samples(&self) -> usize {
+        self.samples
+    }
+
+    pub(super) fn into_grads(self) -> ScaledGradients {
+        self.grads
+    }
+}
+
+impl<M> Deref for Replica<M> {
+    type Target = M;
+
+    fn deref(&self) -> &M {
+        &self.copy.module
+    }
+}

@@ -1,0 +1,122 @@
+//! The checkpoint folder, and what the trainers save beside the model.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use burn::module::Module;
+use burn_amp::{Error, FusedOptimizer, MixedPrecision};
+use serde::{Deserialize, Serialize};
+
+use super::Flags;
+use super::batches::Position;
+
+const FILE: &str = "checkpoint.bpk";
+const VERSION: u32 = 1;
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// How far a run has come in its data.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Place {
+    pub version: u32,
+    pub data: String,
+    pub seed: u64,
+    pub position: Position,
+    pub norm_fallbacks: u64,
+}
+
+impl Place {
+    pub fn beginning(data: String, seed: u64) -> Self {
+        Self {
+            version: VERSION,
+            data,
+            seed,
+            position: Position::default(),
+            norm_fallbacks: 0,
+        }
+    }
+}
+
+pub struct Checkpoints {
+    pub path: PathBuf,
+    exists: bool,
+}
+
+impl Checkpoints {
+    /// From here on, Ctrl-C asks the run to save and stop, and a second one ends it at once.
+    pub fn open(flags: &Flags) -> Result<Option<Self>> {
+        let Some(folder) = &flags.checkpoint else {
+            return Ok(None);
+        };
+        let unusable = || format!("cannot keep checkpoints in {}", folder.display());
+        std::fs::create_dir_all(folder).with_context(unusable)?;
+        // Better now than after the first hundred steps.
+        tempfile::tempfile_in(folder).with_context(unusable)?;
+
+        let path = folder.join(FILE);
+        let exists = path.try_exists().with_context(unusable)?;
+        ensure!(
+            flags.resume || !exists,
+            "{} holds a run already. Pass --resume to continue it, or choose another folder",
+            path.display()
+        );
+        if flags.resume && !exists {
+            eprintln!(
+                "warning: there is nothing to resume, since {} does not exist. Starting at step 0",
+                path.display()
+            );
+        }
+        ctrlc::set_handler(|| {
+            if INTERRUPTED.swap(true, Ordering::Relaxed) {
+                std::process::exit(1);
+            }
+        })?;
+        Ok(Some(Self { path, exists }))
+    }
+
+    pub fn interrupted(&self) -> bool {
+        INTERRUPTED.load(Ordering::Relaxed)
+    }
+
+    /// Loads the checkpoint if there is one, and moves `place` from the beginning to where it was saved.
+    pub fn resume<N: Module>(
+        &self,
+        place: &mut Place,
+        samples: usize,
+        model: &mut MixedPrecision<N>,
+        optim: &mut FusedOptimizer,
+    ) -> Result<()> {
+        if !self.exists {
+            return Ok(());
+        }
+        let saved: Place = model.load_checkpoint(&self.path, optim)?;
+        let file = self.path.display();
+        ensure!(
+            saved.version == VERSION,
+            "{file} is from a newer release of this trainer"
+        );
+        ensure!(
+            saved.data == place.data && saved.position.offset < samples,
+            "{file} is from a run on {}, and this one is on {}",
+            saved.data,
+            place.data
+        );
+        ensure!(
+            saved.seed == place.seed,
+            "{file} is from a run with --seed {}",
+            saved.seed
+        );
+
+        if let Err(Error::Diverged(divergence)) = model.scaler().check() {
+            eprintln!(
+                "warning: that run diverged at step {}. Going on from its last good weights",
+                divergence.step()
+            );
+            model.scaler_mut().clear_divergence()?;
+        }
+        eprintln!("resuming from {file}");
+        *place = saved;
+        Ok(())
+    }
+}

@@ -1,0 +1,98 @@
+//! The `language` trainer, run as a user runs it.
+
+use std::fs;
+
+use super::programs::{Run, program};
+
+fn loss(flags: &str) -> f64 {
+    let run = Run::of(&mut program(
+        "language",
+        &format!("--backend cpu --json {flags}"),
+    ));
+    assert!(
+        run.out.lines().rev().skip(1).map(str::len).sum::<usize>() > 200,
+        "{}",
+        run.out
+    );
+    run.report()["test_loss"].as_f64().unwrap()
+}
+
+#[test]
+fn it_learns_as_well_in_both_modes_as_in_f32_and_prints_a_sample() {
+    let exact = loss("--steps 40 --precision f32");
+    assert!(exact < 2.9, "{exact}");
+    for mode in ["master", "autocast"] {
+        let half = loss(&format!("--steps 40 --mode {mode}"));
+        assert!(
+            half != exact && (half / exact - 1.0).abs() < 0.02,
+            "{mode}: {half}, {exact}"
+        );
+    }
+}
+
+#[test]
+fn devices_and_micro_batches_do_not_change_a_step() {
+    let flags = "--steps 5 --precision f32";
+    let whole = loss(&format!("{flags} --batch-size 12"));
+    let split = loss(&format!(
+        "{flags} --batch-size 2 --accumulate 3 --devices 2 --share-adapter"
+    ));
+    assert!((whole - split).abs() < 1e-4, "{whole}, {split}");
+}
+
+fn train_on(bytes: &[u8]) -> Run {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("my text.txt");
+    fs::write(&path, bytes).unwrap();
+    Run::of(
+        program(
+            "language",
+            "--backend cpu --precision f32 --json --steps 1 --data",
+        )
+        .arg(path),
+    )
+}
+
+#[test]
+fn a_text_reads_the_same_with_any_byte_order_mark_and_line_ends() {
+    let text = "Grüße, 世界 🌍\u{1b}[2J\n".repeat(30);
+    let marked = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let forms: [Vec<u8>; 4] = [
+        text.replace('\n', "\r").into(),
+        marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        marked.into(),
+    ];
+    let plain = train_on(text.as_bytes());
+    assert!(
+        plain.out.contains("\\u{1b}") && !plain.out.contains('\u{1b}'),
+        "{}",
+        plain.out
+    );
+    for form in forms {
+        assert_eq!(
+            train_on(&form).report()["weights_digest"],
+            plain.report()["weights_digest"]
+        );
+    }
+}
+
+#[test]
+fn a_text_that_is_too_short_or_in_another_encoding_is_named_as_such() {
+    let long = "word ".repeat(100);
+    let unmarked: Vec<u8> = long.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let latin = [long.as_bytes(), b"\ncaf\xe9"].concat();
+    let cases: [(&[u8], _); 4] = [
+        (b"", "too short: it has 0 characters"),
+        (
+            &long.as_bytes()[..320],
+            "it has 320 characters, and needs 321",
+        ),
+        (&latin, "line 2 is not UTF-8 text"),
+        (&unmarked, "line 1 is not UTF-8 text"),
+    ];
+    for (bytes, reason) in cases {
+        train_on(bytes).assert_fails(1, &["my text.txt", reason]);
+    }
+    assert_eq!(train_on(&long.as_bytes()[..321]).report()["steps"], 1);
+}
