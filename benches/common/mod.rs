@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use burn::module::{ModuleMapper, Param};
 use burn::tensor::{DType, Device, Distribution, Tensor};
-use burn_amp::{Autocast, Backend, Devices, Precision};
+use burn_amp::{Autocast, BackendChoice, DeviceSet, Precision};
 use clap::Parser;
 use cubecl::logging::{LaunchObservation, LaunchObserver};
 use serde_json::{Map, Value, json};
@@ -26,7 +26,7 @@ struct Args {
     /// The cases to run, instead of the default ones
     cases: Vec<String>,
     #[arg(long, default_value = "auto", value_parser = backend::parser())]
-    backend: Backend,
+    backend: BackendChoice,
     /// Timings of each side
     #[arg(long, default_value = "11")]
     rounds: std::num::NonZeroUsize,
@@ -42,7 +42,7 @@ pub struct Bench {
     /// With autodiff.
     pub device: Device,
     pub is_gpu: bool,
-    pub backend: Backend,
+    pub backend: BackendChoice,
     pub rounds: usize,
     /// An autocast device that runs on `device`, once a case has asked for one.
     hosted: OnceLock<Device>,
@@ -70,7 +70,7 @@ pub fn run(
                 names.join(", ")
             );
         }
-        let devices = Devices::find(args.backend)?;
+        let devices = DeviceSet::find(args.backend)?;
         let bench = Bench {
             device: devices.first()?.autodiff(),
             is_gpu: devices.is_gpu(),
@@ -78,7 +78,7 @@ pub fn run(
             rounds: args.rounds.get(),
             hosted: OnceLock::new(),
         };
-        let adapter = Devices::name_of(&bench.device);
+        let adapter = DeviceSet::name_of(&bench.device);
         eprintln!("backend {} on {adapter}", devices.backend());
 
         for (name, when) in cases {

@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 use burn::module::Param;
 use burn::tensor::{DType, Device, Tensor};
 use burn_amp::{
-    DataParallel, Devices, FusedSgdConfig, LossScalerConfig, MixedPrecisionConfig, Precision,
+    DataParallel, DeviceSet, FusedSgdConfig, LossScalerConfig, MixedPrecisionConfig, Precision,
 };
 use serde_json::{Value, json};
 
@@ -39,7 +39,7 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
     ];
     common::run(args, &cases.map(|it| (it, When::Always)), |bench, case| {
         let (model, count) = case.split_once('/').unwrap_or_default();
-        let (found, count) = (Devices::find(bench.backend)?, count.parse()?);
+        let (found, count) = (DeviceSet::find(bench.backend)?, count.parse()?);
         let devices = found.take(count).or_else(|_| found.share_first(count))?;
         let shapes = shapes::of(model, bench.is_gpu);
         let sizes: Vec<usize> = shapes.iter().map(|shape| shape.iter().product()).collect();

@@ -8,7 +8,9 @@
 //! | `burn_amp.checkpoint` | scalar | the format version |
 //! | `burn_amp.crc32` | scalar | a checksum of the tensors and the metadata |
 //! | `burn_amp.optimizer.N` | byte tensors | the optimizer's record, in pieces |
-//! | `burn_amp.scaler`, `burn_amp.state` | metadata | the scaler's record and the caller's state, as JSON |
+//! | `burn_amp.state.N` | byte tensors | the caller's state as CBOR, which unlike JSON holds NaN and infinity |
+//! | `burn_amp.scaler` | metadata | the scaler's record, as JSON |
+//! | `burn_amp.moments` | metadata | how many moments the optimizer has for each weight |
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -30,7 +32,8 @@ const VERSION: &str = "burn_amp.checkpoint";
 const CHECKSUM: &str = "burn_amp.crc32";
 const OPTIMIZER: &str = "burn_amp.optimizer.";
 const SCALER: &str = "burn_amp.scaler";
-const STATE: &str = "burn_amp.state";
+const MOMENTS: &str = "burn_amp.moments";
+const STATE: &str = "burn_amp.state.";
 /// Burn refuses to read a tensor above a limit, which an optimizer's whole record can pass.
 const PIECE_BYTES: usize = 1 << 30;
 
@@ -46,7 +49,7 @@ impl<M: Module> MixedPrecision<M> {
     /// # use burn::nn::LinearConfig;
     /// # use burn_amp::*;
     /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let device = Devices::find(Backend::Auto)?.first()?.autodiff();
+    /// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
     /// # let net = LinearConfig::new(2, 1).init(&device);
     /// # let mut model = MixedPrecisionConfig::new(Precision::F16).init(net)?;
     /// # let mut optim = FusedAdamWConfig::new().init();
@@ -76,17 +79,15 @@ impl<M: Module> MixedPrecision<M> {
                     SCALER.to_owned(),
                     serde_json::to_string(&self.scaler().to_record()?)?,
                 ),
-                (STATE.to_owned(), serde_json::to_string(state)?),
+                (MOMENTS.to_owned(), optim.moments()?.to_string()),
             ]);
             // `valid` takes in the updates of running states that are still pending.
             let module = self.masters().valid().into_record().into_bytes()?;
             let mut tensors = Reader::from_bytes(module)?.into_tensors()?;
-            let optimizer = optim.to_record()?.into_bytes()?;
-            for (at, piece) in optimizer.chunks(PIECE_BYTES).enumerate() {
-                let (name, bytes) = (format!("{OPTIMIZER}{at:04}"), piece.to_vec());
-                let bytes = Bytes::from_elems(bytes);
-                tensors.push(Tensor::new(name, DType::U8, [piece.len()], None, bytes));
-            }
+            tensors.extend(pieces(OPTIMIZER, &optim.to_record()?.into_bytes()?));
+            let mut encoded = Vec::new();
+            ciborium::into_writer(state, &mut encoded)?;
+            tensors.extend(pieces(STATE, &encoded));
 
             let checksum = checksum(&tensors, &metadata)?;
             let mut writer = Writer::new(tensors)
@@ -105,6 +106,8 @@ impl<M: Module> MixedPrecision<M> {
     /// Continues from [`save_checkpoint`](Self::save_checkpoint), and returns the `state` that was
     /// saved. The device and the precision may differ from those of the run that saved it.
     ///
+    /// The parameters take the saved ids, so make a `ParamGroup` of ids only afterwards.
+    ///
     /// # Errors
     ///
     /// [`Error::Checkpoint`] if the file is missing, damaged, from a newer release, or from another
@@ -116,24 +119,23 @@ impl<M: Module> MixedPrecision<M> {
     ) -> Result<S> {
         let path = path.as_ref();
         guarded("load", path, || {
-            let (metadata, tensors) = read(path)?;
+            let (metadata, mut weights) = read(path)?;
             let entry = |key: &str| metadata.get(key).map_or("", String::as_str);
-            let (pieces, weights): (Vec<_>, _) =
-                (tensors.into_iter()).partition(|it| it.name.starts_with(OPTIMIZER));
+            let optimizer = take_joined(OPTIMIZER, &mut weights)?;
+            let state = take_joined(STATE, &mut weights)?;
 
             let record = ModuleRecord::from_bytes(Writer::new(weights).into_bytes()?)?;
             // Loading changes shared running states even when it fails, so it is tried on a copy.
             let trial = self.masters().valid().try_load_record(record.clone());
             trial.map_err(|error| format!("it is from another model. {error}"))?;
-            let state = serde_json::from_str(entry(STATE))
+            let state = ciborium::from_reader(&*state)
                 .map_err(|error| format!("it is from another program: {error}"))?;
-
-            let mut bytes = Vec::new();
-            for piece in pieces {
-                bytes.extend_from_slice(&piece.into_bytes()?);
+            if entry(MOMENTS) != optim.moments()?.to_string() {
+                return Err("it is from another kind of optimizer".into());
             }
+
             let (mut model, mut loaded) = (self.clone(), optim.clone());
-            loaded.load_record(OptimizerRecord::from_bytes(Bytes::from_elems(bytes))?)?;
+            loaded.load_record(OptimizerRecord::from_bytes(Bytes::from_elems(optimizer))?)?;
             let scaler = serde_json::from_str(entry(SCALER))?;
             model.scaler_mut().load_record(scaler)?;
 
@@ -142,6 +144,25 @@ impl<M: Module> MixedPrecision<M> {
             Ok(state)
         })
     }
+}
+
+fn pieces(prefix: &str, bytes: &[u8]) -> impl Iterator<Item = Tensor> {
+    let piece = move |(at, piece): (usize, &[u8])| {
+        let (name, bytes) = (
+            format!("{prefix}{at:04}"),
+            Bytes::from_elems(piece.to_vec()),
+        );
+        Tensor::new(name, DType::U8, [piece.len()], None, bytes)
+    };
+    bytes.chunks(PIECE_BYTES).enumerate().map(piece)
+}
+
+fn take_joined(prefix: &str, tensors: &mut Vec<Tensor>) -> Result<Vec<u8>, burn_pack::Error> {
+    let mut bytes = Vec::new();
+    for piece in tensors.extract_if(.., |it| it.name.starts_with(prefix)) {
+        bytes.extend_from_slice(&piece.into_bytes()?);
+    }
+    Ok(bytes)
 }
 
 /// Burn's records report a device that has failed by panicking.

@@ -101,6 +101,14 @@ pub enum Error {
         message: String,
     },
 
+    /// Burn's `Learner` stopped on an error of its own, such as one from the dataset.
+    #[error("`Learner` stopped: {message}")]
+    #[non_exhaustive]
+    Learner {
+        /// Burn's account of it.
+        message: String,
+    },
+
     /// The device failed while running or reading a step.
     #[error("the device failed: {message}")]
     #[non_exhaustive]

@@ -9,10 +9,10 @@
 //! use burn::nn::loss::{MseLoss, Reduction};
 //! use burn::nn::{Linear, LinearConfig};
 //! use burn::tensor::{DType, Tensor};
-//! use burn_amp::{Backend, Devices, FusedAdamWConfig, MixedPrecisionConfig, Precision};
+//! use burn_amp::{BackendChoice, DeviceSet, FusedAdamWConfig, MixedPrecisionConfig, Precision};
 //!
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! let device = Devices::find(Backend::Auto)?.first()?.autodiff();
+//! let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
 //! let net = LinearConfig::new(2, 1).init(&device);
 //!
 //! let mut model = MixedPrecisionConfig::new(Precision::F16).init(net)?;
@@ -34,11 +34,22 @@
 //! # }
 //! ```
 //!
+//! # Where to look
+//!
+//! | For | See |
+//! |---|---|
+//! | a model that cannot run wholly in half | `Autocast`, which puts the [`Amp`] backend behind a device |
+//! | several devices | [`DataParallel`] |
+//! | other machines | `Server` and `connect` |
+//! | Burn's `Learner` | `LossStep` |
+//! | saving a run | [`MixedPrecision::save_checkpoint`] |
+//!
 //! # Features
 //!
 //! None is on by default. `cuda`, `wgpu`, `vulkan` and `metal` turn on Burn's backend of that name
-//! and this crate's kernels; `flex` turns on Burn's CPU backend. Fusion and autotune follow what the
-//! application chose in Burn.
+//! and this crate's kernels; `flex` turns on Burn's CPU backend. `serve` adds autocast devices and
+//! the server, and `train` the support for `Learner`. Fusion and autotune follow what the application
+//! chose in Burn.
 
 #![warn(missing_docs)]
 
@@ -59,9 +70,9 @@ mod train;
 mod walk;
 
 #[cfg(feature = "serve")]
-pub use backend::serve::{Autocast, RemoteOp, Server, connect, enter_f32, leave_f32};
+pub use backend::serve::{Autocast, Server, connect, enter_f32, leave_f32};
 pub use backend::{Amp, AmpDevice, AmpTensor};
-pub use device::{Backend, DeviceError, Devices};
+pub use device::{BackendChoice, DeviceError, DeviceSet};
 pub use dtype::Precision;
 pub use error::{Cause, Divergence, Error};
 pub use optim::{FusedAdamConfig, FusedAdamWConfig, FusedOptimizer, FusedSgdConfig};

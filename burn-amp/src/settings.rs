@@ -1,7 +1,9 @@
 //! What the configs have in common.
 
 use std::fmt::Debug;
+use std::path::Path;
 
+use burn::config::{Config, ConfigError};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -38,7 +40,7 @@ macro_rules! config {
             }
         }
 
-        impl burn::config::Config for $name {}
+        $crate::settings::saved_as_json!($name);
 
         impl $name {
             /// The default settings.
@@ -58,6 +60,25 @@ macro_rules! config {
     };
 }
 pub(crate) use config;
+
+/// Implements Burn's `Config`.
+macro_rules! saved_as_json {
+    ($name:ident) => {
+        impl burn::config::Config for $name {
+            fn load<P: AsRef<std::path::Path>>(file: P) -> Result<Self, burn::config::ConfigError> {
+                $crate::settings::load(file.as_ref())
+            }
+        }
+    };
+}
+pub(crate) use saved_as_json;
+
+/// Burn's own `load` refuses a byte order mark, and calls a file in another encoding missing.
+pub fn load<C: Config>(path: &Path) -> Result<C, ConfigError> {
+    let unreadable = |error| ConfigError::FileNotFound(format!("{}: {error}", path.display()));
+    let bytes = std::fs::read(path).map_err(unreadable)?;
+    C::load_binary(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+}
 
 /// The format version of everything that this crate saves.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -1,6 +1,7 @@
 use std::fmt::{self, Debug};
+use std::path::Path;
 
-use burn::config::Config;
+use burn::config::{Config, ConfigError};
 use burn::module::{Param, RunningState};
 use burn::tensor::{DType, Device, Tensor};
 use serde::de::Error as _;
@@ -32,7 +33,15 @@ pub struct BatchNormConfig {
     unbiased_running_var: bool,
 }
 
-impl Config for BatchNormConfig {}
+impl Config for BatchNormConfig {
+    // Burn's own refuses a byte order mark, and calls a file in another encoding missing.
+    fn load<P: AsRef<Path>>(file: P) -> Result<Self, ConfigError> {
+        let name = file.as_ref().display();
+        let bytes = std::fs::read(&file);
+        let bytes = bytes.map_err(|error| ConfigError::FileNotFound(format!("{name}: {error}")))?;
+        Self::load_binary(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+    }
+}
 
 /// As JSON, like Burn's configs.
 impl fmt::Display for BatchNormConfig {

@@ -176,6 +176,11 @@ impl BatchNorm {
         ops::with_statistics(input, parameters, mean, variance, self.epsilon)
     }
 
+    /// The output of a step that has failed. It depends on the parameters, so `backward` still runs.
+    fn spoiled<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        self.with_running_statistics(input) * f32::NAN
+    }
+
     fn settings(&self, values: usize) -> Forward {
         let correction = match self.unbiased_running_var {
             true => values as f64 / (values - 1) as f64,
@@ -215,7 +220,7 @@ impl BatchNorm {
         // All replicas read before they meet and write after, so shared statistics move only once.
         let [mean, variance] = self.statistics(&input);
         let Some([batch_mean, batch_variance]) = batch.moments(input.clone(), own) else {
-            return input * f32::NAN;
+            return self.spoiled(input);
         };
         if batch.values < self.min_values {
             if batch.leads && batch.values > 0 {
@@ -251,7 +256,7 @@ impl BatchNorm {
         ops::normalize(input.clone(), parameters, [batch_mean, inv_std], total).unwrap_or_else(
             || {
                 batch.fail("is on a backend whose feature burn-safe-norm was built without");
-                input * f32::NAN
+                self.spoiled(input)
             },
         )
     }

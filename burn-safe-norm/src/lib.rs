@@ -3,6 +3,7 @@
 //! Swap it in by changing an import. On a batch with one value per channel it normalizes with the
 //! running statistics and goes on training. An empty batch, or one that is not finite, leaves the
 //! statistics as they were. It takes f16 and bf16 input, and on a GPU it trains through fused kernels.
+//! In a [`SyncGroup`], the replicas on several devices normalize as one.
 //!
 //! ```
 //! use burn::tensor::{Device, Tensor};
@@ -22,8 +23,8 @@
 //!
 //! None is on by default. `cuda`, `wgpu`, `vulkan` and `metal` turn on Burn's backend of that name
 //! and this crate's kernels. `flex` turns on Burn's CPU backend and the short backward pass for it.
-//! Any other backend works too, through plain tensor operations. Fusion and autotune follow what the
-//! application chose in Burn.
+//! Outside a group any other backend works too, through plain tensor operations. `serve` brings the kernels to remote
+//! devices. Fusion and autotune follow what the application chose in Burn.
 
 #![warn(missing_docs)]
 

@@ -1,16 +1,16 @@
 //! The values of `--backend` and `--precision`, which other programs than the trainers take too.
 
-use burn_amp::{Backend, Precision};
+use burn_amp::{BackendChoice, Precision};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-pub fn parser() -> impl TypedValueParser<Value = Backend> {
+pub fn parser() -> impl TypedValueParser<Value = BackendChoice> {
     let names = PossibleValuesParser::new(["auto", "gpu", "cuda", "wgpu", "cpu"]);
     names.map(|name| match name.as_str() {
-        "gpu" => Backend::Gpu,
-        "cuda" => Backend::Cuda,
-        "wgpu" => Backend::Wgpu,
-        "cpu" => Backend::Cpu,
-        _ => Backend::Auto,
+        "gpu" => BackendChoice::Gpu,
+        "cuda" => BackendChoice::Cuda,
+        "wgpu" => BackendChoice::Wgpu,
+        "cpu" => BackendChoice::Cpu,
+        _ => BackendChoice::Auto,
     })
 }
 

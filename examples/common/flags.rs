@@ -2,7 +2,7 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use burn_amp::{Backend, Precision};
+use burn_amp::{BackendChoice, Precision};
 
 use super::idx;
 use super::images::Data;
@@ -13,7 +13,7 @@ pub struct Flags {
     /// `auto` takes CUDA, then a hardware wgpu adapter, then the CPU. `gpu` never takes the CPU.
     /// `wgpu` accepts a software adapter
     #[arg(long, default_value = "auto", value_parser = super::backend::parser())]
-    pub backend: Backend,
+    pub backend: BackendChoice,
 
     /// The type that the model computes in
     #[arg(long, default_value = "f16", value_parser = super::backend::precision())]

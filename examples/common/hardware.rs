@@ -2,7 +2,7 @@
 
 use anyhow::{Error, Result, anyhow, bail, ensure};
 use burn::tensor::Device;
-use burn_amp::{Autocast, Devices, Server};
+use burn_amp::{Autocast, DeviceSet, Server};
 use burn_safe_norm::remote;
 
 use super::Flags;
@@ -33,7 +33,7 @@ impl Hardware {
     }
 
     fn local(flags: &Flags) -> Result<Self> {
-        let (found, count) = (Devices::find(flags.backend)?, flags.devices.unwrap_or(1));
+        let (found, count) = (DeviceSet::find(flags.backend)?, flags.devices.unwrap_or(1));
         let mut devices = match flags.share_adapter {
             true => found.share_first(count)?,
             false => found.take(count)?,
@@ -69,7 +69,7 @@ impl Hardware {
         }
         let count = flags.devices.unwrap_or(found.len());
         let name =
-            |(device, url): &(Device, String)| format!("{} at {url}", Devices::name_of(device));
+            |(device, url): &(Device, String)| format!("{} at {url}", DeviceSet::name_of(device));
         ensure!(
             (1..=found.len()).contains(&count),
             "asked for {count} devices, but the count must be from 1 to {}: the servers have {}",
@@ -90,7 +90,7 @@ impl Hardware {
     }
 
     pub fn adapter(&self) -> String {
-        let mut names: Vec<_> = self.devices.iter().map(Devices::name_of).collect();
+        let mut names: Vec<_> = self.devices.iter().map(DeviceSet::name_of).collect();
         names.dedup();
         names.join(", ")
     }

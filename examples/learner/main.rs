@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
@@ -26,7 +26,8 @@ use burn::train::{
     ClassificationOutput, ExecutionStrategy, Learner, MultiDeviceOptim, SupervisedTraining,
 };
 use burn_amp::{
-    Backend, Devices, FiniteLossMetric, LossStep, MixedPrecisionConfig, Precision, ScalerMetric,
+    BackendChoice, DeviceSet, FiniteLossMetric, LossStep, MixedPrecisionConfig, Precision,
+    ScalerMetric,
 };
 use clap::Parser;
 
@@ -36,7 +37,7 @@ use images::{Data, Images};
 #[derive(Parser)]
 struct Args {
     #[arg(long, default_value = "auto", value_parser = backend::parser())]
-    backend: Backend,
+    backend: BackendChoice,
     /// Logical devices on the first adapter
     #[arg(long, default_value_t = 1)]
     devices: usize,
@@ -110,7 +111,7 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
 }
 
 fn train(args: Args) -> Result<()> {
-    let devices = Devices::find(args.backend)?.share_first(args.devices)?;
+    let devices = DeviceSet::find(args.backend)?.share_first(args.devices)?;
     let devices: Vec<_> = devices.into_iter().map(Device::autodiff).collect();
     let Data { train, test } = Data::digits();
     let [train, test] = [(train, args.corrupt_images), (test, 0)].map(|(images, corrupt)| {
@@ -157,9 +158,6 @@ fn train(args: Args) -> Result<()> {
 
     let result = training.launch(Learner::new(model, AdamWConfig::new().init(), 3e-3));
     drop(result.renderer);
-    if let Some(error) = result.error {
-        bail!("{error}");
-    }
     let (net, report): (Net, _) = (result.model.finish()?, result.model.report()?);
     println!(
         "trained {} weights: {} steps applied, {} skipped",

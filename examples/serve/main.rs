@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use burn_amp::{Backend, Devices, Precision, Server};
+use burn_amp::{BackendChoice, DeviceSet, Precision, Server};
 
 /// Hosts this machine's devices for the trainers' --remote, with the fused kernels of both crates.
 /// Clients must have the token in BURN_AMP_TOKEN, if it is set.
@@ -20,7 +20,7 @@ use burn_amp::{Backend, Devices, Precision, Server};
 struct Args {
     /// As for the trainers
     #[arg(long, default_value = "auto", value_parser = backend::parser())]
-    backend: Backend,
+    backend: BackendChoice,
 
     /// Hosts only this many devices
     #[arg(long, value_name = "N")]
@@ -54,9 +54,9 @@ fn serve(args: Args) -> Result<()> {
         "{} is open to other machines, so set a token in BURN_AMP_TOKEN",
         args.listen
     );
-    let found = Devices::find(args.backend)?;
+    let found = DeviceSet::find(args.backend)?;
     let devices = found.take(args.devices.unwrap_or(found.count()))?;
-    let names: Vec<_> = devices.iter().map(Devices::name_of).collect();
+    let names: Vec<_> = devices.iter().map(DeviceSet::name_of).collect();
 
     let mut server = Server::new(devices).with_ops(burn_safe_norm::remote::ops());
     if let Some(precision) = args.autocast {

@@ -3,11 +3,13 @@
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::nn::attention::{MhaInput, MultiHeadAttentionConfig};
 use burn::nn::conv::{Conv1dConfig, Conv2dConfig, ConvTranspose2dConfig};
-use burn::nn::loss::{CTCLossConfig, CrossEntropyLossConfig, MseLoss, Reduction};
+use burn::nn::loss::{
+    BinaryCrossEntropyLossConfig, CTCLossConfig, CrossEntropyLossConfig, MseLoss, Reduction,
+};
 use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderInput};
 use burn::nn::*;
-use burn::optim::{AdamWConfig, GradientsParams};
-use burn::tensor::activation::{gelu, log_softmax, relu};
+use burn::optim::{AdamWConfig, GradientsParams, SgdConfig};
+use burn::tensor::activation::{gelu, log_softmax, relu, sigmoid};
 use burn::tensor::module::attention;
 use burn::tensor::{Bool, Device, Gradients, Int, Tensor};
 use burn_amp::*;
@@ -269,6 +271,70 @@ fn a_region_runs_in_f32_forward_and_backward_and_nothing_else_does() {
 }
 
 #[test]
+fn the_end_of_an_inner_region_does_not_end_the_outer_one() {
+    let device = cpu().amp(Precision::F16).unwrap();
+    let through = |x: Tensor<2>| x.matmul(Tensor::ones([1, 1], &device));
+    let outer = enter_f32(Tensor::from_floats([[2049.0]], &device));
+    let after_inner = leave_f32(through(enter_f32(outer)));
+    assert_eq!(values(through(after_inner.clone())), [2049.0]);
+    assert_eq!(values(through(leave_f32(after_inner))), [2048.0]);
+}
+
+#[test]
+fn a_region_does_not_spread_between_devices() {
+    alone(&[], || {
+        let server = Server::new([cpu(), cpu()]).with_autocast(Precision::F16);
+        let devices = server.host().unwrap();
+        let net = Weights::new(&[&[1.0], &[2049.0]], &devices[0].clone().autodiff());
+        let scaler = LossScalerConfig::new().with_static_scale(1.0);
+        let mut model = DataParallel::new(wrap(net, scaler), &devices).unwrap();
+        let mut optim = SgdConfig::new().init();
+        for _ in 0..2 {
+            let (grads, outside) = model
+                .backward(2, |replica| {
+                    let x = vector(&[3.0], replica.device());
+                    let inside = leave_f32(enter_f32(x) * replica.w[0].val());
+                    let outside = halved(replica.w[1].val());
+                    replica.backward(inside + outside.clone(), 1)?;
+                    Ok(values(outside)[0])
+                })
+                .unwrap();
+            assert_eq!(outside, [2048.0; 2]);
+            model.step(&mut optim, 0.0, grads).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_confident_sigmoid_and_a_mask_in_an_attention_bias_are_as_in_f32() {
+    let outputs = |device: &Device| {
+        let odds = sigmoid(halved(vector(&[10.0], device)));
+        let loss = BinaryCrossEntropyLossConfig::new().init(device);
+        let loss = loss.forward(odds, Tensor::from_ints([0], device));
+        let x = halved(wave([1, 1, 2, 4], device));
+        let bias = Tensor::from_floats([[[[-1e9, -1e9], [0.0, -1e9]]]], device);
+        let options = Default::default();
+        let context = attention(x.clone(), x.clone(), x, None, Some(bias), options);
+        [values(loss), values(context)].concat()
+    };
+    for device in devices().map(Device::inner) {
+        let autocast = device.amp(Precision::F16).unwrap();
+        assert_close(&outputs(&autocast), &outputs(&device), 3e-3);
+    }
+}
+
+#[test]
+fn the_gradients_of_a_weight_that_is_used_many_times_are_summed_in_f32() {
+    for device in f16_devices() {
+        let weight = Tensor::<2>::ones([1, 1], &device).require_grad();
+        let uses = [2048.0, 1.0, 2048.0].map(|x| Tensor::<2>::full([1, 1], x, &device));
+        let outputs = uses.map(|x| x.matmul(weight.clone()));
+        let grads = Tensor::cat(outputs.into(), 0).sum().backward();
+        assert_eq!(values(weight.grad(&grads).unwrap()), [4097.0]);
+    }
+}
+
+#[test]
 fn in_bf16_with_no_scaler_weights_and_optimizer_state_stay_f32() {
     let train = |device: &Device| {
         let mut model = Weights::new(&[&[1.0]], device);
@@ -385,4 +451,20 @@ fn a_bad_batch_does_not_ruin_the_running_statistics_of_burns_batch_norm() {
         assert_close(&values(norm.running_mean.value()), &[1.9], 1e-6);
         assert_close(&values(norm.running_var.value()), &[1.0], 1e-6);
     }
+}
+
+#[test]
+fn loaded_statistics_survive_a_bad_micro_batch_in_the_first_step() {
+    let device = cpu();
+    let mut norm = BatchNormConfig::new(1).init(&device);
+    norm.running_mean = burn::module::RunningState::new(vector(&[7.0], &device));
+    let (mut scaler, mut grads) = (modest().init(&device).unwrap(), ScaledGradients::default());
+    for batch in [[f32::NAN, 1.0], [9.0, 11.0]] {
+        let output = norm.forward(vector(&batch, &device).unsqueeze_dim::<2>(1));
+        grads.accumulate(scaler.backward(output, &norm)).unwrap();
+    }
+    scaler
+        .step(&mut SgdConfig::new().init(), 0.0, &mut norm, grads)
+        .unwrap();
+    assert_eq!(values(norm.running_mean.value()), [7.0]);
 }

@@ -8,9 +8,10 @@ use burn::store::ModuleRecord;
 use burn::tensor::Device;
 use burn_amp::*;
 use burn_safe_norm::BatchNorm;
+use rand::SeedableRng;
 use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
 
+use super::harness::{damaged, with_little_memory};
 use super::norm::{column, layer, statistics};
 use super::support::*;
 
@@ -108,20 +109,18 @@ fn burn_loads_the_weights_from_a_checkpoint() {
 
 #[test]
 fn a_damaged_checkpoint_is_an_error_that_names_it_and_changes_nothing() {
+    with_little_memory(load_damaged_checkpoints);
+}
+
+fn load_damaged_checkpoints() {
     let (folder, good) = (tempfile::tempdir().unwrap(), fs::read(FIXTURE).unwrap());
     let path = folder.path().join("run.bpk");
     let mut whole = Training::new(&cpu());
     whole.load(Path::new(FIXTURE)).unwrap();
 
     let mut rng = StdRng::seed_from_u64(0);
-    for round in 0..3000 {
-        let (mut bytes, at) = (good.clone(), rng.random_range(0..good.len()));
-        match round % 3 {
-            0 => bytes.truncate(at),
-            1 => bytes[at] ^= 1 << rng.random_range(0..8),
-            _ => bytes[at..].iter_mut().take(8).for_each(|it| *it = 0xff),
-        }
-        fs::write(&path, bytes).unwrap();
+    for _ in 0..3000 {
+        fs::write(&path, damaged(&good, &mut rng)).unwrap();
         let mut training = Training::new(&cpu());
         let before = training.numbers();
         match training.load(&path) {
@@ -194,4 +193,37 @@ fn a_failed_write_keeps_the_previous_checkpoint() {
         "{error}"
     );
     assert!(fs::read(path).unwrap() == fs::read(FIXTURE).unwrap());
+}
+
+#[test]
+fn a_state_may_hold_infinity_and_an_optimizer_without_moments_is_told_apart() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, mut training) = (folder.path().join("run"), Training::new(&cpu()));
+    let mut sgd = FusedSgdConfig::new().init();
+    training
+        .0
+        .save_checkpoint(&path, &sgd, &f32::INFINITY)
+        .unwrap();
+    let best: f32 = training.0.load_checkpoint(&path, &mut sgd).unwrap();
+    assert_eq!(best, f32::INFINITY);
+    let error = training
+        .0
+        .load_checkpoint::<f32>(&path, &mut training.1)
+        .unwrap_err();
+    assert!(
+        error.to_string().contains("another kind of optimizer"),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_checkpoint_has_the_steps_that_another_thread_took() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, mut training) = (folder.path().join("run"), Training::begun(&gpu()));
+    std::thread::scope(|scope| _ = scope.spawn(|| training.step(2.0).unwrap()));
+    let early = training.1.to_record().unwrap().into_bytes().unwrap();
+    training.save(&path).unwrap();
+    let mut resumed = Training::new(&gpu());
+    resumed.load(&path).unwrap();
+    assert!(*early == *resumed.1.to_record().unwrap().into_bytes().unwrap());
 }

@@ -6,8 +6,10 @@ use std::path::Path;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
 
-use super::harness::NO_ADAPTER;
+use super::harness::{NO_ADAPTER, damaged, with_little_memory};
 use super::programs::{Run, program};
 
 fn run(args: &str, data: Option<&Path>, env: &[(&str, &str)]) -> Run {
@@ -221,6 +223,23 @@ fn a_bad_file_is_an_error_that_names_it() {
 }
 
 #[test]
+fn damaged_files_train_or_are_named_with_little_memory() {
+    with_little_memory(|| {
+        let mut rng = StdRng::seed_from_u64(0);
+        for round in 0..240 {
+            let (mut files, at) = (contents(), round % 4);
+            let (header, rest) = files[at].split_at([16, 8][at % 2]);
+            files[at] = match round % 3 {
+                0 => damaged(&gzip(&files[at]), &mut rng),
+                1 => gzip(&damaged(&files[at], &mut rng)),
+                _ => [&damaged(header, &mut rng), rest].concat(),
+            };
+            train_on(NAMES.map(String::from).into_iter().zip(files)).assert_survives(NAMES[at]);
+        }
+    });
+}
+
+#[test]
 fn a_step_is_the_same_however_it_is_split_among_devices_and_micro_batches() {
     let report = |flags: &str| {
         let flags = format!("--backend cpu --precision f32 --steps 50 --json {flags}");
@@ -258,8 +277,8 @@ fn the_plot_marks_skipped_steps_and_is_drawn_after_a_divergence_too() {
             .matches("fill=\"#F7BEBE\"")
             .count()
     };
-    // One is the legend's.
+    // One is the legend's, and a band is drawn in both panels.
     assert_eq!(bands("--steps 5"), 1);
-    assert_eq!(bands("--corrupt-steps 3..9999"), 2);
+    assert_eq!(bands("--corrupt-steps 3..9999"), 3);
     run("--backend cpu --plot no/such/run.svg", None, &[]).assert_fails(1, &["no/such/run.svg"]);
 }

@@ -2,13 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use burn::backend::Cube;
-use burn::backend::fusion::custom::{
-    CustomOpIr, HandleContainer, Operation, OperationIr, StreamId, TensorIr,
-};
-use burn::backend::fusion::{ExecutionError, FusionRuntime};
-use burn::optim::GradientsParams;
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{DType, Device};
 use burn_amp::*;
 use cubecl::logging::{LaunchObservation, LaunchObserver};
 use log::Level;
@@ -80,53 +74,68 @@ fn a_stock_optimizer_waits_for_the_device_once_a_step_and_a_fused_one_never() {
     }
 }
 
-#[derive(Debug)]
-struct Fail;
+/// Only Fusion can make a tensor that cannot be read.
+#[cfg(feature = "fusion")]
+mod failure {
+    use burn::backend::Cube;
+    use burn::backend::fusion::custom::{
+        CustomOpIr, HandleContainer, Operation, OperationIr, StreamId, TensorIr,
+    };
+    use burn::backend::fusion::{ExecutionError, FusionRuntime};
+    use burn::optim::GradientsParams;
+    use burn::tensor::Tensor;
 
-impl<R: FusionRuntime> Operation<R> for Fail {
-    fn execute(&self, _: &mut HandleContainer<R::FusionHandle>) -> Result<(), ExecutionError> {
-        Err(ExecutionError::with_context("never written"))
+    use super::*;
+
+    #[derive(Debug)]
+    struct Fail;
+
+    impl<R: FusionRuntime> Operation<R> for Fail {
+        fn execute(&self, _: &mut HandleContainer<R::FusionHandle>) -> Result<(), ExecutionError> {
+            Err(ExecutionError::with_context("never written"))
+        }
+    }
+
+    /// Reading this tensor fails, and so does reading anything that was computed from it.
+    fn unreadable(like: Tensor<1>) -> Tensor<1> {
+        let like = like.try_into_primitive::<Cube>().unwrap();
+        let output = TensorIr::uninit(
+            like.client.create_empty_handle(),
+            like.shape.clone(),
+            like.dtype,
+        );
+        let described = OperationIr::Custom(CustomOpIr::new("fail", &[], &[output]));
+        let mut outputs = like.client.register(StreamId::current(), described, Fail);
+        Tensor::from_primitive::<Cube>(outputs.remove(0))
+    }
+
+    /// This needs no help from the library: a step that read anything would fail.
+    #[test]
+    fn a_fused_step_reads_nothing_and_a_failure_of_the_device_still_surfaces() {
+        alone(&[], || {
+            let first_failure = |kind: Kind| {
+                let ((mut model, _), mut optim) = (many([4].into_iter()), kind.adamw());
+                (0..100).find(|_| {
+                    let mut grads = GradientsParams::new();
+                    grads.register(model.w[0].id, unreadable(vector(&[0.0; 4], &gpu().inner())));
+                    let grads =
+                        model
+                            .scaler()
+                            .backward_with(vector(&[1.0], &gpu()), &*model, |_| grads);
+                    let result = optim.step(&mut model, 0.1, grads);
+                    matches!(result, Err(Error::Execution { .. }))
+                })
+            };
+            assert_eq!(first_failure(Kind::Stock), Some(0));
+            assert_eq!(
+                first_failure(Kind::Fused),
+                Some(LossScaler::DIVERGENCE_DELAY)
+            );
+        });
     }
 }
 
-/// Reading this tensor fails, and so does reading anything that was computed from it.
-fn unreadable(like: Tensor<1>) -> Tensor<1> {
-    let like = like.try_into_primitive::<Cube>().unwrap();
-    let output = TensorIr::uninit(
-        like.client.create_empty_handle(),
-        like.shape.clone(),
-        like.dtype,
-    );
-    let described = OperationIr::Custom(CustomOpIr::new("fail", &[], &[output]));
-    let mut outputs = like.client.register(StreamId::current(), described, Fail);
-    Tensor::from_primitive::<Cube>(outputs.remove(0))
-}
-
-/// This needs no help from the library: a step that read anything would fail.
-#[test]
-fn a_fused_step_reads_nothing_and_a_failure_of_the_device_still_surfaces() {
-    alone(&[], || {
-        let first_failure = |kind: Kind| {
-            let ((mut model, _), mut optim) = (many([4].into_iter()), kind.adamw());
-            (0..100).find(|_| {
-                let mut grads = GradientsParams::new();
-                grads.register(model.w[0].id, unreadable(vector(&[0.0; 4], &gpu().inner())));
-                let grads = model
-                    .scaler()
-                    .backward_with(vector(&[1.0], &gpu()), &*model, |_| grads);
-                let result = optim.step(&mut model, 0.1, grads);
-                matches!(result, Err(Error::Execution { .. }))
-            })
-        };
-        assert_eq!(first_failure(Kind::Stock), Some(0));
-        assert_eq!(
-            first_failure(Kind::Fused),
-            Some(LossScaler::DIVERGENCE_DELAY)
-        );
-    });
-}
-
-fn bytes_in_use() -> u64 {
+pub fn bytes_in_use() -> u64 {
     gpu().sync().unwrap();
     gpu().memory_pool_usage().unwrap().bytes_in_use
 }

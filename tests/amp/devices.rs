@@ -7,20 +7,20 @@ use super::harness::{NO_ADAPTER, alone};
 #[test]
 fn with_no_gpu_in_sight_auto_takes_the_cpu_and_the_others_say_what_was_tried() {
     alone(&NO_ADAPTER, || {
-        let auto = Devices::find(Backend::Auto).unwrap();
-        assert_eq!((auto.backend(), auto.is_gpu()), (Backend::Cpu, false));
-        assert_eq!(Devices::name_of(&auto.first().unwrap()), "CPU");
+        let auto = DeviceSet::find(BackendChoice::Auto).unwrap();
+        assert_eq!((auto.backend(), auto.is_gpu()), (BackendChoice::Cpu, false));
+        assert_eq!(DeviceSet::name_of(&auto.first().unwrap()), "CPU");
 
-        let message = |backend| Devices::find(backend).unwrap_err().to_string();
-        assert!(message(Backend::Wgpu).contains("mesa-vulkan-drivers"));
-        let gpu = message(Backend::Gpu);
+        let message = |backend| DeviceSet::find(backend).unwrap_err().to_string();
+        assert!(message(BackendChoice::Wgpu).contains("mesa-vulkan-drivers"));
+        let gpu = message(BackendChoice::Gpu);
         assert!(
             gpu.contains("\n  cuda: ") && gpu.contains("\n  wgpu: no adapter"),
             "{gpu}"
         );
         assert!(gpu.contains("docker run --gpus all"), "{gpu}");
 
-        let cuda = message(Backend::Cuda);
+        let cuda = message(BackendChoice::Cuda);
         let reasons: &[&str] = match cfg!(feature = "cuda") {
             true => &["no NVIDIA driver", "CUDA_VISIBLE_DEVICES is \"\""],
             false => &["Turn on burn-amp's `cuda` feature"],
@@ -31,19 +31,19 @@ fn with_no_gpu_in_sight_auto_takes_the_cpu_and_the_others_say_what_was_tried() {
 
 #[test]
 fn on_wgpu_a_software_adapter_is_never_taken_for_a_gpu() {
-    let wgpu = Devices::find(Backend::Wgpu).unwrap();
-    let software = Devices::name_of(&wgpu.first().unwrap()).contains("llvmpipe");
+    let wgpu = DeviceSet::find(BackendChoice::Wgpu).unwrap();
+    let software = DeviceSet::name_of(&wgpu.first().unwrap()).contains("llvmpipe");
     assert_eq!(wgpu.is_gpu(), !software);
-    match Devices::find(Backend::Gpu) {
-        Ok(found) => assert!(found.backend() == Backend::Cuda || !software),
+    match DeviceSet::find(BackendChoice::Gpu) {
+        Ok(found) => assert!(found.backend() == BackendChoice::Cuda || !software),
         Err(error) => assert!(software && error.to_string().contains("only a software adapter")),
     }
 }
 
 #[test]
 fn on_wgpu_and_the_cpu_every_rank_has_a_device_and_a_wrong_count_lists_what_there_is() {
-    for backend in [Backend::Cpu, Backend::Wgpu] {
-        let devices = Devices::find(backend).unwrap();
+    for backend in [BackendChoice::Cpu, BackendChoice::Wgpu] {
+        let devices = DeviceSet::find(backend).unwrap();
         let all = devices.take(devices.count()).unwrap();
         for rank in [0, 1, 7, usize::MAX] {
             assert_eq!(devices.for_rank(rank).unwrap(), all[rank % all.len()]);
@@ -54,7 +54,7 @@ fn on_wgpu_and_the_cpu_every_rank_has_a_device_and_a_wrong_count_lists_what_ther
                 message.starts_with(&format!("asked for {count} devices")),
                 "{message}"
             );
-            assert!(message.contains(&Devices::name_of(&all[0])), "{message}");
+            assert!(message.contains(&DeviceSet::name_of(&all[0])), "{message}");
         }
     }
 }

@@ -52,6 +52,22 @@ fn a_config_may_leave_settings_out_but_not_misspell_them() {
 }
 
 #[test]
+fn a_config_loads_as_windows_saves_it_and_another_encoding_is_named() {
+    fn check<C: Config>(json: &str) {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let marked = format!("\u{feff}{json}\r\n");
+        std::fs::write(&file, &marked).unwrap();
+        assert!(format!("{:?}", C::load(&file).unwrap()).contains("77"));
+
+        let wide: Vec<_> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        std::fs::write(&file, wide).unwrap();
+        assert!(C::load(&file).unwrap_err().to_string().contains("utf-8"));
+    }
+    check::<LossScalerConfig>(r#"{"init_scale": 77}"#);
+    check::<burn_safe_norm::BatchNormConfig>(r#"{"num_features": 77}"#);
+}
+
+#[test]
 fn a_saved_divergence_is_still_one() {
     let mut scaler = LossScalerConfig::new().init(&cpu()).unwrap();
     let record = LossScalerRecord::load(fixture("scaler-state.json"));

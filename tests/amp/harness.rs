@@ -1,9 +1,17 @@
-//! Ways to watch the library from outside: its log, and a process of its own.
+//! Ways to try the library from outside: its log, a process of its own, and damaged files.
 
 use std::cell::RefCell;
 use std::process::Command;
 
+use burn::tensor::Device;
+use burn_amp::Server;
 use log::{Level, LevelFilter, Log, Metadata, Record};
+use rand::RngExt;
+use rand::rngs::StdRng;
+
+use super::support::{cpu, gpus};
+
+const CHILD: &str = "BURN_AMP_TEST_CHILD";
 
 thread_local! {
     static LINES: RefCell<Vec<(Level, String)>> = const { RefCell::new(Vec::new()) };
@@ -39,24 +47,58 @@ pub fn logged(level: Level, work: impl FnOnce()) -> Vec<String> {
     lines.map(|(_, line)| line).collect()
 }
 
-/// Runs the calling test's `body` in a new process, for what is global or permanent in one.
+/// Runs the calling test's `body` in a new process, for what is global or permanent in one. That
+/// includes a device: Burn polls for each until the process ends, which slows every later test.
 pub fn alone(env: &[(&str, &str)], body: impl FnOnce()) {
-    const CHILD: &str = "BURN_AMP_TEST_CHILD";
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    child.envs(env.iter().copied());
+    in_child(child, body);
+}
+
+/// As [`alone`], with 1 GiB of memory for it and for each program that it starts.
+pub fn with_little_memory(body: impl FnOnce()) {
+    let mut child = Command::new("sh");
+    child.args(["-c", r#"ulimit -d 1048576 && exec "$@""#, "sh"]);
+    child.arg(std::env::current_exe().unwrap());
+    // Each thread's stack counts, so the number of cores must not.
+    child.env("RAYON_NUM_THREADS", "2");
+    child.env("BURN_AMP_EXAMPLES", &*super::programs::FOLDER);
+    in_child(child, body);
+}
+
+fn in_child(mut child: Command, body: impl FnOnce()) {
     if std::env::var_os(CHILD).is_some() {
         return body();
     }
     let test = std::thread::current().name().unwrap().to_owned();
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    child
-        .args(["--exact", &test])
-        .env(CHILD, "1")
-        .envs(env.iter().copied());
+    child.args(["--exact", &test]).env(CHILD, "1");
     let output = child.output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(
         output.status.success() && text.contains(" 1 passed"),
         "{text}"
     );
+}
+
+/// `count` devices on the CPU, and then on the GPU.
+pub fn local_device_sets(count: usize) -> [Vec<Device>; 2] {
+    [vec![cpu(); count], gpus()[..count].to_vec()]
+}
+
+/// Those, and in a second run of the test, [`alone`], devices of one server and each of its own.
+pub fn device_sets(count: usize) -> [Vec<Device>; 2] {
+    if std::env::var_os(CHILD).is_none() {
+        alone(&[], || ());
+        return local_device_sets(count);
+    }
+    let served = |count| {
+        let hosted = Server::new(vec![cpu(); count]).host().unwrap();
+        hosted.into_iter().map(Device::autodiff)
+    };
+    [
+        served(count).collect(),
+        (0..count).flat_map(|_| served(1)).collect(),
+    ]
 }
 
 /// Hides every GPU, and the software adapters too.
@@ -66,3 +108,14 @@ pub const NO_ADAPTER: [(&str, &str); 4] = [
     ("VK_DRIVER_FILES", "/nonexistent"),
     ("__EGL_VENDOR_LIBRARY_FILENAMES", "/nonexistent"),
 ];
+
+/// A copy of `good` that is cut short, or has a wrong bit or a run of wrong bytes.
+pub fn damaged(good: &[u8], rng: &mut StdRng) -> Vec<u8> {
+    let (mut bytes, at) = (good.to_vec(), rng.random_range(0..good.len()));
+    match rng.random_range(0..3) {
+        0 => bytes.truncate(at),
+        1 => bytes[at] ^= 1 << rng.random_range(0..8),
+        _ => bytes[at..].iter_mut().take(8).for_each(|it| *it = 0xff),
+    }
+    bytes
+}

@@ -1,11 +1,9 @@
 //! The kernels against the portable version, on tensors of many sizes, layouts and types.
 
 use std::fmt::Debug;
-use std::sync::OnceLock;
 
 use burn::module::{Module, Param};
 use burn::optim::GradientsParams;
-use burn::tensor::wgpu::{WgpuSetup, wgpu};
 use burn::tensor::{DType, Device, Tensor, s};
 use burn_amp::*;
 use proptest::prelude::*;
@@ -13,6 +11,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
+use super::harness::alone;
 use super::norm_kernels::PITCH;
 use super::scaling::diverged;
 use super::support::*;
@@ -164,41 +163,19 @@ fn kernels_agree_with_the_portable_version_on_random_lists_of_tensors() {
     agrees_with_the_portable_version(12, &gpu());
 }
 
-/// A wgpu device with a lower limit on bindings. WebGPU's default is 8.
-pub fn with_bindings(bindings: u32) -> Device {
-    static SETUP: OnceLock<WgpuSetup> = OnceLock::new();
-    let setup = SETUP.get_or_init(|| Device::wgpu_options().init_with_setup().unwrap().1);
-    let mut limits = setup.adapter.limits();
-    limits.max_storage_buffers_per_shader_stage = bindings;
-    let request = setup.adapter.request_device(&wgpu::DeviceDescriptor {
-        required_features: setup.device.features(),
-        required_limits: limits,
-        // SAFETY: these are the features that Burn's own device has.
-        experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
-        ..Default::default()
-    });
-    let (device, queue) = cubecl::future::block_on(request).unwrap();
-    let setup = WgpuSetup {
-        device,
-        queue,
-        ..setup.clone()
-    };
-    Device::wgpu_options()
-        .setup(setup)
-        .init()
-        .unwrap()
-        .autodiff()
-}
-
 #[test]
 fn on_wgpu_kernels_agree_with_the_portable_version_under_the_default_limit_on_bindings() {
-    agrees_with_the_portable_version(3, &with_bindings(8));
+    alone(&[], || {
+        agrees_with_the_portable_version(3, &with_bindings(8));
+    });
 }
 
 /// At this limit a software adapter runs the kernels with the settings of a real GPU.
 #[test]
 fn on_wgpu_kernels_agree_with_the_portable_version_with_a_gpus_cubes_and_vectors() {
-    agrees_with_the_portable_version(6, &with_bindings(16));
+    alone(&[], || {
+        agrees_with_the_portable_version(6, &with_bindings(16));
+    });
 }
 
 #[test]
@@ -265,27 +242,5 @@ fn one_bad_value_is_found_at_any_position_of_any_tensor() {
                 assert_eq!(found.cause(), cause, "at {at} of tensor {tensor}");
             }
         }
-    }
-}
-
-#[test]
-fn a_tensor_larger_than_a_bank_and_a_row_of_cubes_is_processed_to_its_last_element() {
-    const SIZE: usize = (1 << 24) + 3;
-    for (device, kind) in setups() {
-        let mut grad = vec![0.0; SIZE];
-        let mut model = wrap(Weights::new(&[&[0.0], &grad, &[0.0]], &device), modest());
-        (grad[0], grad[SIZE - 1]) = (3072.0, -4096.0);
-        let grads = model.given(model.scaler(), 1.0, &[&[1.0], &grad, &[-1.0]], DType::F16);
-        kind.adamw().step(&mut model, 0.5, grads).unwrap();
-
-        assert_close(
-            &[model.report().unwrap().grad_norm().unwrap()],
-            &[5.0],
-            1e-5,
-        );
-        let moved: Vec<_> = model.values().concat().into_iter().enumerate().collect();
-        let (at, by): (Vec<_>, Vec<_>) = moved.into_iter().filter(|(_, by)| *by != 0.0).unzip();
-        assert_eq!(at, [0, 1, SIZE, SIZE + 1]);
-        assert_close(&by, &[-0.5, -0.5, 0.5, 0.5], 1e-3);
     }
 }

@@ -2,6 +2,10 @@
 
 use std::fs;
 
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+
+use super::harness::{damaged, with_little_memory};
 use super::programs::{Run, program};
 
 fn loss(flags: &str) -> f64 {
@@ -95,4 +99,26 @@ fn a_text_that_is_too_short_or_in_another_encoding_is_named_as_such() {
         train_on(bytes).assert_fails(1, &["my text.txt", reason]);
     }
     assert_eq!(train_on(&long.as_bytes()[..321]).report()["steps"], 1);
+}
+
+#[test]
+fn damaged_texts_train_or_are_named_with_little_memory() {
+    with_little_memory(|| {
+        let text = format!("\u{feff}{}", "Grüße, 世界 🌍\r\n".repeat(40));
+        let wide = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let (forms, mut rng) = ([wide, text.into_bytes()], StdRng::seed_from_u64(0));
+        for form in forms.iter().cycle().take(40) {
+            train_on(&damaged(form, &mut rng)).assert_survives("my text.txt");
+        }
+    });
+}
+
+#[test]
+fn a_text_past_the_limit_is_refused_unread() {
+    with_little_memory(|| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len((1 << 30) + 1).unwrap();
+        Run::of(program("language", "--data").arg(file.path()))
+            .assert_fails(1, &["larger than 1 GiB"]);
+    });
 }

@@ -14,6 +14,7 @@ use burn::train::*;
 use burn_amp::*;
 use burn_safe_norm::BatchNorm;
 
+use super::harness::local_device_sets;
 use super::norm::{layer, statistics};
 use super::programs::{Run, program};
 use super::support::*;
@@ -121,7 +122,7 @@ fn it_skips_bad_steps_logs_its_metrics_and_resumes_with_its_scale() {
 #[test]
 fn one_bad_batch_skips_its_whole_window_and_every_device() {
     let slopes = [1.0, 2.0, f32::NAN, 4.0, 8.0, 100.0, 16.0, 32.0];
-    for devices in device_sets(2).take(2) {
+    for devices in local_device_sets(2) {
         let folder = tempfile::tempdir().unwrap();
         let place = (&devices[0], folder.path());
         let accumulated = learn(&slopes, place, |it| it.grads_accumulation(2));
@@ -159,6 +160,20 @@ fn divergence_stops_the_run_and_the_model_has_the_last_good_weights_and_the_erro
                 .contains("diverged at step 4")
         );
     }
+}
+
+#[test]
+fn a_run_that_learner_itself_stops_does_not_finish_well() {
+    let interrupter = Interrupter::new();
+    let model = wrapped(&cpu()).stopping(interrupter.clone());
+    interrupter.fail(burn::data::dataset::DatasetError::new(
+        std::io::Error::other("no disk"),
+    ));
+    let error = model.finish().unwrap_err();
+    assert!(
+        matches!(error, Error::Learner { .. }) && error.to_string().contains("no disk"),
+        "{error}"
+    );
 }
 
 #[test]

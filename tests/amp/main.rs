@@ -13,6 +13,7 @@ mod kernels;
 mod language;
 mod layers;
 mod learner;
+mod limits;
 mod norm;
 mod norm_drop_in;
 mod norm_group;

@@ -6,6 +6,7 @@ use burn::module::Module;
 use burn::tensor::Device;
 use burn_safe_norm::{BatchNorm, Error, SyncGroup};
 
+use super::harness::device_sets;
 use super::norm::{column, layer, statistics};
 use super::support::*;
 

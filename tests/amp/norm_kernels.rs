@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::counts::launches;
 use super::harness::{alone, logged};
-use super::kernels::{seeded, with_bindings};
+use super::kernels::seeded;
 use super::norm::{layer, statistics};
 use super::support::*;
 
@@ -169,7 +169,9 @@ fn kernels_agree_with_the_portable_version_on_random_shapes_and_layouts() {
 /// At this limit a software adapter also shares out the work as a real GPU does.
 #[test]
 fn on_wgpu_kernels_agree_with_the_portable_version_under_the_default_limit_on_bindings() {
-    agrees_with_the_portable_version(50, &with_bindings(8));
+    alone(&[], || {
+        agrees_with_the_portable_version(50, &with_bindings(8));
+    });
 }
 
 #[test]

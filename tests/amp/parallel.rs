@@ -7,7 +7,7 @@ use burn_amp::*;
 use burn_safe_norm::{BatchNorm, SyncGroup};
 use log::Level;
 
-use super::harness::logged;
+use super::harness::{alone, device_sets, local_device_sets, logged};
 use super::norm::{column, layer, statistics};
 use super::support::*;
 
@@ -21,7 +21,8 @@ fn step(model: &mut DataParallel<Weights>, batches: &[&[(f32, usize)]]) -> StepR
     let (grads, _) = model
         .backward(samples, |replica| {
             for (slope, samples) in batches[replica.rank()] {
-                replica.backward(replica.sum() * *slope, *samples)?;
+                let loss = replica.w[0].val().cast(DType::F32) * *slope;
+                replica.backward(loss, *samples)?;
             }
             Ok(())
         })
@@ -89,7 +90,7 @@ fn an_overflow_or_a_bad_loss_on_one_device_skips_the_step_on_all() {
 
 #[test]
 fn a_step_of_a_hundred_tensors_takes_two_transfers_each_way() {
-    for devices in device_sets(2).skip(1).take(1) {
+    for devices in local_device_sets(2).into_iter().skip(1) {
         let mut model = spread(
             Weights::new(&[&[1.0f32; 10][..]; 100], &devices[0]),
             modest(),
@@ -128,7 +129,7 @@ fn an_error_or_a_panic_names_its_replica_and_changes_nothing() {
         } else {
             Err("too".into())
         }),
-        "replica 2 failed: it panicked: oh"
+        "replica 2 failed: it panicked: oh. Replica 0 failed too: too"
     );
     assert!(fail(4, |_| Ok(())).contains("4 samples, but the replicas passed 3"));
     assert_eq!(
@@ -230,7 +231,7 @@ fn with_a_group_uneven_shards_train_as_one_device_does() {
         .concat()
     };
     let expected = train(&[cpu()], &[&[0.5, -1.0, 2.0, 0.1, -0.7]]);
-    for devices in device_sets(3).take(2) {
+    for devices in local_device_sets(3) {
         let checkpointing: Vec<_> = devices
             .iter()
             .cloned()
@@ -244,4 +245,37 @@ fn with_a_group_uneven_shards_train_as_one_device_does() {
             );
         }
     }
+}
+
+#[test]
+fn replicas_keep_the_kind_of_autodiff_of_constants_and_no_updates_of_burns_batch_norm() {
+    alone(&[], || {
+        let devices: Vec<_> = gpus()[..2]
+            .iter()
+            .cloned()
+            .map(Device::gradient_checkpointing)
+            .collect();
+        let constant = Tensor::<2>::ones([2, 4096], &devices[0]);
+        let net = (
+            burn::nn::BatchNormConfig::new(4096).init(&devices[0]),
+            constant,
+        );
+        let model = MixedPrecisionConfig::new(Precision::F32).init(net).unwrap();
+        let mut model = DataParallel::new(model, &devices).unwrap();
+        let mut optim = FusedSgdConfig::new().init();
+        let mut train = |steps| {
+            for _ in 0..steps {
+                let loss =
+                    |net: &(burn::nn::BatchNorm, Tensor<2>)| net.0.forward(net.1.clone()).mean();
+                let (grads, _) = model
+                    .backward(4, |it| Ok(it.backward(loss(it), 2)?))
+                    .unwrap();
+                model.step(&mut optim, 0.1, grads).unwrap();
+            }
+            devices[1].sync().unwrap();
+            devices[1].memory_pool_usage().unwrap().bytes_in_use
+        };
+        let settled = train(4);
+        assert!(train(20) < settled + 4 * 16_384);
+    });
 }

@@ -377,7 +377,7 @@ fn a_module_that_cannot_be_trained_is_refused_with_the_reason() {
 
 #[test]
 fn on_wgpu_a_precision_that_the_device_lacks_is_an_error_that_lists_those_it_has() {
-    let device = Devices::find(Backend::Wgpu)
+    let device = DeviceSet::find(BackendChoice::Wgpu)
         .unwrap()
         .first()
         .unwrap()

@@ -8,12 +8,23 @@ use std::sync::LazyLock;
 use serde_json::Value;
 
 /// `BURN_AMP_EXAMPLES` names their folder where there is no Cargo to build them.
-static FOLDER: LazyLock<PathBuf> =
+pub static FOLDER: LazyLock<PathBuf> =
     LazyLock::new(|| std::env::var_os("BURN_AMP_EXAMPLES").map_or_else(build, PathBuf::from));
 
 fn build() -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
-    let built = Run::of(cargo.args(["build", "--examples", "--message-format", "json"]));
+    cargo.args("build --examples --no-default-features --message-format json".split(' '));
+    let features = [
+        ("default", cfg!(feature = "default")),
+        ("fusion", cfg!(feature = "fusion")),
+        ("cuda", cfg!(feature = "cuda")),
+        ("vulkan", cfg!(feature = "vulkan")),
+        ("autotune", cfg!(feature = "autotune")),
+    ];
+    for (name, _) in features.iter().filter(|(_, on)| *on) {
+        cargo.args(["--features", name]);
+    }
+    let built = Run::of(&mut cargo);
     assert_eq!(built.code, Some(0), "{}", built.err);
     let messages = serde_json::Deserializer::from_str(&built.out).into_iter::<Value>();
     let mut paths = messages.filter_map(|it| Some(PathBuf::from(it.ok()?["executable"].as_str()?)));
@@ -55,6 +66,15 @@ impl Run {
     pub fn report(&self) -> Value {
         assert_eq!(self.code, Some(0), "{}", self.err);
         serde_json::from_str(self.out.lines().last().unwrap()).unwrap()
+    }
+
+    /// It trained, or it failed with a message that has `name`.
+    #[track_caller]
+    pub fn assert_survives(&self, name: &str) {
+        match self.code {
+            Some(0) => assert!(self.report()["test_loss"].is_f64(), "{}", self.out),
+            _ => self.assert_fails(1, &[name]),
+        }
     }
 
     #[track_caller]

@@ -49,7 +49,7 @@ fn train(
             let divergence = diverged(error);
             let delay = match optim {
                 Optim::Stock(_) => 0,
-                Optim::Fused(_) => LossScaler::DIVERGENCE_DELAY as u64,
+                Optim::Fused(_) => LossScaler::DIVERGENCE_DELAY,
             };
             assert!(step <= divergence.step() + delay, "surfaced at step {step}");
             return Some(divergence);

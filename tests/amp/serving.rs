@@ -34,7 +34,7 @@ fn amp_can_be_asked_of_several_devices_and_more_than_once() {
         [&cpu(), &bf16].map(Autocast::autocast),
         [None, Some(Precision::Bf16)]
     );
-    assert_eq!(Devices::name_of(&on_gpu), Devices::name_of(&gpu()));
+    assert_eq!(DeviceSet::name_of(&on_gpu), DeviceSet::name_of(&gpu()));
     assert_eq!(
         values(vector(&[1.5], &bf16).inner().to_device(&on_gpu)),
         [1.5]
@@ -88,53 +88,57 @@ fn a_server_needs_devices_of_one_backend_a_free_port_and_off_loopback_a_token() 
 
 #[test]
 fn a_wrong_token_a_closed_port_and_a_bad_url_are_errors() {
-    let url = format!(
-        "ws://{}",
-        Server::new([cpu()])
-            .with_token("right")
-            .listen(any_port())
-            .unwrap()
-    );
-    for token in [None, Some("wrong")] {
-        assert_refused(connect(&url, token), "the token is wrong or missing");
-    }
-    assert_eq!(connect(&url, Some("right")).unwrap().len(), 1);
+    alone(&[], || {
+        let url = format!(
+            "ws://{}",
+            Server::new([cpu()])
+                .with_token("right")
+                .listen(any_port())
+                .unwrap()
+        );
+        for token in [None, Some("wrong")] {
+            assert_refused(connect(&url, token), "the token is wrong or missing");
+        }
+        assert_eq!(connect(&url, Some("right")).unwrap().len(), 1);
 
-    let closed = TcpListener::bind(any_port()).unwrap().local_addr().unwrap();
-    assert_refused(
-        connect(&format!("ws://{closed}"), None),
-        "Is the server running?",
-    );
-    assert_refused(connect("ws://127.0.0.1", None), "expected ws://HOST:PORT");
+        let closed = TcpListener::bind(any_port()).unwrap().local_addr().unwrap();
+        assert_refused(
+            connect(&format!("ws://{closed}"), None),
+            "Is the server running?",
+        );
+        assert_refused(connect("ws://127.0.0.1", None), "expected ws://HOST:PORT");
+    });
 }
 
 #[test]
 fn on_burns_own_server_the_scaler_is_portable_and_the_norm_can_be_registered() {
-    let listener = TcpListener::bind(any_port()).unwrap();
-    let url = format!("ws://{}", listener.local_addr().unwrap());
-    let server = burn_safe_norm::remote::register(BackendServer::<Flex>::new([FlexDevice]));
-    let runtime = tokio::runtime::Runtime::new().unwrap();
-    runtime.spawn(server.serve_async(WebSocketTransport::from_listener(listener)));
+    alone(&[], || {
+        let listener = TcpListener::bind(any_port()).unwrap();
+        let url = format!("ws://{}", listener.local_addr().unwrap());
+        let server = burn_safe_norm::remote::register(BackendServer::<Flex>::new([FlexDevice]));
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        runtime.spawn(server.serve_async(WebSocketTransport::from_listener(listener)));
 
-    let device = Device::remote_options(&RemoteHost::websocket(&url))
-        .init()
-        .unwrap()
-        .autodiff();
-    burn_safe_norm::remote::assume_registered(&device);
-    let mut model = wrap(layer(1, &device), modest());
-    let grads = model.backward(
+        let device = Device::remote_options(&RemoteHost::websocket(&url))
+            .init()
+            .unwrap()
+            .autodiff();
+        burn_safe_norm::remote::assume_registered(&device);
+        let mut model = wrap(layer(1, &device), modest());
+        let grads = model.backward(
+            model
+                .forward(model.cast(column(&[1.0, 3.0], &device)))
+                .sum(),
+        );
         model
-            .forward(model.cast(column(&[1.0, 3.0], &device)))
-            .sum(),
-    );
-    model
-        .step(&mut FusedSgdConfig::new().init(), 0.5, grads)
-        .unwrap();
-    assert_eq!(values(model.beta.val()), [-1.0]);
-    assert_close(&statistics(&model), &[0.2, 1.0], 1e-6);
+            .step(&mut FusedSgdConfig::new().init(), 0.5, grads)
+            .unwrap();
+        assert_eq!(values(model.beta.val()), [-1.0]);
+        assert_close(&statistics(&model), &[0.2, 1.0], 1e-6);
 
-    assert_refused(connect(&url, Some("any")), "not burn-amp's server");
-    runtime.shutdown_background();
+        assert_refused(connect(&url, Some("any")), "not burn-amp's server");
+        runtime.shutdown_background();
+    });
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{Module, Param};
 use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
+use burn::tensor::wgpu::{WgpuSetup, wgpu};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_amp::*;
 
@@ -18,19 +19,50 @@ pub fn gpu() -> Device {
     gpus()[0].clone()
 }
 
-/// Four logical devices on one adapter.
+/// Four logical devices on one adapter. `BURN_AMP_TEST_BINDINGS` lowers wgpu's limit on bindings.
 pub fn gpus() -> &'static [Device] {
     static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
     DEVICES.get_or_init(|| {
+        if let Ok(limit) = std::env::var("BURN_AMP_TEST_BINDINGS") {
+            return (0..4)
+                .map(|_| with_bindings(limit.parse().unwrap()))
+                .collect();
+        }
         let backend = match std::env::var("BURN_AMP_TEST_BACKEND").as_deref() {
-            Ok("cuda") => Backend::Cuda,
-            Ok("wgpu") | Err(_) => Backend::Wgpu,
+            Ok("cuda") => BackendChoice::Cuda,
+            Ok("wgpu") | Err(_) => BackendChoice::Wgpu,
             Ok(other) => panic!("BURN_AMP_TEST_BACKEND is {other:?}, not cuda or wgpu"),
         };
-        let found = Devices::find(backend).and_then(|devices| devices.share_first(4));
+        let found = DeviceSet::find(backend).and_then(|devices| devices.share_first(4));
         let found = found.unwrap_or_else(|error| panic!("{error}"));
         found.into_iter().map(Device::autodiff).collect()
     })
+}
+
+/// A wgpu device with a lower limit on bindings. WebGPU's default is 8.
+pub fn with_bindings(bindings: u32) -> Device {
+    static SETUP: OnceLock<WgpuSetup> = OnceLock::new();
+    let setup = SETUP.get_or_init(|| Device::wgpu_options().init_with_setup().unwrap().1);
+    let mut limits = setup.adapter.limits();
+    limits.max_storage_buffers_per_shader_stage = bindings;
+    let request = setup.adapter.request_device(&wgpu::DeviceDescriptor {
+        required_features: setup.device.features(),
+        required_limits: limits,
+        // SAFETY: these are the features that Burn's own device has.
+        experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+        ..Default::default()
+    });
+    let (device, queue) = cubecl::future::block_on(request).unwrap();
+    let setup = WgpuSetup {
+        device,
+        queue,
+        ..setup.clone()
+    };
+    Device::wgpu_options()
+        .setup(setup)
+        .init()
+        .unwrap()
+        .autodiff()
 }
 
 /// `device` behind a server of its own that casts to f16, with or without the norm's operations.
@@ -62,26 +94,6 @@ pub fn norm_devices() -> impl Iterator<Item = Device> {
     }))
 }
 
-/// `count` devices: on the CPU, on the GPU, of one server, and each of a server of its own.
-pub fn device_sets(count: usize) -> impl Iterator<Item = Vec<Device>> {
-    let served = |count| {
-        Server::new(vec![cpu(); count])
-            .host()
-            .unwrap()
-            .into_iter()
-            .map(Device::autodiff)
-    };
-    (0..4).map(move |kind| {
-        println!("on device set {kind}");
-        match kind {
-            0 => vec![cpu(); count],
-            1 => gpus()[..count].to_vec(),
-            2 => served(count).collect(),
-            _ => (0..count).flat_map(|_| served(1)).collect(),
-        }
-    })
-}
-
 pub fn on_threads<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
     let work = &work;
     std::thread::scope(|scope| {
@@ -94,7 +106,7 @@ pub fn on_threads<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Ve
 pub fn devices() -> impl Iterator<Item = Device> {
     let open: [fn() -> Device; 2] = [cpu, gpu];
     let devices = open.into_iter().map(|open| open());
-    devices.inspect(|device| println!("on {}", Devices::name_of(device)))
+    devices.inspect(|device| println!("on {}", DeviceSet::name_of(device)))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -133,7 +133,7 @@ impl<B: Backend> DistributedOps<Self> for Amp<B> {
         op: ReduceOperation,
         devices: Vec<DeviceId>,
     ) -> CollectiveTensor<Self> {
-        let mark = Mark::new(tensor.mark.precision, Form::Plain, false);
+        let mark = Mark::new(tensor.mark.precision, Form::Plain, 0);
         let devices = devices.into_iter().map(inner_id::<B>).collect();
         let pending = B::all_reduce(tensor.into_inner(), op, devices);
         // SAFETY: it is not read, only wrapped as a result that is still pending.
@@ -167,7 +167,7 @@ macro_rules! carried_handles {
         }
 
         fn $handle(tensor: Self::$type) -> Self::Handle {
-            let mark = Mark::new(tensor.precision, Form::Plain, false);
+            let mark = Mark::new(tensor.precision, Form::Plain, 0);
             Handle { inner: B::$handle(tensor.inner), mark }
         }
     )+};

@@ -16,7 +16,7 @@ pub struct Plan {
     first: Option<Mark>,
     /// Some operand needs f32.
     wide: bool,
-    pinned: bool,
+    depth: u8,
 }
 
 impl Plan {
@@ -29,14 +29,14 @@ impl Plan {
             precision: Precision::F32,
             first: None,
             wide: false,
-            pinned: false,
+            depth: 0,
         }
     }
 
     pub fn note_tensor<B: Backend>(&mut self, tensor: &AmpTensor<B>) {
         let mark = tensor.mark;
         self.precision = mark.precision;
-        self.pinned |= mark.pinned;
+        self.depth = self.depth.max(mark.depth);
         if tensor.dtype() == DType::F32 {
             let repeated = self.first.is_some_and(|it| it.identity == mark.identity);
             self.wide |= repeated || mark.form != Form::Half;
@@ -63,7 +63,7 @@ impl Plan {
         };
         match self.compute {
             Compute::Stored => first.form != Form::Plain,
-            _ if self.pinned => false,
+            _ if self.depth > 0 => false,
             Compute::Half => true,
             Compute::F32 => false,
             Compute::Widest => !self.wide,
@@ -81,20 +81,25 @@ impl Plan {
     pub fn lift<B: Backend>(&self, mut stored: B::FloatTensorPrimitive) -> AmpTensor<B> {
         let first = self.first.map(|mark| mark.form);
         let form = match self.keep {
-            Keep::LikeFirst if first == Some(Form::Half) && !self.pinned => {
+            Keep::LikeFirst if first == Some(Form::Half) && self.depth == 0 => {
                 stored = B::float_cast(stored, self.precision.dtype().into());
                 Form::Half
             }
             _ if !self.in_half() => Form::Plain,
             Keep::Wide | Keep::ParameterGradient => Form::Deferred,
+            Keep::WideIfTransposed if self.first.is_some_and(|it| it.transposed) => Form::Deferred,
             _ if self.compute == Compute::Stored && first == Some(Form::Deferred) => Form::Deferred,
             _ => Form::Half,
         };
-        let pinned = self.pinned && self.keep != Keep::ParameterGradient;
-        AmpTensor {
-            stored,
-            mark: Mark::new(self.precision, form, pinned),
-        }
+        let depth = match self.keep {
+            Keep::ParameterGradient => 0,
+            _ => self.depth,
+        };
+        let mark = Mark {
+            transposed: self.keep == Keep::Transposed,
+            ..Mark::new(self.precision, form, depth)
+        };
+        AmpTensor { stored, mark }
     }
 
     pub fn carry<T>(&self, inner: T) -> Carried<T> {

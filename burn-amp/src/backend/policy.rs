@@ -26,6 +26,11 @@ pub enum Keep {
     LikeFirst,
     /// It counts as f32, though it is widened only when it is next used.
     Wide,
+    /// As `Wide` if the first operand is transposed, as it is in the gradient of a weight. Those of a
+    /// recurrent layer are summed over every time step.
+    WideIfTransposed,
+    /// It is known to be transposed.
+    Transposed,
     /// As `Wide`, and it leaves an f32 region, which would otherwise spread through the optimizer.
     ParameterGradient,
 }
@@ -51,10 +56,11 @@ macro_rules! policy {
 policy! {
     // Products, which is where half precision is faster.
     Half, AsComputed:
-        float_matmul attention linear linear_x_backward
+        attention linear linear_x_backward
         conv1d conv2d conv3d conv1d_x_backward conv2d_x_backward conv3d_x_backward
         conv_transpose1d conv_transpose2d conv_transpose3d
         conv_transpose1d_x_backward conv_transpose2d_x_backward conv_transpose3d_x_backward;
+    Half, WideIfTransposed: float_matmul;
     Half, ParameterGradient:
         linear_weight_backward conv1d_weight_backward conv2d_weight_backward conv3d_weight_backward
         conv_transpose1d_weight_backward conv_transpose2d_weight_backward
@@ -67,6 +73,8 @@ policy! {
         float_powi_scalar float_powi_scalar_impl
         float_tan float_cosh float_sinh float_acos float_asin float_acosh float_asinh float_atanh
         softmax log_softmax softmin log_sigmoid log_sigmoid_backward;
+    // In f16 it is exactly 1 from 8.3 up, and a binary cross-entropy takes the logarithm of the rest.
+    F32, AsComputed: sigmoid sigmoid_backward;
 
     // Reductions, and layers that hold one or that work with coordinates.
     F32, AsComputed:
@@ -92,7 +100,7 @@ policy! {
     // The result fits in half, and the steps towards it may not.
     F32, LikeFirst:
         batch_norm batch_norm_train batch_norm_train_backward
-        gelu gelu_backward sigmoid sigmoid_backward hard_sigmoid leaky_relu prelu
+        gelu gelu_backward hard_sigmoid leaky_relu prelu
         float_tanh float_erf float_sin float_cos float_atan
         avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
         avg_pool1d_backward avg_pool2d_backward adaptive_avg_pool1d_backward
@@ -104,7 +112,7 @@ policy! {
 
     // Values that are only moved.
     Stored, AsComputed:
-        float_reshape float_transpose float_swap_dims float_permute float_flip float_expand
-        float_slice float_select float_gather float_gather_nd float_unfold float_repeat_dim
-        float_detach float_set_require_grad;
+        float_reshape float_permute float_flip float_expand float_slice float_select float_gather
+        float_gather_nd float_unfold float_repeat_dim float_detach float_set_require_grad;
+    Stored, Transposed: float_transpose float_swap_dims;
 }

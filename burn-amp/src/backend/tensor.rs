@@ -83,19 +83,21 @@ pub enum Form {
 pub struct Mark {
     pub precision: Precision,
     pub form: Form,
-    /// It is inside an f32 region.
-    pub pinned: bool,
+    /// How many f32 regions it is inside.
+    pub depth: u8,
+    pub transposed: bool,
     /// Clones share it, which is how a square is told from any other product.
     pub identity: u64,
 }
 
 impl Mark {
-    pub fn new(precision: Precision, form: Form, pinned: bool) -> Self {
+    pub fn new(precision: Precision, form: Form, depth: u8) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self {
             precision,
             form,
-            pinned,
+            depth,
+            transposed: false,
             identity: NEXT.fetch_add(1, Ordering::Relaxed),
         }
     }
@@ -109,6 +111,12 @@ pub struct AmpTensor<B: BackendTypes> {
 }
 
 impl<B: Backend> AmpTensor<B> {
+    /// Wraps a tensor of the inner backend, for the device that casts to `precision`.
+    pub fn from_inner(stored: B::FloatTensorPrimitive, precision: Precision) -> Self {
+        let mark = Mark::new(precision, Form::Plain, 0);
+        Self { stored, mark }
+    }
+
     /// The type that it is held in.
     pub fn stored_dtype(&self) -> DType {
         self.stored.dtype()

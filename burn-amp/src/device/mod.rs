@@ -15,7 +15,7 @@ pub use probe::open;
 /// Where to look for devices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Backend {
+pub enum BackendChoice {
     /// CUDA, then a hardware wgpu adapter, then the CPU.
     #[default]
     Auto,
@@ -29,7 +29,7 @@ pub enum Backend {
     Cpu,
 }
 
-impl fmt::Display for Backend {
+impl fmt::Display for BackendChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Auto => "auto",
@@ -53,26 +53,26 @@ pub enum DeviceError {
     #[non_exhaustive]
     NotFound {
         /// What was asked for.
-        requested: Backend,
+        requested: BackendChoice,
         /// Each backend that was tried, with what was found there and what to do.
-        attempts: Vec<(Backend, String)>,
+        attempts: Vec<(BackendChoice, String)>,
     },
 
     /// Zero devices were asked for, or more than there are.
     #[error(
-        "asked for {requested} devices, but the count must be from 1 to {}: {backend} has {}{hint}",
-        found.len(), found.join(", ")
+        "asked for {requested} devices, but the count must be from 1 to {}: {backend} has {}{}",
+        found.len(), found.join(", "), hint.as_ref().map_or(String::new(), |it| format!(". {it}"))
     )]
     #[non_exhaustive]
     WrongCount {
         /// How many were asked for.
         requested: usize,
         /// The backend that was searched.
-        backend: Backend,
+        backend: BackendChoice,
         /// The devices that it has.
         found: Vec<String>,
         /// What may be hiding others.
-        hint: String,
+        hint: Option<String>,
     },
 
     /// A device is listed but does not start.
@@ -113,48 +113,48 @@ pub fn autocast(device: &Device) -> Option<Precision> {
     }
 }
 
-fn attempt_lines(attempts: &[(Backend, String)]) -> String {
-    let line = |(backend, finding): &(Backend, String)| format!("\n  {backend}: {finding}");
+fn attempt_lines(attempts: &[(BackendChoice, String)]) -> String {
+    let line = |(backend, finding): &(BackendChoice, String)| format!("\n  {backend}: {finding}");
     attempts.iter().map(line).collect()
 }
 
 /// The devices of one backend. There is always at least one.
 ///
 /// ```
-/// use burn_amp::{Backend, Devices};
+/// use burn_amp::{BackendChoice, DeviceSet};
 ///
 /// # fn main() -> Result<(), burn_amp::DeviceError> {
-/// let devices = Devices::find(Backend::Auto)?;
+/// let devices = DeviceSet::find(BackendChoice::Auto)?;
 /// let device = devices.for_rank(3)?.autodiff();
-/// println!("training on {} through {}", Devices::name_of(&device), devices.backend());
+/// println!("training on {} through {}", DeviceSet::name_of(&device), devices.backend());
 /// # Ok(())
 /// # }
 /// ```
 #[derive(Clone, Debug)]
-pub struct Devices {
-    backend: Backend,
+pub struct DeviceSet {
+    backend: BackendChoice,
     hardware: bool,
     devices: Vec<Device>,
 }
 
-impl Devices {
+impl DeviceSet {
     /// Finds the devices of the first backend that `requested` allows and that has any. Where wgpu
     /// has both discrete and integrated GPUs, only the discrete ones count.
     ///
     /// # Errors
     ///
     /// [`DeviceError::NotFound`] says what was tried and what to do.
-    pub fn find(requested: Backend) -> Result<Self, DeviceError> {
-        let order: &[Backend] = match requested {
-            Backend::Auto => &[Backend::Cuda, Backend::Wgpu, Backend::Cpu],
-            Backend::Gpu => &[Backend::Cuda, Backend::Wgpu],
+    pub fn find(requested: BackendChoice) -> Result<Self, DeviceError> {
+        let order: &[BackendChoice] = match requested {
+            BackendChoice::Auto => &[BackendChoice::Cuda, BackendChoice::Wgpu, BackendChoice::Cpu],
+            BackendChoice::Gpu => &[BackendChoice::Cuda, BackendChoice::Wgpu],
             _ => &[requested],
         };
         let mut attempts = Vec::new();
         for &backend in order {
             let found = match backend {
-                Backend::Cuda => probe::cuda(),
-                Backend::Wgpu => probe::wgpu(requested == Backend::Wgpu),
+                BackendChoice::Cuda => probe::cuda(),
+                BackendChoice::Wgpu => probe::wgpu(requested == BackendChoice::Wgpu),
                 _ => probe::cpu(),
             };
             match found {
@@ -169,7 +169,7 @@ impl Devices {
     }
 
     /// The backend that was chosen: `Cuda`, `Wgpu` or `Cpu`.
-    pub fn backend(&self) -> Backend {
+    pub fn backend(&self) -> BackendChoice {
         self.backend
     }
 
@@ -224,10 +224,7 @@ impl Devices {
             requested: count,
             backend: self.backend,
             found: (0..self.count()).map(name).collect(),
-            hint: match self.backend {
-                Backend::Cuda => format!(". {}", probe::visible_devices()),
-                _ => String::new(),
-            },
+            hint: (self.backend == BackendChoice::Cuda).then(probe::visible_devices),
         })
     }
 

@@ -9,9 +9,9 @@ use burn::tensor::Device;
 #[cfg(feature = "wgpu")]
 use cubecl::wgpu as runtime;
 
-use super::{Backend, Devices};
+use super::{BackendChoice, DeviceSet};
 
-type Probe = Result<Devices, String>;
+type Probe = Result<DeviceSet, String>;
 
 pub fn visible_devices() -> String {
     match std::env::var_os("CUDA_VISIBLE_DEVICES") {
@@ -25,9 +25,9 @@ const CONTAINER: &str =
     "A container must be started with GPU access, as in `docker run --gpus all`";
 
 #[cfg(not(all(feature = "cuda", feature = "wgpu", feature = "flex")))]
-fn not_built(backend: Backend) -> Probe {
+fn not_built(backend: BackendChoice) -> Probe {
     let feature = match backend {
-        Backend::Cpu => "flex".to_owned(),
+        BackendChoice::Cpu => "flex".to_owned(),
         other => other.to_string(),
     };
     Err(format!(
@@ -37,18 +37,18 @@ fn not_built(backend: Backend) -> Probe {
 
 pub fn cpu() -> Probe {
     cfg_select! {
-        feature = "flex" => Ok(Devices {
-            backend: Backend::Cpu,
+        feature = "flex" => Ok(DeviceSet {
+            backend: BackendChoice::Cpu,
             hardware: false,
             devices: vec![Device::flex()],
         }),
-        _ => not_built(Backend::Cpu),
+        _ => not_built(BackendChoice::Cpu),
     }
 }
 
 #[cfg(not(feature = "cuda"))]
 pub fn cuda() -> Probe {
-    not_built(Backend::Cuda)
+    not_built(BackendChoice::Cuda)
 }
 
 #[cfg(feature = "cuda")]
@@ -61,8 +61,9 @@ pub fn cuda() -> Probe {
     }
     let answer = match cudarc::driver::CudaContext::device_count() {
         Ok(count @ 1..) => {
-            return Ok(Devices {
-                backend: Backend::Cuda,
+            open(&Device::cuda(0))?;
+            return Ok(DeviceSet {
+                backend: BackendChoice::Cuda,
                 hardware: true,
                 devices: (0..count).map(Device::cuda).collect(),
             });
@@ -78,7 +79,7 @@ pub fn cuda() -> Probe {
 
 #[cfg(not(feature = "wgpu"))]
 pub fn wgpu(_allow_software: bool) -> Probe {
-    not_built(Backend::Wgpu)
+    not_built(BackendChoice::Wgpu)
 }
 
 #[cfg(feature = "wgpu")]
@@ -109,8 +110,8 @@ pub fn wgpu(allow_software: bool) -> Probe {
     devices.retain(|device| preference(device) == best);
     // wgpu can list an adapter that it cannot start.
     open(&devices[0]).map_err(|reason| format!("no adapter starts ({reason}). {advice}"))?;
-    Ok(Devices {
-        backend: Backend::Wgpu,
+    Ok(DeviceSet {
+        backend: BackendChoice::Wgpu,
         hardware: best != SOFTWARE,
         devices,
     })

@@ -88,6 +88,35 @@ pub fn send(
     typed.map(lift).collect()
 }
 
+/// Changes how many f32 regions a tensor is inside. Its scalar is a [`Crossing`].
+pub const CROSS: &str = "burn_amp::cross";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Crossing {
+    Leave,
+    Enter,
+    LeaveAll,
+}
+
+impl Crossing {
+    /// The depth after the crossing whose number is `word`.
+    pub fn apply(word: u64, depth: u8) -> u8 {
+        match word {
+            _ if word == Self::Leave as u64 => depth.saturating_sub(1),
+            _ if word == Self::Enter as u64 => depth.saturating_add(1),
+            _ => 0,
+        }
+    }
+
+    /// `tensor` is on an autocast device, without autodiff.
+    pub fn of(self, tensor: DispatchTensor) -> DispatchTensor {
+        let device = as_remote(&Device::new(tensor.device()));
+        let device = device.expect("an autocast device is remote");
+        let spec = (tensor.shape(), tensor.dtype());
+        send(&device, CROSS, &[self as u64], vec![tensor], vec![spec]).remove(0)
+    }
+}
+
 /// An operation that a server can run.
 pub trait Hosted: Op<In<()>: Wire> + Wire {
     /// Where the inputs list their gradients, which alone may arrive in half.

@@ -40,7 +40,7 @@ impl Packed {
             _ => Tensor::cat(parts, 0),
         };
         Self {
-            buckets: buckets.into_iter().map(join).collect(),
+            buckets: buckets.into_iter().map(join).map(outside_regions).collect(),
             places,
         }
     }
@@ -55,6 +55,16 @@ impl Packed {
         };
         Ok(self.places.iter().map(part).collect())
     }
+}
+
+/// One gradient from an f32 region would put its whole bucket inside, and so the whole model.
+fn outside_regions(bucket: Tensor<1>) -> Tensor<1> {
+    #[cfg(feature = "serve")]
+    if crate::device::autocast(&bucket.device()).is_some() {
+        let bucket = bucket.without_autodiff().into_dispatch();
+        return Tensor::from_dispatch(super::remote::Crossing::LeaveAll.of(bucket));
+    }
+    bucket
 }
 
 fn transfer(tensor: Tensor<1>, to: &Device) -> Result<Tensor<1>, ExecutionError> {

@@ -6,7 +6,7 @@ mod state;
 
 use std::collections::HashSet;
 
-use burn::backend::DispatchTensor;
+use burn::backend::{DispatchTensor, StreamId};
 use burn::module::{Module, ParamId};
 use burn::optim::OptimizerRecord;
 
@@ -30,6 +30,8 @@ use state::State;
 pub struct FusedOptimizer {
     recipe: Result<Recipe>,
     state: State,
+    /// Of the latest step. It wrote the moments in place, and no other stream knows to wait for that.
+    stream: StreamId,
 }
 
 impl FusedOptimizer {
@@ -37,10 +39,11 @@ impl FusedOptimizer {
         Self {
             recipe,
             state: State::default(),
+            stream: StreamId::current(),
         }
     }
 
-    fn moments(&self) -> Result<usize> {
+    pub(crate) fn moments(&self) -> Result<usize> {
         Ok(self.recipe.as_ref().map_err(Error::clone)?.method.moments)
     }
 
@@ -52,7 +55,8 @@ impl FusedOptimizer {
     /// If a setting is invalid or the device has failed.
     pub fn to_record(&self) -> Result<OptimizerRecord> {
         let moments = self.moments()?;
-        record::encode(self.state.download(moments)?, moments)
+        let saved = self.stream.executes(|| self.state.download(moments))?;
+        record::encode(saved, moments)
     }
 
     /// Replaces the state with a record from this kind of optimizer, or from Burn's of the same name.
@@ -61,7 +65,7 @@ impl FusedOptimizer {
     ///
     /// # Errors
     ///
-    /// If the record is from another kind of optimizer. The state is then unchanged.
+    /// If the record has the moments of another kind of optimizer. The state is then unchanged.
     pub fn load_record(&mut self, record: OptimizerRecord) -> Result<()> {
         let waiting = record::decode(record, self.moments()?)?;
         self.state = State::default();
@@ -124,7 +128,7 @@ impl Updater for FusedOptimizer {
             memory: memory.expect("a step has a parameter, and admitting it made a bank"),
         };
         let out = ops::run(update, inputs)?;
-        self.state.memory = Some(out.memory);
+        (self.state.memory, self.stream) = (Some(out.memory), StreamId::current());
 
         let mut done = Done::new(out.verdict);
         let narrowed = ids.iter().filter(|(_, half)| half.is_some());

@@ -30,10 +30,10 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 /// ```
 /// use burn::nn::LinearConfig;
 /// use burn::tensor::Tensor;
-/// use burn_amp::{Backend, DataParallel, Devices, FusedSgdConfig, MixedPrecisionConfig, Precision};
+/// use burn_amp::{BackendChoice, DataParallel, DeviceSet, FusedSgdConfig, MixedPrecisionConfig, Precision};
 ///
 /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// let devices = Devices::find(Backend::Auto)?.share_first(2)?;
+/// let devices = DeviceSet::find(BackendChoice::Auto)?.share_first(2)?;
 /// let net = LinearConfig::new(2, 1).init(&devices[0].clone().autodiff());
 /// let model = MixedPrecisionConfig::new(Precision::F16).init(net)?;
 /// let mut model = DataParallel::new(model, &devices)?;
@@ -69,7 +69,7 @@ impl<M: Module> DataParallel<M> {
     /// # Errors
     ///
     /// If the model is elsewhere, or a device lacks the precision, differs from the first in
-    /// autocast, or has failed.
+    /// autocast, or has failed. To keep the model then, pass a clone, which copies no data.
     pub fn new(model: MixedPrecision<M>, devices: &[Device]) -> Result<Self> {
         let home = model.scaler().device();
         let plain = devices.iter().map(|it| it.clone().without_autodiff());
@@ -157,7 +157,13 @@ impl<M: Module> DataParallel<M> {
                 }
             }
         }
-        if let Some((_, rank, message)) = failures.into_iter().min() {
+        failures.sort();
+        if let Some((_, rank, mut message)) = failures.first().cloned() {
+            for (_, other, theirs) in &failures {
+                if !message.contains(theirs) {
+                    message += &format!(". Replica {other} failed too: {theirs}");
+                }
+            }
             return Err(Error::Replica { rank, message });
         }
         let counted: usize = done.iter().map(|(replica, _)| replica.samples()).sum();

@@ -1,8 +1,8 @@
 use std::ops::Deref;
 
 use burn::backend::{DispatchTensor, TensorMetadata};
-use burn::module::{Module, ModuleMapper, Param, ParamId};
-use burn::tensor::{DType, Device, GradientCheckpointingStrategy, Tensor};
+use burn::module::{Module, ParamId};
+use burn::tensor::{DType, Device, Tensor};
 
 use crate::error::Result;
 use crate::ops::transfer::Packed;
@@ -20,11 +20,8 @@ pub struct Placed<M> {
 
 impl<M: Module> Placed<M> {
     pub fn of(model: &MixedPrecision<M>, device: Device) -> Result<Self> {
-        // A clone would share the running states.
-        let mut module = M::valid(model).train();
-        if let Some(strategy) = device.gradient_checkpointing_strategy() {
-            module = module.map(&mut Checkpointing(strategy));
-        }
+        // A bare clone would share the running states.
+        let module = M::clone(model).train();
         let (mut ids, mut values) = (Vec::new(), Vec::new());
         walk::visit(&module, &mut |id, _: &str, value: DispatchTensor| {
             if value.dtype().is_float() && value.shape().num_elements() > 0 {
@@ -53,17 +50,11 @@ impl<M: Module> Placed<M> {
         if let Some(scale) = values.pop() {
             self.scale = Tensor::from_dispatch(scale);
         }
+        // Burn's BatchNorm keeps a pending update for every thread that has run it, until this.
+        let _ = self.module.valid();
         let values = ids.iter().copied().zip(values).collect();
         self.module = walk::replace(self.module.clone(), &values);
         Ok(())
-    }
-}
-
-struct Checkpointing(GradientCheckpointingStrategy);
-
-impl ModuleMapper for Checkpointing {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        param.map(|tensor| tensor.with_gradient_checkpointing_strategy(self.0))
     }
 }
 

@@ -1,13 +1,12 @@
 use std::collections::HashSet;
 
-use burn::config::Config;
 use burn::module::{Module, ParamGroup};
 use serde::{Deserialize, Serialize};
 
 use super::survey::Survey;
 use super::{MixedPrecision, Policy};
 use crate::error::Result;
-use crate::settings::{Version, checked};
+use crate::settings::{Version, checked, saved_as_json};
 use crate::{LossScalerConfig, Precision};
 
 /// Settings of a [`MixedPrecision`] wrapper.
@@ -23,7 +22,7 @@ pub struct MixedPrecisionConfig {
     f32_groups: Vec<ParamGroup>,
 }
 
-impl Config for MixedPrecisionConfig {}
+saved_as_json!(MixedPrecisionConfig);
 
 impl MixedPrecisionConfig {
     /// Runs the whole module in `precision`, with the default loss scaling.

@@ -159,7 +159,8 @@ impl<M: Module> MixedPrecision<M> {
     }
 
     /// The plain f32 module as it is now, also after a divergence. Later steps do not change its
-    /// weights, and no data is copied.
+    /// weights, and no data is copied. It shares the running statistics, as any clone does: for a
+    /// snapshot, keep `masters().valid()`.
     pub fn masters(&self) -> M {
         walk::replace(self.working.clone(), &self.masters)
     }

@@ -14,13 +14,16 @@ pub trait Wrapped: Member {}
 
 impl<M: Module> Wrapped for MixedPrecision<M> {}
 
+/// Nothing outside this crate can make one, and so call the method that takes it.
+pub struct Inside;
+
 pub trait Member {
-    fn precision_and_scale(&self) -> (Precision, Tensor<1>);
+    fn precision_and_scale(&self, _: Inside) -> (Precision, Tensor<1>);
     fn collect(&self, loss: &ScaledLoss, grads: &mut Option<Gradients>) -> ScaledGradients;
 }
 
 impl<M: Module> Member for MixedPrecision<M> {
-    fn precision_and_scale(&self) -> (Precision, Tensor<1>) {
+    fn precision_and_scale(&self, _: Inside) -> (Precision, Tensor<1>) {
         (self.policy.precision, self.scaler.scale())
     }
 
@@ -33,11 +36,31 @@ impl<M: Module> Member for MixedPrecision<M> {
 /// gradients of each for its own `step`.
 ///
 /// The pass uses the lowest scale among the f16 modules, so an overflow in any of them lowers it.
+///
+/// ```
+/// # use burn::nn::LinearConfig;
+/// # use burn::tensor::Tensor;
+/// # use burn_amp::*;
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
+/// # let wrap = || MixedPrecisionConfig::new(Precision::F16).init(LinearConfig::new(2, 2).init(&device));
+/// # let (mut encoder, mut decoder) = (wrap()?, wrap()?);
+/// # let [mut slow, mut fast] = [(); 2].map(|()| FusedSgdConfig::new().init());
+/// # let x = Tensor::<2>::ones([1, 2], &device);
+/// let loss = decoder.forward(encoder.forward(encoder.cast(x))).mean();
+/// let [first, second] = backward_shared(loss, [&encoder, &decoder]);
+/// encoder.step(&mut slow, 0.001, first)?;
+/// decoder.step(&mut fast, 0.1, second)?;
+/// # Ok(())
+/// # }
+/// ```
 pub fn backward_shared<const D: usize, const N: usize>(
     loss: Tensor<D>,
     modules: [&dyn Wrapped; N],
 ) -> [ScaledGradients; N] {
-    let mut scales = modules.map(|module| module.precision_and_scale()).to_vec();
+    let mut scales = modules
+        .map(|module| module.precision_and_scale(Inside))
+        .to_vec();
     let apart = scales
         .iter()
         .any(|(_, it)| it.device() != scales[0].1.device());

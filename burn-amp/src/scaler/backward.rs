@@ -90,7 +90,10 @@ impl<S: Source> EachParam for Collector<'_, S> {
     fn param<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
         let entries = &mut self.grads.entries;
         let at = *self.seen.entry(param.id).or_insert_with(|| {
-            entries.push(Entry::new(param.id, path));
+            let mut entry = Entry::new(param.id, path);
+            let earlier = || param.val().without_autodiff().into_dispatch();
+            entry.earlier = entry.is_statistic().then(earlier);
+            entries.push(entry);
             entries.len() - 1
         });
         let Some(grad) = self.source.take(param) else {

@@ -59,7 +59,9 @@ impl LossScalerConfig {
             "between `min_scale` and `max_scale`",
             |scale| (settings.min_scale..=settings.max_scale).contains(&scale),
         )?;
-        if precision != Precision::F16 {
+        if precision == Precision::F16 {
+            crate::dtype::warn_if_f16_saturates(device);
+        } else {
             (init_scale, settings.min_scale, settings.max_scale) = (1.0, 1.0, 1.0);
         }
         Ok(LossScaler::new(settings, init_scale, precision, device))

@@ -37,6 +37,8 @@ pub(super) struct Entry {
     /// Earlier values that the user replaced. They are still checked, since clipping by value, for
     /// one, makes an overflow look finite.
     pub replaced: Vec<DispatchTensor>,
+    /// Of a running statistic, its value before the step's first batch.
+    pub earlier: Option<DispatchTensor>,
 }
 
 impl Entry {
@@ -46,6 +48,7 @@ impl Entry {
             path: path.into(),
             grad: None,
             replaced: Vec::new(),
+            earlier: None,
         }
     }
 
@@ -85,6 +88,25 @@ impl ScaledGradients {
     /// Adds the gradients of another micro-batch, in f32, each unscaled by its own scale. One bad
     /// loss or gradient in any of them skips the whole step.
     ///
+    /// ```
+    /// # use burn::nn::LinearConfig;
+    /// # use burn::tensor::Tensor;
+    /// # use burn_amp::*;
+    /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
+    /// # let net = LinearConfig::new(2, 1).init(&device);
+    /// # let mut model = MixedPrecisionConfig::new(Precision::F16).init(net)?;
+    /// # let mut optim = FusedSgdConfig::new().init();
+    /// let mut grads = ScaledGradients::default();
+    /// for x in Tensor::<2>::ones([8, 2], &device).chunk(4, 0) {
+    ///     let loss = model.forward(model.cast(x)).mean() / 4.0;
+    ///     grads.accumulate(model.backward(loss))?;
+    /// }
+    /// model.step(&mut optim, 0.1, grads)?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
     /// # Errors
     ///
     /// If the two are on different devices, or disagree about the shape of a parameter.
@@ -116,6 +138,7 @@ impl ScaledGradients {
             });
             let target = &mut sum.entries[at];
             target.replaced.extend(entry.replaced);
+            target.earlier = target.earlier.take().or(entry.earlier);
             match (entry.grad, &target.grad) {
                 (Some(grad), Some(earlier)) => {
                     target.expect_shape(&grad, &earlier.shape())?;

@@ -43,10 +43,10 @@ use watch::{Step, Watch};
 /// use burn::nn::LinearConfig;
 /// use burn::optim::SgdConfig;
 /// use burn::tensor::Tensor;
-/// use burn_amp::{Backend, Devices, LossScalerConfig, Outcome};
+/// use burn_amp::{BackendChoice, DeviceSet, LossScalerConfig, Outcome};
 ///
 /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// let device = Devices::find(Backend::Auto)?.first()?.autodiff();
+/// let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
 /// let mut model = LinearConfig::new(2, 1).init(&device);
 /// let mut optim = SgdConfig::new().init();
 /// let mut scaler = LossScalerConfig::new().init(&device)?;
@@ -94,7 +94,7 @@ struct Trail {
 impl LossScaler {
     /// With a fused optimizer, [`step`](Self::step) returns a divergence no more than this many
     /// steps after the one that diverged. The steps in between change nothing.
-    pub const DIVERGENCE_DELAY: usize = 2 * watch::INTERVAL - 1;
+    pub const DIVERGENCE_DELAY: u64 = 2 * watch::INTERVAL as u64 - 1;
 
     fn new(settings: Settings, init_scale: f32, precision: Precision, device: &Device) -> Self {
         let device = device.clone().without_autodiff();

@@ -1,6 +1,5 @@
 //! The scaler's state on the host, and the way there and back.
 
-use burn::config::Config;
 use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
 
@@ -10,10 +9,10 @@ use crate::Precision;
 use crate::error::{Divergence, Error, Result};
 use crate::ops::tensor::from_floats;
 use crate::rule::{State, floor};
-use crate::settings::Version;
+use crate::settings::{Version, saved_as_json};
 
 /// The state of a [`LossScaler`], without its settings. Save and load it with any serde format, or
-/// as JSON through Burn's [`Config`] trait.
+/// as JSON through Burn's [`Config`](burn::config::Config) trait.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LossScalerRecord {
     version: Version,
@@ -29,7 +28,7 @@ pub struct LossScalerRecord {
     divergence: Option<Divergence>,
 }
 
-impl Config for LossScalerRecord {}
+saved_as_json!(LossScalerRecord);
 
 #[cfg(feature = "train")]
 impl LossScalerRecord {

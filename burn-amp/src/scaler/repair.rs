@@ -3,9 +3,11 @@
 
 use std::collections::HashMap;
 
+use burn::backend::DispatchTensor;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::Tensor;
 
+use super::gradients::Entry;
 use crate::walk::{KEEP_F32, Path};
 
 /// The fields of a BatchNorm that hold statistics, and the value that each starts from.
@@ -18,7 +20,14 @@ pub struct Statistics(HashMap<ParamId, Tensor<1>>);
 impl Statistics {
     /// Gives each channel that is not finite its last finite value. Clones share running states, so
     /// this changes `module`.
-    pub fn repair(&mut self, module: &impl Module) {
+    pub(super) fn repair(&mut self, module: &impl Module, entries: &[Entry]) {
+        let earlier = entries
+            .iter()
+            .filter_map(|it| Some((it.id, it.earlier.clone()?)));
+        let earlier: HashMap<_, _> = earlier.collect();
+        if earlier.is_empty() {
+            return;
+        }
         let mut before = Finder::default();
         module.visit(&mut before);
         if before.found.is_empty() {
@@ -27,7 +36,11 @@ impl Statistics {
         // The latest batch's update is still pending, and `valid` takes it in.
         let _ = module.valid();
         let before = before.found.into_values().flatten().collect();
-        let _ = module.clone().map(&mut Mend { before, last: self });
+        let _ = module.clone().map(&mut Mend {
+            before,
+            earlier,
+            last: self,
+        });
     }
 }
 
@@ -70,6 +83,8 @@ impl ModuleVisitor for Finder {
 struct Mend<'a> {
     /// Each state before the latest batch, and the value that it starts from.
     before: HashMap<ParamId, (Tensor<1>, f32)>,
+    /// Each state before the step's first batch.
+    earlier: HashMap<ParamId, DispatchTensor>,
     last: &'a mut Statistics,
 }
 
@@ -85,7 +100,13 @@ impl ModuleMapper for Mend<'_> {
             // An earlier micro-batch of this step may have ruined `before` as well.
             let last = self.last.0.remove(&id);
             let last = last.filter(|it| (it.dims(), it.dtype()) == (now.dims(), now.dtype()));
-            let last = last.unwrap_or_else(|| now.full_like(start));
+            let last = last.unwrap_or_else(|| match self.earlier.remove(&id) {
+                Some(earlier) => {
+                    let earlier = Tensor::<1>::from_dispatch(earlier).to_device(&now.device());
+                    finite_or(earlier.cast(now.dtype()), now.full_like(start))
+                }
+                None => now.full_like(start),
+            });
             let [before, last] = [before, last].map(|it| it.to_device(&now.device()));
             let mended = finite_or(now, finite_or(before, last));
             self.last.0.insert(id, mended.clone());

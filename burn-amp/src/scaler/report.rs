@@ -51,7 +51,7 @@ impl fmt::Display for Warning {
 }
 
 /// The latest step, and the run so far.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct StepReport {
     pub(super) state: State,
     pub(super) no_gradients: bool,

@@ -81,9 +81,7 @@ impl LossScaler {
         (module, masters): (&mut M, &mut Values),
         grads: ScaledGradients,
     ) -> Result<()> {
-        if grads.entries.iter().any(|entry| entry.is_statistic()) {
-            self.statistics.repair(module);
-        }
+        self.statistics.repair(module, &grads.entries);
         self.poll()?;
         grads.check_fault()?;
         if grads.entries.iter().all(|entry| entry.grad.is_none()) {

@@ -38,7 +38,7 @@ impl Feed {
 
     fn after(&self, batches: u64) -> Option<StepReport> {
         let found = self.reports.iter().find(|(before, _)| *before <= batches);
-        found.map(|(_, report)| *report)
+        found.map(|(_, report)| report.clone())
     }
 }
 

@@ -22,6 +22,40 @@ use crate::{MixedPrecision, ScaledGradients};
 
 /// What a module implements, in place of `TrainStep` and `InferenceStep`, to train under Burn's
 /// `Learner` in mixed precision. See [`Supervised`].
+///
+/// ```
+/// use burn::module::Module;
+/// use burn::nn::{Linear, LinearConfig};
+/// use burn::tensor::{DType, Tensor};
+/// use burn::train::{Interrupter, RegressionOutput};
+/// use burn_amp::{BackendChoice, DeviceSet, LossStep, MixedPrecisionConfig, Precision};
+///
+/// #[derive(Module, Debug)]
+/// struct Net {
+///     linear: Linear,
+/// }
+///
+/// impl LossStep for Net {
+///     type Input = (Tensor<2>, Tensor<2>);
+///     type Output = RegressionOutput;
+///
+///     fn loss(&self, (x, y): Self::Input) -> (Tensor<1>, RegressionOutput) {
+///         let x = x.cast(self.linear.weight.dtype());
+///         let output = self.linear.forward(x).cast(DType::F32);
+///         let loss = (output.clone() - y.clone()).square().mean();
+///         (loss.clone(), RegressionOutput::new(loss, output, y))
+///     }
+/// }
+///
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
+/// # let interrupter = Interrupter::new();
+/// let net = Net { linear: LinearConfig::new(2, 1).init(&device) };
+/// // This goes to `Learner::new`. The interrupter is `SupervisedTraining::interrupter()`.
+/// let model = MixedPrecisionConfig::new(Precision::F16).init(net)?.stopping(interrupter);
+/// # Ok(())
+/// # }
+/// ```
 pub trait LossStep {
     /// A batch.
     type Input: Send + 'static;
@@ -82,6 +116,8 @@ impl<M: Module> Supervised<M> {
     /// [`masters`](MixedPrecision::masters) then has the last good weights.
     pub fn finish(&self) -> Result<M> {
         let fault = lock(&self.shared).fault.clone();
+        let message = self.interrupter.error().map(|error| error.to_string());
+        let fault = fault.or(message.map(|message| Error::Learner { message }));
         fault.map_or_else(|| self.model.finish(), Err)
     }
 

@@ -117,10 +117,23 @@ fn rows<const D: usize>(tensor: Tensor<D>) -> (Tensor<3>, f32) {
 }
 
 fn sum(rows: Tensor<3>) -> Tensor<1> {
-    let [batch, channels, rest] = rows.dims();
-    let per_sample = if rest == 1 { rows } else { rows.sum_dim(2) };
-    let total = per_sample.reshape([batch, channels]).sum_dim(0);
-    total.reshape([channels])
+    let [_, channels, rest] = rows.dims();
+    let per_sample = if rest == 1 { rows } else { sum_along(rows, 2) };
+    sum_along(per_sample, 0).reshape([channels])
+}
+
+/// In pieces, since Burn's GPU reduction may give a whole axis to one thread, and Mesa's software
+/// adapter silently ends a loop after 65,535 turns.
+fn sum_along(rows: Tensor<3>, axis: usize) -> Tensor<3> {
+    const LONGEST: usize = 1 << 15;
+    if rows.dims()[axis] <= LONGEST {
+        return rows.sum_dim(axis);
+    }
+    let pieces = rows.split(LONGEST, axis).into_iter();
+    sum_along(
+        Tensor::cat(pieces.map(|it| it.sum_dim(axis)).collect(), axis),
+        axis,
+    )
 }
 
 fn spread<const D: usize>(per_channel: Tensor<1>) -> Tensor<D> {

@@ -49,6 +49,8 @@ use room::{Place, Room};
 /// Layers are matched by the ids of their parameters, so make replicas with `fork` or from one record.
 /// The gradients are those of the sum of the replicas' losses: weigh each loss by its share of the
 /// samples *before* the backward pass. Each layer waits for its device once in each direction.
+///
+/// A group needs this crate's feature for the backend: `cuda`, `wgpu`, `flex` or `serve`.
 #[derive(Clone, Debug)]
 pub struct SyncGroup {
     room: Arc<Room>,
@@ -83,7 +85,10 @@ impl SyncGroup {
 
     /// Begins the next step of replica `rank` on this thread. Run its forward and backward passes while
     /// the guard lives. Every replica enters every step; one without data passes an empty batch, or
-    /// drops its guard at once.
+    /// drops its guard at once and so misses that step's update of the running statistics.
+    ///
+    /// Enter before anything that can fail. A replica that misses a step stays one behind, and the
+    /// others wait for it until the time limit. Make a new group then.
     ///
     /// # Errors
     ///

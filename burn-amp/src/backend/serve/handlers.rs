@@ -1,5 +1,7 @@
 //! The custom operations of a server.
 
+use std::sync::Arc;
+
 #[cfg(any(feature = "kernels", feature = "flex"))]
 use burn::backend::DispatchKindConversion as Converts;
 use burn::backend::{BackendTensor, DispatchDevice, DispatchTensor, Scalar, TensorMetadata};
@@ -8,10 +10,9 @@ use burn_ir::{BackendIr, CustomOpIr, HandleContainer};
 use burn_remote::server::BackendServer;
 
 use super::connect::{DESCRIBE, DESCRIPTION_BYTES, PROTOCOL};
-use super::region::PIN;
 use super::server::{RemoteOp, Server, cannot_serve};
 use crate::backend::{Carried, Form, Mark};
-use crate::ops::remote::{Host, handle};
+use crate::ops::remote::{CROSS, Crossing, Host, handle};
 use crate::ops::{Check, Op, Unscale, Update};
 use crate::{Amp, AmpDevice, AmpTensor, DeviceError, Precision};
 
@@ -50,21 +51,22 @@ hostable!("flex", Flex);
 
 type Handles<B> = HandleContainer<<Amp<B> as BackendIr>::Handle>;
 
-const OURS: [(&str, RemoteOp); 3] = [
-    (Unscale::NAME, handle::<Unscale>),
-    (Check::NAME, handle::<Check>),
-    (Update::NAME, handle::<Update>),
-];
-
 /// `devices` come with the names of their adapters.
 pub fn server<B: Hostable>(
     settings: &Server,
     devices: Vec<(AmpDevice<B::Device>, String)>,
 ) -> Result<BackendServer<Amp<B>>, DeviceError> {
     let mut server = BackendServer::<Amp<B>>::new(devices.iter().map(|it| it.0.clone()));
-    let ours = OURS.iter().map(|op| (*op, false));
+    let ours: [(&str, RemoteOp); 3] = [
+        (Unscale::NAME, Arc::new(handle::<Unscale>)),
+        (Check::NAME, Arc::new(handle::<Check>)),
+        (Update::NAME, Arc::new(handle::<Update>)),
+    ];
+    let theirs = settings.ops.iter().map(|op| (op.clone(), true));
     let ops: Vec<_> = ours
-        .chain(settings.ops.iter().map(|op| (*op, true)))
+        .map(|op| (op, false))
+        .into_iter()
+        .chain(theirs)
         .collect();
 
     let mut descriptions = Vec::new();
@@ -88,7 +90,7 @@ pub fn server<B: Hostable>(
 
     for ((name, op), follows_region) in ops {
         server = server.with_custom_op(name, move |handles, ir, device| {
-            run::<B>(op, follows_region, handles, ir, device.precision);
+            run::<B>(&op, follows_region, handles, ir, device.precision);
         });
     }
     let server = server.with_custom_op(DESCRIBE, move |handles, ir, device| {
@@ -99,15 +101,11 @@ pub fn server<B: Hostable>(
         let precision = device.precision;
         handles.register_int_tensor::<Amp<B>>(&ir.outputs[0].id, Carried { inner, precision });
     });
-    Ok(server.with_custom_op(PIN, |handles, ir, device| {
-        let stored = handles
-            .get_float_tensor::<Amp<B>>(&ir.inputs[0])
-            .into_inner();
-        let mark = Mark::new(
-            device.precision,
-            Form::Plain,
-            ir.scalars[0].elem::<u64>() != 0,
-        );
+    Ok(server.with_custom_op(CROSS, |handles, ir, device| {
+        let tensor = handles.get_float_tensor::<Amp<B>>(&ir.inputs[0]);
+        let depth = Crossing::apply(ir.scalars[0].elem(), tensor.mark.depth);
+        let mark = Mark::new(device.precision, Form::Plain, depth);
+        let stored = tensor.into_inner();
         handles.register_float_tensor::<Amp<B>>(&ir.outputs[0].id, AmpTensor { stored, mark });
     }))
 }
@@ -115,7 +113,7 @@ pub fn server<B: Hostable>(
 /// Runs `op` on the inner backend, with the tensors as they are stored. The scaler's operations do
 /// not follow an f32 region, which would spread from one gradient to every weight.
 fn run<B: Hostable>(
-    op: RemoteOp,
+    op: &RemoteOp,
     follows_region: bool,
     handles: &mut Handles<B>,
     ir: &CustomOpIr,
@@ -129,19 +127,30 @@ fn run<B: Hostable>(
         _ => BackendTensor::Int(handles.get_int_tensor::<Amp<B>>(input)),
     };
     let inputs: Vec<BackendTensor<Amp<B>>> = ir.inputs.iter().map(fetch).collect();
-    let is_pinned = |it: &_| matches!(it, BackendTensor::<Amp<B>>::Float(it) if it.mark.pinned);
-    let pinned = follows_region && inputs.iter().any(is_pinned);
+    let depths = inputs.iter().filter_map(|input| match input {
+        BackendTensor::Float(tensor) if follows_region => Some(tensor.mark.depth),
+        _ => None,
+    });
+    let depth = depths.max().unwrap_or(0);
     let inputs = inputs.into_iter().map(|input| {
         B::lift(match input {
             BackendTensor::Int(tensor) => BackendTensor::Int(tensor.inner),
             BackendTensor::Bool(tensor) => BackendTensor::Bool(tensor.inner),
-            float if pinned => BackendTensor::Float(float.float().into_inner()),
+            float if depth > 0 => BackendTensor::Float(float.float().into_inner()),
             float => BackendTensor::Float(float.float().stored),
         })
     });
 
     let scalars: Vec<Scalar> = ir.scalars.iter().map(|it| (*it).into()).collect();
-    for (declared, output) in ir.outputs.iter().zip(op(&scalars, inputs.collect())) {
+    let outputs = op(&scalars, inputs.collect());
+    let (returned, declared) = (outputs.len(), ir.outputs.len());
+    // The client would wait for ever for a missing one.
+    assert!(
+        returned == declared,
+        "`{}` returned {returned} tensors, and the client expects {declared}",
+        ir.id
+    );
+    for (declared, output) in ir.outputs.iter().zip(outputs) {
         let id = &declared.id;
         match B::lower(output) {
             BackendTensor::Int(inner) => {
@@ -162,7 +171,7 @@ fn run<B: Hostable>(
                 } else if declared.dtype != stored.dtype() {
                     stored = B::float_cast(stored, declared.dtype.into());
                 }
-                let mark = Mark::new(precision, form, pinned);
+                let mark = Mark::new(precision, form, depth);
                 handles.register_float_tensor::<Amp<B>>(id, AmpTensor { stored, mark });
             }
         }

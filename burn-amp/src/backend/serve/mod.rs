@@ -11,7 +11,7 @@ use burn::tensor::Device;
 
 pub use connect::connect;
 pub use region::{enter_f32, leave_f32};
-pub use server::{RemoteOp, Server};
+pub use server::Server;
 
 use crate::ops::remote::Host;
 use crate::{DeviceError, Precision};
@@ -20,10 +20,10 @@ use crate::{DeviceError, Precision};
 ///
 /// ```
 /// use burn::tensor::{DType, Tensor};
-/// use burn_amp::{Autocast, Backend, Devices, Precision};
+/// use burn_amp::{Autocast, BackendChoice, DeviceSet, Precision};
 ///
 /// # fn main() -> Result<(), burn_amp::DeviceError> {
-/// let device = Devices::find(Backend::Auto)?.first()?.amp(Precision::F16)?;
+/// let device = DeviceSet::find(BackendChoice::Auto)?.first()?.amp(Precision::F16)?;
 /// let x = Tensor::<2>::from_floats([[2049.0]], &device);
 ///
 /// // The product ran in f16, which has no 2049, and the program sees f32.

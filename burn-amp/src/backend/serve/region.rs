@@ -1,7 +1,7 @@
 //! Keeps part of a model in f32 on an autocast device.
 //!
 //! The region follows the data, not the clock, because Fusion reorders independent operations and the
-//! backward pass interleaves branches. Whatever is computed from a pinned tensor is pinned too.
+//! backward pass interleaves branches. Whatever is computed from a tensor inside it is inside too.
 
 use burn::backend::autodiff::checkpoint::base::Checkpointer;
 use burn::backend::autodiff::checkpoint::strategy::{
@@ -12,26 +12,24 @@ use burn::backend::autodiff::ops::{Backward, Ops, OpsKind, unary};
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{
     Autodiff, Backend, BackendTensor, DispatchKindConversion as Converts, DispatchTensor, Remote,
-    TensorMetadata,
 };
 use burn::tensor::{GradientCheckpointingStrategy as Strategy, Tensor};
 
-use crate::ops::remote::send;
-
-pub const PIN: &str = "burn_amp::pin";
+use crate::ops::remote::Crossing;
 
 /// Starts a region that runs in f32, forward and backward, on an autocast device. It holds all that is
 /// computed from the result, up to [`leave_f32`]. On any other device both do nothing.
 ///
-/// Pass every input of the region through here, and every output through `leave_f32`. Weights need
-/// neither, unless the region multiplies one weight by another.
+/// Pass every input of the region through here, and every output through `leave_f32`. Regions can
+/// be nested. A weight needs neither, unless the region multiplies it by another weight, or the model
+/// also uses it outside the region.
 ///
 /// ```
 /// use burn::tensor::Tensor;
-/// use burn_amp::{Autocast, Backend, Devices, Precision, enter_f32, leave_f32};
+/// use burn_amp::{Autocast, BackendChoice, DeviceSet, Precision, enter_f32, leave_f32};
 ///
 /// # fn main() -> Result<(), burn_amp::DeviceError> {
-/// let device = Devices::find(Backend::Auto)?.first()?.amp(Precision::F16)?;
+/// let device = DeviceSet::find(BackendChoice::Auto)?.first()?.amp(Precision::F16)?;
 /// let filters = Tensor::<2>::from_floats([[1000.0]], &device);
 /// let signal = Tensor::<2>::from_floats([[1000.0]], &device);
 ///
@@ -64,10 +62,12 @@ fn cross<const D: usize>(tensor: Tensor<D>, inward: bool) -> Tensor<D> {
     })
 }
 
-fn pin(tensor: FloatTensor<Remote>, pinned: bool) -> FloatTensor<Remote> {
-    let (device, spec) = (tensor.device(), (tensor.shape(), tensor.dtype()));
-    let inputs = vec![lift::<Remote>(tensor)];
-    lower::<Remote>(send(&device, PIN, &[pinned.into()], inputs, vec![spec]).remove(0))
+fn pin(tensor: FloatTensor<Remote>, inward: bool) -> FloatTensor<Remote> {
+    let crossing = match inward {
+        true => Crossing::Enter,
+        false => Crossing::Leave,
+    };
+    lower::<Remote>(crossing.of(lift::<Remote>(tensor)))
 }
 
 /// A gradient crosses the border in the other direction.

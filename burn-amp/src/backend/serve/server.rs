@@ -1,5 +1,6 @@
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
 use burn::backend::{DispatchDevice, DispatchTensor, Scalar};
 use burn::tensor::Device;
@@ -7,21 +8,18 @@ use burn_remote::server::{TokenAuthorizer, WebSocketTransport};
 use tokio::net::TcpSocket;
 
 use super::handlers::{self, Hostable};
-use crate::{AmpDevice, DeviceError, Devices, Precision};
+use crate::{AmpDevice, DeviceError, DeviceSet, Precision};
 
-/// Another crate's operation, for [`Server::with_ops`]: from its scalars and inputs to its outputs.
-///
-/// Under autocast, a tensor that the client sees as f32 may arrive in half, and may be returned in
-/// half. A panic ends that client's connection.
-pub type RemoteOp = fn(&[Scalar], Vec<DispatchTensor>) -> Vec<DispatchTensor>;
+pub type RemoteOp =
+    Arc<dyn Fn(&[Scalar], Vec<DispatchTensor>) -> Vec<DispatchTensor> + Send + Sync>;
 
 /// Hosts devices for this process or for other machines, with this crate's fused operations.
 ///
 /// ```
-/// use burn_amp::{Backend, Devices, Precision, Server, connect};
+/// use burn_amp::{BackendChoice, DeviceSet, Precision, Server, connect};
 ///
 /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// let server = Server::new(Devices::find(Backend::Auto)?.take(1)?)
+/// let server = Server::new(DeviceSet::find(BackendChoice::Auto)?.take(1)?)
 ///     .with_autocast(Precision::F16)
 ///     .with_token("a long random text");
 /// let address = server.listen("127.0.0.1:0".parse()?)?;
@@ -78,10 +76,19 @@ impl Server {
         self
     }
 
-    /// Adds other crates' operations, such as those of `burn_safe_norm::remote::ops()`.
+    /// Adds other crates' operations by name, such as those of `burn_safe_norm::remote::ops()`. Each
+    /// is a function from its scalars and inputs to its outputs.
+    ///
+    /// Under autocast, a tensor that the client sees as f32 may arrive in half, and may be returned in
+    /// half. A panic ends that client's connection.
     #[must_use]
-    pub fn with_ops(mut self, ops: impl IntoIterator<Item = (&'static str, RemoteOp)>) -> Self {
-        self.ops.extend(ops);
+    pub fn with_ops<F>(mut self, ops: impl IntoIterator<Item = (&'static str, F)>) -> Self
+    where
+        F: Fn(&[Scalar], Vec<DispatchTensor>) -> Vec<DispatchTensor> + Send + Sync + 'static,
+    {
+        for (name, op) in ops {
+            self.ops.push((name, Arc::new(op)));
+        }
         self
     }
 
@@ -136,7 +143,7 @@ impl Server {
         for device in &self.devices {
             let inner = B::device(device.as_dispatch());
             let inner = inner.ok_or_else(|| cannot_serve("the devices are of several backends"))?;
-            let name = crate::device::open(device).map(|()| Devices::name_of(device));
+            let name = crate::device::open(device).map(|()| DeviceSet::name_of(device));
             let name = name.map_err(cannot_serve)?;
             if !device.supports_dtype(precision.dtype()) {
                 return Err(cannot_serve(format!("{name} has no {precision}")));

@@ -65,7 +65,7 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
     }
 
     fn float_cast(tensor: F<B>, dtype: FloatDType) -> F<B> {
-        let mark = Mark::new(tensor.mark.precision, Form::Plain, tensor.mark.pinned);
+        let mark = Mark::new(tensor.mark.precision, Form::Plain, tensor.mark.depth);
         let stored = tensor.stored_as(dtype.into());
         AmpTensor { stored, mark }
     }
@@ -75,7 +75,7 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
             mark if mark.precision == device.precision => (tensor.stored, mark),
             mark => (
                 tensor.into_inner(),
-                Mark::new(device.precision, Form::Plain, mark.pinned),
+                Mark::new(device.precision, Form::Plain, mark.depth),
             ),
         };
         let stored = B::float_to_device(stored, &device.inner);
@@ -83,7 +83,7 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
     }
 
     fn float_mask_select(tensor: F<B>, mask: M<B>) -> impl Future<Output = F<B>> + Send + 'static {
-        let mark = Mark::new(tensor.mark.precision, tensor.mark.form, tensor.mark.pinned);
+        let mark = Mark::new(tensor.mark.precision, tensor.mark.form, tensor.mark.depth);
         let selected = B::float_mask_select(tensor.stored, mask.inner);
         async move {
             AmpTensor {

@@ -18,6 +18,7 @@ use super::Amp;
 use super::operand::{Operand, Output};
 use super::plan::Plan;
 use super::tensor::{AmpDevice, AmpTensor, Carried, Form, Mark};
+use crate::Precision;
 
 type F<B> = AmpTensor<B>;
 type I<B> = Carried<<B as BackendTypes>::IntTensorPrimitive>;
@@ -29,11 +30,14 @@ type Read = Result<TensorData, ExecutionError>;
 
 /// Takes rows of operations that share a signature.
 macro_rules! delegate {
+    (@call $op:ident ($($arg:ident),+)) => {{
+        let mut plan = Plan::new(stringify!($op));
+        $(Operand::<B>::note(&$arg, &mut plan);)+
+        Output::<B>::lift(B::$op($(Operand::<B>::lower($arg, &plan)),+), &plan)
+    }};
     (@one $op:ident ($($arg:ident: $type:ty),+) -> $output:ty) => {
         fn $op($($arg: $type),+) -> $output {
-            let mut plan = Plan::new(stringify!($op));
-            $(Operand::<B>::note(&$arg, &mut plan);)+
-            Output::<B>::lift(B::$op($(Operand::<B>::lower($arg, &plan)),+), &plan)
+            delegate!(@call $op($($arg),+))
         }
     };
     ($($($op:ident)+ ($($args:tt)+) -> $output:ty;)+) => {

@@ -72,12 +72,24 @@ impl<B: Backend> ModuleOps<Self> for Amp<B> {
              h: I<B>) -> MaxPool2dBackward<Self>;
         interpolate (a: F<B>, b: [usize; 2], c: InterpolateOptions) -> F<B>;
         interpolate_backward (a: F<B>, b: F<B>, c: [usize; 2], d: InterpolateOptions) -> F<B>;
-        attention
-            (a: F<B>, b: F<B>, c: F<B>, d: Option<M<B>>, e: Option<F<B>>, f: AttentionModuleOptions)
-             -> F<B>;
         layer_norm (a: F<B>, b: F<B>, c: Option<F<B>>, d: f64) -> F<B>;
         ctc_loss (a: F<B>, b: I<B>, c: I<B>, d: I<B>, e: usize) -> F<B>;
         ctc_loss_backward (a: F<B>, b: I<B>, c: I<B>, d: I<B>, e: F<B>, f: usize) -> F<B>;
+    }
+
+    fn attention(
+        query: F<B>,
+        key: F<B>,
+        value: F<B>,
+        mask: Option<M<B>>,
+        bias: Option<F<B>>,
+        options: AttentionModuleOptions,
+    ) -> F<B> {
+        // A bias often holds a mask, such as -1e9, that half cannot. In parts, it is added in f32.
+        if bias.is_some() && query.mark.precision != Precision::F32 {
+            return attention::attention_fallback::<Self>(query, key, value, mask, bias, options);
+        }
+        delegate!(@call attention(query, key, value, mask, bias, options))
     }
 
     fn has_ctc_loss_backward() -> bool {

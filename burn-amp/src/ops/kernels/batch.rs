@@ -1,5 +1,6 @@
 //! Packs tensors of any size and layout into the slots of launches, and tells a cube where it is.
 
+use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::{DType, Shape};
 use burn_cubecl::kernel::{into_contiguous, untile};
 use burn_cubecl::tensor::CubeTensor;
@@ -124,7 +125,8 @@ pub fn locate(slots: &Sequence<Slot>, layouts: &Sequence<Strides>, span: u32) ->
     }
 }
 
-/// The gradient's vector number `i`, counted in row-major order. A `strided` one is stored as scalars.
+/// The gradient's vector number `i`, counted in row-major order. If the buffer has scalars they are
+/// gathered, and otherwise `strides` count vectors.
 #[cube]
 pub fn read<G: Numeric, K: Size, N: Size>(
     grad: &[Vector<G, K>],
@@ -133,7 +135,10 @@ pub fn read<G: Numeric, K: Size, N: Size>(
     #[comptime] strided: bool,
 ) -> Vector<f32, N> {
     let width = N::value();
-    if strided {
+    let stored = K::value();
+    if comptime!(strided && stored == width) {
+        unpack::<G, K, N>(grad[address(strides, i)])
+    } else if strided {
         let mut values = Vector::<f32, N>::new(0.0);
         #[unroll]
         for lane in 0..width {
@@ -175,12 +180,22 @@ pub struct Source {
     pub index: usize,
     pub tensor: CubeTensor,
     pub len: usize,
-    /// Size and stride, innermost first, with neighbours merged where memory allows.
+    /// Size and stride, innermost first, with neighbours merged where memory allows. They count
+    /// vectors if the access is by rows.
     dims: Vec<(usize, usize)>,
     /// Elements per access: 1 unless the length is a whole number of vectors.
     pub width: usize,
-    /// The gradient alone is read one by one, as that of a convolution's weight must be.
-    strided: bool,
+    access: Access,
+}
+
+/// How the gradient is read. The kernel's other buffers are always packed.
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    Packed,
+    /// In vectors, from rows with gaps between them, as CUDA allocates most matrices.
+    Rows,
+    /// One by one, as that of a convolution's weight must be.
+    Scalars,
 }
 
 impl Source {
@@ -195,8 +210,19 @@ impl Source {
         }
         let len = tensor.meta.num_elements();
         let width = if len.is_multiple_of(width) { width } else { 1 };
+        let whole = |count: usize| count.is_multiple_of(width);
+        let access = match dims.as_mut_slice() {
+            _ if width == 1 || !is_aligned(&tensor) => Access::Scalars,
+            [(_, 1)] => Access::Packed,
+            [(row, 1), outer @ ..] if whole(*row) && outer.iter().all(|it| whole(it.1)) => {
+                *row /= width;
+                outer.iter_mut().for_each(|(_, stride)| *stride /= width);
+                Access::Rows
+            }
+            _ => Access::Scalars,
+        };
         Self {
-            strided: width == 1 || dims != [(len, 1)] || !is_aligned(&tensor),
+            access,
             index,
             tensor,
             len,
@@ -279,7 +305,7 @@ pub fn batches<K: PartialEq>(
         let class = (
             source.tensor.dtype,
             source.width,
-            source.strided,
+            source.access,
             key(&source),
         );
 
@@ -325,8 +351,12 @@ impl Batch {
     /// How the gradients are moved.
     pub fn storage(&self) -> (ElemType, usize) {
         let first = self.first();
-        let width = if first.strided { 1 } else { first.width };
-        tuning::storage(self.client().properties(), first.tensor.dtype, width)
+        let (device, dtype) = (self.client().properties(), first.tensor.dtype);
+        match first.access {
+            Access::Packed => tuning::storage(device, dtype, first.width),
+            Access::Rows => (dtype_to_storage_type(dtype), first.width),
+            Access::Scalars => (dtype_to_storage_type(dtype), 1),
+        }
     }
 
     pub fn cubes(&self, chunk: usize) -> usize {
@@ -372,7 +402,7 @@ impl Batch {
     }
 
     pub fn layouts(&self) -> SequenceArg<Strides> {
-        let strided = self.padded().filter(|source| source.strided);
+        let strided = self.padded().filter(|it| it.access != Access::Packed);
         strided.map(Source::strides).collect()
     }
 

@@ -29,9 +29,14 @@ fn layouts(count: usize, strided: bool) -> SequenceCompilationArg<Strides> {
     described::<Sequence<Strides>>(strided.map(layout).collect())
 }
 
-/// Elements per access, and per access to the gradient.
-fn accesses(wide: usize) -> [(usize, usize); 3] {
-    [(1, 1), (wide, 1), (wide, wide)]
+/// Elements per access, and per access to the gradient, and whether that has strides.
+fn accesses(wide: usize) -> [(usize, usize, bool); 4] {
+    [
+        (1, 1, true),
+        (wide, 1, true),
+        (wide, wide, true),
+        (wide, wide, false),
+    ]
 }
 
 #[test]
@@ -40,7 +45,7 @@ fn the_scan_becomes_cuda_for_every_type_width_and_output() {
     for dtype in FLOATS {
         for output in [Output::None, Output::Unscaled, Output::Sum] {
             let count = scan::slots(&device.hardware, output);
-            for (width, read) in accesses(scan::width(&device.hardware, dtype, output)) {
+            for (width, read, strided) in accesses(scan::width(&device.hardware, dtype, output)) {
                 let kernel = scan::scan::Scan::new(
                     settings(),
                     device.clone(),
@@ -49,7 +54,7 @@ fn the_scan_becomes_cuda_for_every_type_width_and_output() {
                     buffers(if output == Output::Sum { count } else { 0 }),
                     buffers(usize::from(output != Output::None)),
                     slots(count),
-                    layouts(count, read == 1),
+                    layouts(count, strided),
                     BUFFER,
                     BUFFER,
                     (),
@@ -61,7 +66,10 @@ fn the_scan_becomes_cuda_for_every_type_width_and_output() {
                     dtype_to_storage_type(dtype),
                 );
                 emit(
-                    &format!("scan-{}-{output:?}-x{width}-by{read}", dtype.name()),
+                    &format!(
+                        "scan-{}-{output:?}-x{width}-by{read}-{strided}",
+                        dtype.name()
+                    ),
                     kernel,
                     dtype,
                 );
@@ -85,7 +93,7 @@ fn the_update_becomes_cuda_for_every_type_width_and_branch_of_the_formula() {
         for (at, (moments, options)) in methods.into_iter().enumerate() {
             let (method, half) = (method(moments, options), dtype != DType::F32);
             let count = update::slots(&device.hardware, method, half);
-            for (width, read) in accesses(update::WIDTH) {
+            for (width, read, strided) in accesses(update::WIDTH) {
                 let kernel = update::update::Update::new(
                     settings(),
                     device.clone(),
@@ -96,7 +104,7 @@ fn the_update_becomes_cuda_for_every_type_width_and_branch_of_the_formula() {
                     BUFFER,
                     buffers(usize::from(half)),
                     slots(count),
-                    layouts(count, read == 1),
+                    layouts(count, strided),
                     BUFFER,
                     described::<Hyper>(prepare::hyper_arg(Hyper::default())),
                     width,
@@ -106,7 +114,10 @@ fn the_update_becomes_cuda_for_every_type_width_and_branch_of_the_formula() {
                     [dtype, dtype, DType::F32].map(dtype_to_storage_type),
                 );
                 emit(
-                    &format!("update-{}-method{at}-x{width}-by{read}", dtype.name()),
+                    &format!(
+                        "update-{}-method{at}-x{width}-by{read}-{strided}",
+                        dtype.name()
+                    ),
                     kernel,
                     dtype,
                 );

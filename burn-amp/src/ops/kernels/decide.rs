@@ -39,7 +39,8 @@ pub fn decide(
     counts: Counts,
     shrink: f32,
 ) {
-    for word in range_stepped(UNIT_POS_X, counts.words, UNITS) {
+    // The state's own words have one writer, below.
+    for word in range_stepped(STATE_WORDS as u32 + UNIT_POS_X, counts.words, UNITS) {
         record[word as usize] = 0;
     }
     sync_storage();

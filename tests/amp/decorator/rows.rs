@@ -1,116 +1,8 @@
-//! `Amp<B>` on primitives: every operation, and composing with `Autodiff`.
+//! A call of every operation.
 
-use std::collections::BTreeSet;
+use super::*;
 
-use burn::backend::ops::*;
-use burn::backend::quantization::{QuantScheme, QuantizationParametersPrimitive};
-use burn::backend::tensor::{BoolTensor, FloatTensor, IntTensor, QuantizedTensor};
-use burn::backend::{
-    Autodiff, AutodiffBackend, Backend, BoolDType, Device as _, Distribution, Flex, FlexDevice,
-    FloatDType, IntDType, Scalar, Shape, Slice, TensorData, TensorMetadata, TensorPrimitive,
-    read_sync,
-};
-use burn::tensor::{DType, IndexingUpdateOp::Add};
-use burn_amp::{Amp, AmpDevice, Precision};
-
-use super::harness::alone;
-use super::support::assert_close;
-
-type Row = (&'static str, Vec<TensorData>);
-
-/// Makes operands, and reads results.
-struct Bench<B: Backend>(B::Device);
-
-impl<B: Backend> Bench<B> {
-    /// Distinct values between 0 and 1 that bf16 holds. They come out of a product, so that the
-    /// decorator stores them in half.
-    fn x(&self, shape: &[usize], salt: usize) -> FloatTensor<B> {
-        let len = shape.iter().product();
-        let column = B::float_reshape(self.w(&[len], salt), Shape::new([len, 1]));
-        let one = B::float_ones(Shape::new([1, 1]), &self.0, FloatDType::F32);
-        B::float_reshape(B::float_matmul(column, one), shape.to_vec().into())
-    }
-
-    /// The same values, stored in f32.
-    fn w(&self, shape: &[usize], salt: usize) -> FloatTensor<B> {
-        let value = |at: usize| ((at * 37 + salt * 11) % 101 + 13) as f32 / 128.0;
-        let values = (0..shape.iter().product()).map(value).collect();
-        B::float_from_data(TensorData::new(values, shape.to_vec()), &self.0)
-    }
-
-    fn ints(&self, values: &[i32], shape: &[usize]) -> IntTensor<B> {
-        B::int_from_data(TensorData::new(values.to_vec(), shape.to_vec()), &self.0)
-    }
-
-    fn f(&self, tensor: FloatTensor<B>) -> Vec<TensorData> {
-        let dtype = tensor.dtype();
-        let data = read_sync(B::float_into_data(tensor)).unwrap();
-        assert_eq!(data.dtype(), dtype);
-        vec![data]
-    }
-
-    fn i(&self, tensor: IntTensor<B>) -> Vec<TensorData> {
-        vec![read_sync(B::int_into_data(tensor)).unwrap()]
-    }
-
-    fn m(&self, tensor: BoolTensor<B>) -> Vec<TensorData> {
-        vec![read_sync(B::bool_into_data(tensor)).unwrap()]
-    }
-
-    fn q(&self, tensor: QuantizedTensor<B>) -> Vec<TensorData> {
-        self.f(B::dequantize(tensor, FloatDType::F32))
-    }
-
-    fn p(&self, tensor: TensorPrimitive<B>) -> Vec<TensorData> {
-        self.f(tensor.tensor())
-    }
-
-    fn fi(&self, (values, indices): (FloatTensor<B>, IntTensor<B>)) -> Vec<TensorData> {
-        [self.f(values), self.i(indices)].concat()
-    }
-
-    fn ii(&self, (values, indices): (IntTensor<B>, IntTensor<B>)) -> Vec<TensorData> {
-        [self.i(values), self.i(indices)].concat()
-    }
-
-    fn qi(&self, (values, indices): (QuantizedTensor<B>, IntTensor<B>)) -> Vec<TensorData> {
-        [self.q(values), self.i(indices)].concat()
-    }
-
-    fn all(&self, tensors: impl IntoIterator<Item = FloatTensor<B>>) -> Vec<TensorData> {
-        tensors.into_iter().flat_map(|it| self.f(it)).collect()
-    }
-}
-
-/// Each row is operations, their arguments, and a function that reads the result.
-macro_rules! rows {
-    ($($($op:ident)+ ($($args:tt)*) => $read:expr;)+) => {{
-        let mut rows = Vec::<Row>::new();
-        $(rows!(@row rows [$($op)+] ($($args)*) $read);)+
-        rows
-    }};
-    (@row $rows:ident [$($op:ident)+] $args:tt $read:expr) => {
-        $($rows.push((stringify!($op), apply(B::$op $args, $read)));)+
-    };
-}
-
-fn apply<T>(result: T, read: impl FnOnce(T) -> Vec<TensorData>) -> Vec<TensorData> {
-    read(result)
-}
-
-const I32: IntDType = IntDType::I32;
-const F32: FloatDType = FloatDType::F32;
-const BOOL: BoolDType = BoolDType::Native;
-
-fn shape_of(tensor: impl TensorMetadata) -> Vec<TensorData> {
-    vec![TensorData::from([tensor.shape().num_elements() as i32])]
-}
-
-fn flag(value: bool) -> Vec<TensorData> {
-    vec![TensorData::from([value])]
-}
-
-fn tensor_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
+pub(super) fn tensor_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
     let (f, i, m) = (|it| b.f(it), |it| b.i(it), |it| b.m(it));
     let (x, y, d) = (|| b.x(&[3, 3], 0), || b.x(&[3, 3], 5), &b.0);
     let n = || b.ints(&[4, -2, 7, 1, 9, 3, -5, 8, 6], &[3, 3]);
@@ -288,7 +180,7 @@ fn tensor_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
     }
 }
 
-fn quantized_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
+pub(super) fn quantized_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
     let (q, p, i, d) = (|it| b.q(it), |it| b.p(it), |it| b.i(it), &b.0);
     let scheme = QuantScheme::default();
     let [x, y] = [0, 5].map(|salt| move || B::quantize_dynamic(b.x(&[4, 4], salt), &scheme));
@@ -341,7 +233,7 @@ fn quantized_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
     }
 }
 
-fn module_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
+pub(super) fn module_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
     let (f, v) = (|it| b.f(it), |salt| b.w(&[2], salt));
     let dims = |side: usize, rank: usize| [vec![2, 2], vec![side; rank]].concat();
     // An input, a gradient of some side, and a kernel.
@@ -425,97 +317,5 @@ fn module_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
         attention (x(2), g(4, 2), x(2), None, Some(b.w(&dims(4, 2), 2)), Default::default()) => f;
         ctc_loss (log_odds, b.ints(&[1, 2, 2, 1], &[2, 2]), lengths(4), lengths(2), 0) => f;
         has_ctc_loss_backward () => flag;
-    }
-}
-
-fn table<B: Backend>(device: B::Device) -> Vec<Row> {
-    let bench = Bench::<B>(device);
-    [
-        tensor_rows(&bench),
-        quantized_rows(&bench),
-        module_rows(&bench),
-    ]
-    .concat()
-}
-
-#[test]
-fn every_operation_gives_the_inner_backends_result_in_f32_and_a_close_one_in_half() {
-    // The random numbers are the whole process's.
-    alone(&[], || {
-        let expected = table::<Flex>(FlexDevice);
-        let under = |precision| table::<Amp<Flex>>(AmpDevice::new(FlexDevice, precision));
-        assert_eq!(under(Precision::F32), expected);
-
-        let floats = |data: &TensorData| data.clone().try_into_vec_as::<f32>().unwrap();
-        for (precision, tolerance) in [(Precision::F16, 2e-3), (Precision::Bf16, 2e-2)] {
-            for ((op, actual), (_, expected)) in under(precision).iter().zip(&expected) {
-                println!("{op} in {precision}");
-                for (actual, expected) in actual.iter().zip(expected) {
-                    assert_eq!(
-                        (actual.dtype(), actual.shape()),
-                        (expected.dtype(), expected.shape())
-                    );
-                    assert_close(&floats(actual), &floats(expected), tolerance);
-                }
-            }
-        }
-
-        // Clippy checks that these files have all of Burn's operations.
-        let delegated = [
-            include_str!("../../burn-amp/src/backend/table/float.rs"),
-            include_str!("../../burn-amp/src/backend/table/module.rs"),
-            include_str!("../../burn-amp/src/backend/table/other.rs"),
-        ];
-        let tested: BTreeSet<_> = expected.iter().map(|(op, _)| *op).collect();
-        let names = delegated.into_iter().flat_map(operations);
-        let untested: Vec<_> = names.filter(|op| !tested.contains(op)).collect();
-        // Flex lacks it. The GPU has it, and `autocast` covers it there.
-        assert_eq!(untested, ["ctc_loss_backward"]);
-        assert!(tested.len() > 400);
-    });
-}
-
-/// The names that follow `fn`, and those that start the lines of a `delegate!`.
-fn operations(source: &str) -> Vec<&str> {
-    let written = source
-        .split(" fn ")
-        .skip(1)
-        .filter_map(|rest| rest.split('(').next());
-    let tables = source
-        .split("delegate! {")
-        .skip(1)
-        .filter_map(|rest| rest.split('}').next());
-    let lines = tables
-        .flat_map(str::lines)
-        .filter_map(|line| line.split('(').next());
-    let rows = lines.filter(|line| !line.contains([':', '>']));
-    rows.flat_map(str::split_whitespace)
-        .chain(written)
-        .collect()
-}
-
-#[test]
-fn autodiff_runs_above_it_and_fusion_below() {
-    fn check<B: Backend>(device: B::Device) {
-        type Top<B> = Autodiff<Amp<B>>;
-        let device = AmpDevice::new(device, Precision::F16);
-        assert_eq!(AmpDevice::from_id(device.to_id()), device);
-        let [x, weight] =
-            [2049.0f32, 3.0].map(|it| Top::<B>::float_from_data([[it]].into(), &device));
-        let weight = Top::<B>::float_set_require_grad(weight, true);
-        let output = Top::<B>::linear(x, weight.clone(), None);
-        assert_eq!(
-            (output.dtype(), output.primitive().stored_dtype()),
-            (DType::F32, DType::F16)
-        );
-
-        let grad = Top::<B>::grad(&weight, &Top::<B>::backward(output)).unwrap();
-        let grad = read_sync(Amp::<B>::float_into_data(grad)).unwrap();
-        assert_eq!(grad, TensorData::from([[2048.0f32]]));
-    }
-    check::<Flex>(FlexDevice);
-    match super::support::gpu().inner().as_dispatch() {
-        burn::backend::DispatchDevice::Cube(device) => check::<burn::backend::Cube>(device.clone()),
-        other => panic!("{other:?} is not a GPU"),
     }
 }

@@ -1,0 +1,15 @@
+//! Runs the programs in the README and the manual as doctests.
+
+#![cfg(doctest)]
+
+#[doc = include_str!("../README.md")]
+mod readme {}
+
+#[doc = include_str!("autocast.md")]
+mod autocast {}
+
+#[doc = include_str!("normalization.md")]
+mod normalization {}
+
+#[doc = include_str!("several-devices.md")]
+mod several_devices {}
