@@ -44,12 +44,15 @@ impl Statistics {
     }
 }
 
+/// A state before the latest batch, and the value that it starts from.
+type Found = (Tensor<1>, f32);
+
 /// Finds the statistics of each BatchNorm but burn-safe-norm's, which has the marker.
 #[derive(Default)]
 struct Finder {
     path: Path,
     field: Option<(String, f32)>,
-    found: HashMap<String, Vec<(ParamId, (Tensor<1>, f32))>>,
+    found: HashMap<String, Vec<(ParamId, Found)>>,
 }
 
 impl ModuleVisitor for Finder {
@@ -81,8 +84,7 @@ impl ModuleVisitor for Finder {
 }
 
 struct Mend<'a> {
-    /// Each state before the latest batch, and the value that it starts from.
-    before: HashMap<ParamId, (Tensor<1>, f32)>,
+    before: HashMap<ParamId, Found>,
     /// Each state before the step's first batch.
     earlier: HashMap<ParamId, DispatchTensor>,
     last: &'a mut Statistics,

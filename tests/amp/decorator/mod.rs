@@ -84,13 +84,11 @@ impl<B: Backend> Bench<B> {
 
 /// Each row is operations, their arguments, and a function that reads the result.
 macro_rules! rows {
-    ($($($op:ident)+ ($($args:tt)*) => $read:expr;)+) => {{
-        let mut rows = Vec::<Row>::new();
-        $(rows!(@row rows [$($op)+] ($($args)*) $read);)+
-        rows
-    }};
-    (@row $rows:ident [$($op:ident)+] $args:tt $read:expr) => {
-        $($rows.push((stringify!($op), apply(B::$op $args, $read)));)+
+    ($($($op:ident)+ ($($args:tt)*) => $read:expr;)+) => {
+        [$(rows!(@row [$($op)+] ($($args)*) $read)),+].concat()
+    };
+    (@row [$($op:ident)+] $args:tt $read:expr) => {
+        vec![$((stringify!($op), apply(B::$op $args, $read))),+]
     };
 }
 
