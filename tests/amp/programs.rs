@@ -14,6 +14,13 @@ pub static FOLDER: LazyLock<PathBuf> =
 fn build() -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args("build --examples --no-default-features --message-format json".split(' '));
+    // Cargo sets these for a test. `ring` would see them change, and all of Burn would be rebuilt.
+    for (name, _) in std::env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(name);
+        }
+    }
     let features = [
         ("default", cfg!(feature = "default")),
         ("fusion", cfg!(feature = "fusion")),
