@@ -21,8 +21,10 @@ fn step(model: &mut DataParallel<Weights>, batches: &[&[(f32, usize)]]) -> StepR
     let (grads, _) = model
         .backward(samples, |replica| {
             for (slope, samples) in batches[replica.rank()] {
-                let loss = replica.w[0].val().cast(DType::F32) * *slope;
-                replica.backward(loss, *samples)?;
+                // Under Fusion, the sum of an empty tensor makes Burn's gradients zero.
+                let mut used = Weights::clone(replica);
+                used.w.retain(|it| it.dims() != [0]);
+                replica.backward(used.sum() * *slope, *samples)?;
             }
             Ok(())
         })
