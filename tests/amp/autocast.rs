@@ -52,9 +52,8 @@ impl ModuleVisitor for AllGradients {
 
 /// Checks the loss and all gradients against f32 on the CPU: in f16 on the GPU, and in bf16 on the CPU.
 fn agrees<M: Module>(build: impl Fn(&Device) -> M, loss: impl Fn(&M, &Device) -> Tensor<1>) {
-    let record = build(&cpu()).into_record();
     let run = |device: &Device| {
-        let module = build(device).load_record(record.clone());
+        let module = seeded(build(device));
         let loss = loss(&module, device);
         let mut grads = AllGradients((loss.clone() * 256.0).backward(), Vec::new());
         module.visit(&mut grads);
@@ -211,11 +210,10 @@ fn a_fully_masked_attention_row_is_as_in_f32() {
     let config = MultiHeadAttentionConfig::new(4, 1)
         .with_dropout(0.0)
         .with_min_float(-1e9);
-    let record = config.init(&cpu()).into_record();
     let outputs = |device: &Device| {
         let mask = Tensor::<3, Bool>::from_data([[[true, true], [false, true]]], device);
         let x = halved(wave([1, 2, 4], device));
-        let layer = config.init(device).load_record(record.clone());
+        let layer = seeded(config.init(device));
         let context = layer
             .forward(MhaInput::self_attn(x.clone()).mask_attn(mask.clone()))
             .context;
@@ -387,7 +385,7 @@ fn both_kinds_of_optimizer_back_off_skip_and_diverge_as_on_a_local_device() {
 fn a_fused_step_runs_as_kernels_and_never_waits_for_the_device() {
     alone(&[], || {
         let device = gpu().amp(Precision::F16).unwrap();
-        let net = LinearConfig::new(4, 4).init(&device);
+        let net = seeded(LinearConfig::new(4, 4).init(&device));
         let (mut model, mut optim) = (wrap(net, modest()), FusedAdamWConfig::new().init());
         let mut step = || {
             let loss = model.forward(model.cast(wave([2, 4], &device))).mean();

@@ -68,7 +68,7 @@ fn trains<M: Module, const D: usize>(
             .collect();
         (moved, values(first)[0], model)
     };
-    let module = build(device);
+    let module = seeded(build(device));
     let (moved, first, model) = step(module.clone(), precision, device);
 
     if cpu().settings().float_dtype != FloatDType::F32 {
@@ -167,6 +167,7 @@ fn layers_that_use_the_default_type_train_on_an_f16_device() {
             device
         });
         for device in configured {
+            device.seed(0);
             train_all! { &device, Precision::F16, m, x;
                 LstmConfig::new(8, 4, true) => m.forward(x, None).0,
                 BiLstmConfig::new(8, 4, true) => m.forward(x, None).0,

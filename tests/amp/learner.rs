@@ -251,7 +251,7 @@ fn a_wasserstein_gan_trains_with_two_optimizers_and_clipped_weights() {
     for device in devices() {
         let mut generator = wrap(Weights::new(&[&[0.0]], &device), LossScalerConfig::new());
         let mut critic = wrap(
-            LinearConfig::new(1, 1).init(&device),
+            seeded(LinearConfig::new(1, 1).init(&device)),
             LossScalerConfig::new(),
         );
         let (mut critic_optim, mut generator_optim) =

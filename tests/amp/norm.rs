@@ -306,7 +306,7 @@ struct Net {
 fn inside_mixed_precision_it_stays_in_f32_and_a_bad_batch_is_a_skipped_step() {
     for (device, kind) in setups() {
         let net = Net {
-            linear: LinearConfig::new(1, 2).init(&device),
+            linear: seeded(LinearConfig::new(1, 2).init(&device)),
             norm: layer(2, &device),
         };
         let (mut model, mut optim) = (wrap(net, modest()), kind.sgd());

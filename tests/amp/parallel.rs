@@ -198,7 +198,7 @@ fn with_a_group_uneven_shards_train_as_one_device_does() {
         let [first, last] = [(1, 3), (3, 1)].map(|(i, o)| LinearConfig::new(i, o).init(device));
         (first, layer(3, device), last)
     };
-    let record = build(&cpu()).into_record();
+    let record = seeded(build(&cpu())).into_record();
     let train = |devices: &[Device], shards: &[&[f32]]| {
         let config = MixedPrecisionConfig::new(Precision::F32);
         let model = config

@@ -5,6 +5,7 @@ use burn::nn::{BatchNormConfig, Linear, LinearConfig};
 use burn::tensor::{DType, Device, Distribution, Tensor};
 use burn_amp::*;
 
+use super::harness::alone;
 use super::support::*;
 
 fn f16() -> MixedPrecisionConfig {
@@ -165,34 +166,38 @@ fn a_fork_takes_the_masters_and_the_scaler_to_the_other_device() {
 
 #[test]
 fn lora_trains_its_factors_and_leaves_the_base_whether_added_before_or_after_wrapping() {
-    for (device, kind) in setups() {
-        let net = LinearConfig::new(4, 4).init(&device);
-        let base = values(net.weight.val());
-        let lora = || Lora::new(2, 2.0);
-        let input = Tensor::<2>::random([8, 4], Distribution::Default, &device);
-        let before = f16().init(net.clone().apply_lora(lora())).unwrap();
-        for mut model in [before, f16().init(net).unwrap().apply_lora(lora())] {
-            let mut optim = kind.adamw();
-            let losses = [(); 10].map(|()| {
-                let loss = (model.forward(model.cast(input.clone())).cast(DType::F32) - 2.0)
-                    .square()
-                    .mean();
-                let grads = model.backward(loss.clone());
-                optim.step(&mut model, 0.05, grads).unwrap();
-                values(loss)[0]
-            });
-            assert!(losses[9] < 0.9 * losses[0], "{losses:?}");
-            assert_eq!(model.weight.adapter().unwrap().a.dtype(), DType::F16);
-            let net = model.finish().unwrap();
-            assert_eq!(values(net.weight.base()), base);
-            assert_eq!(net.weight.adapter().unwrap().b.dtype(), DType::F32);
-            assert_close(
-                &values(model.materialize().weight.val()),
-                &values(net.weight.val()),
-                1e-3,
-            );
+    // LoRA draws its factors from the process's generator.
+    alone(&[], || {
+        for (device, kind) in setups() {
+            device.seed(0);
+            let net = LinearConfig::new(4, 4).init(&device);
+            let base = values(net.weight.val());
+            let lora = || Lora::new(2, 2.0);
+            let input = Tensor::<2>::random([8, 4], Distribution::Default, &device);
+            let before = f16().init(net.clone().apply_lora(lora())).unwrap();
+            for mut model in [before, f16().init(net).unwrap().apply_lora(lora())] {
+                let mut optim = kind.adamw();
+                let losses = [(); 10].map(|()| {
+                    let loss = (model.forward(model.cast(input.clone())).cast(DType::F32) - 2.0)
+                        .square()
+                        .mean();
+                    let grads = model.backward(loss.clone());
+                    optim.step(&mut model, 0.05, grads).unwrap();
+                    values(loss)[0]
+                });
+                assert!(losses[9] < 0.9 * losses[0], "{losses:?}");
+                assert_eq!(model.weight.adapter().unwrap().a.dtype(), DType::F16);
+                let net = model.finish().unwrap();
+                assert_eq!(values(net.weight.base()), base);
+                assert_eq!(net.weight.adapter().unwrap().b.dtype(), DType::F32);
+                assert_close(
+                    &values(model.materialize().weight.val()),
+                    &values(net.weight.val()),
+                    1e-3,
+                );
+            }
         }
-    }
+    });
 }
 
 #[test]
@@ -229,7 +234,7 @@ struct Unmarked {
 
 fn parts(device: &Device) -> (Linear, RunningState<Tensor<1>>) {
     (
-        LinearConfig::new(2, 2).init(device),
+        seeded(LinearConfig::new(2, 2).init(device)),
         RunningState::new(vector(&[1e6], device)),
     )
 }

@@ -4,11 +4,13 @@
 use std::sync::OnceLock;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
-use burn::module::{Module, Param};
+use burn::module::{Module, ModuleMapper, Param};
 use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
 use burn::tensor::wgpu::{WgpuSetup, wgpu};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_amp::*;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
 
 pub fn cpu() -> Device {
     Device::flex().autodiff()
@@ -220,6 +222,28 @@ impl Weights {
             grads
         })
     }
+}
+
+/// Gives `module` the same weights on every run and device; those that start at 0 or 1 stay.
+/// `Device::seed` cannot, because the tests of a process all draw from one generator.
+pub fn seeded<M: Module>(module: M) -> M {
+    struct Draw(StdRng);
+    impl ModuleMapper for Draw {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            let old = values(param.val());
+            if old.iter().all(|it| [0.0, 1.0].contains(it)) {
+                return param;
+            }
+            let bound = (old.len() as f32).powf(-0.25);
+            let draw = |_| self.0.random_range(-bound..bound);
+            let new: Vec<_> = old.iter().map(draw).collect();
+            param.map(|it| {
+                typed(&new, it.dims(), it.dtype(), &it.device())
+                    .set_require_grad(it.is_require_grad())
+            })
+        }
+    }
+    module.map(&mut Draw(StdRng::seed_from_u64(0)))
 }
 
 pub fn wrap<M: Module>(module: M, scaler: LossScalerConfig) -> MixedPrecision<M> {
