@@ -61,6 +61,7 @@ pub fn cuda() -> Probe {
     }
     let answer = match cudarc::driver::CudaContext::device_count() {
         Ok(count @ 1..) => {
+            toolkit()?;
             open(&Device::cuda(0))?;
             return Ok(DeviceSet {
                 backend: BackendChoice::Cuda,
@@ -75,6 +76,42 @@ pub fn cuda() -> Probe {
         "the driver reports {answer}. {}; an empty value or -1 hides every GPU. {CONTAINER}",
         visible_devices()
     ))
+}
+
+/// Looks for what CubeCL's compiler needs, where it would. Without that a device opens, and its
+/// kernels then fail.
+#[cfg(feature = "cuda")]
+fn toolkit() -> Result<(), String> {
+    use std::path::Path;
+
+    use cubecl::cuda::compiler::CudaBackend;
+    use cubecl::cuda::install::cuda_path;
+
+    let missing = match CudaBackend::default() {
+        // SAFETY: this only tries to load the library.
+        CudaBackend::Cpp if !unsafe { cudarc::nvrtc::sys::is_culib_present() } => {
+            Some("NVRTC is not on the library path")
+        }
+        CudaBackend::Cpp => cuda_path().is_none().then_some("no headers were found"),
+        CudaBackend::Llvm => {
+            let has_libdevice = |root: &str| {
+                let library = Path::new(root).join("nvvm/libdevice/libdevice.10.bc");
+                library.is_file()
+            };
+            let usual = ["/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda", "/usr"];
+            let found = match std::env::var("CUDA_PATH") {
+                Ok(root) => has_libdevice(&root),
+                Err(_) => usual.into_iter().any(has_libdevice),
+            };
+            (!found).then_some("nvvm/libdevice/libdevice.10.bc was not found")
+        }
+    };
+    missing.map_or(Ok(()), |what| {
+        Err(format!(
+            "a GPU, but no CUDA toolkit to compile kernels with: {what}. Install one, and set \
+             CUDA_PATH to its folder"
+        ))
+    })
 }
 
 #[cfg(not(feature = "wgpu"))]
