@@ -1,6 +1,5 @@
 //! Turns a kernel into CUDA C++, with no driver. `scripts/check-cuda` sets `BURN_AMP_CUDA_SOURCES` to
-//! collect the files, and compiles them with NVRTC. With the feature `cuda`, the kernel also goes
-//! through CubeCL's other compiler, LLVM, to PTX. Both crates use this file.
+//! collect the files, and compiles them with NVRTC. Both crates use this file.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -83,34 +82,7 @@ pub fn emit(name: &str, kernel: impl CubeKernel, dtype: DType) {
         dtype == DType::BF16,
         "{name}"
     );
-    collect(&format!("{name}.cu"), &source);
-    #[cfg(feature = "cuda")]
-    emit_ptx(name, &kernel, options);
-}
-
-#[cfg(feature = "cuda")]
-fn emit_ptx(name: &str, kernel: &impl CubeKernel, cpp: CompilationOptions) {
-    use cubecl::cuda::compiler::*;
-
-    let options = CudaCompilationOptions {
-        cpp,
-        arch: Some(cubecl::ir::nvidia::SmArch::new(80, true)),
-        ptx_version: None,
-    };
-    let compiled = CudaCompiler::new(CudaBackend::Llvm).compile(kernel.define(), &options);
-    let Ok(CudaRepresentation::Llvm(module)) = compiled else {
-        panic!("{name}: {compiled:?}");
-    };
-    let bytes = module.ptx.iter().take_while(|byte| **byte != 0);
-    let ptx: String = bytes
-        .map(|byte| char::from(byte.to_ne_bytes()[0]))
-        .collect();
-    assert!(ptx.contains(".entry"), "{name}");
-    collect(&format!("{name}.ptx"), &ptx);
-}
-
-fn collect(file: &str, text: &str) {
     if let Some(folder) = std::env::var_os("BURN_AMP_CUDA_SOURCES") {
-        std::fs::write(Path::new(&folder).join(file), text).unwrap();
+        std::fs::write(Path::new(&folder).join(format!("{name}.cu")), source).unwrap();
     }
 }
