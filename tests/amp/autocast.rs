@@ -452,17 +452,23 @@ fn a_bad_batch_does_not_ruin_the_running_statistics_of_burns_batch_norm() {
 }
 
 #[test]
-fn loaded_statistics_survive_a_bad_micro_batch_in_the_first_step() {
+fn loaded_statistics_survive_a_bad_micro_batch_in_the_next_step() {
     let device = cpu();
     let mut norm = BatchNormConfig::new(1).init(&device);
-    norm.running_mean = burn::module::RunningState::new(vector(&[7.0], &device));
-    let (mut scaler, mut grads) = (modest().init(&device).unwrap(), ScaledGradients::default());
-    for batch in [[f32::NAN, 1.0], [9.0, 11.0]] {
-        let output = norm.forward(vector(&batch, &device).unsqueeze_dim::<2>(1));
-        grads.accumulate(scaler.backward(output, &norm)).unwrap();
+    let mut scaler = modest().init(&device).unwrap();
+    // The second load is into a model that has stepped.
+    for mean in [7.0, -3.0] {
+        let mut saved = BatchNormConfig::new(1).init(&device);
+        saved.running_mean = burn::module::RunningState::new(vector(&[mean], &device));
+        norm = norm.load_record(saved.into_record());
+        let mut grads = ScaledGradients::default();
+        for batch in [[f32::NAN, 1.0], [9.0, 11.0]] {
+            let output = norm.forward(vector(&batch, &device).unsqueeze_dim::<2>(1));
+            grads.accumulate(scaler.backward(output, &norm)).unwrap();
+        }
+        scaler
+            .step(&mut SgdConfig::new().init(), 0.0, &mut norm, grads)
+            .unwrap();
+        assert_eq!(values(norm.running_mean.value()), [mean]);
     }
-    scaler
-        .step(&mut SgdConfig::new().init(), 0.0, &mut norm, grads)
-        .unwrap();
-    assert_eq!(values(norm.running_mean.value()), [7.0]);
 }

@@ -99,18 +99,15 @@ impl ModuleMapper for Mend<'_> {
         param.map(|now| {
             let device = now.device();
             let now = Tensor::<1>::from_dispatch(now.without_autodiff().into_dispatch());
-            // An earlier micro-batch of this step may have ruined `before` as well.
+            // An earlier micro-batch of this step may have ruined `before` as well. `last` comes
+            // last, because a record may have been loaded since.
             let last = self.last.0.remove(&id);
             let last = last.filter(|it| (it.dims(), it.dtype()) == (now.dims(), now.dtype()));
-            let last = last.unwrap_or_else(|| match self.earlier.remove(&id) {
-                Some(earlier) => {
-                    let earlier = Tensor::<1>::from_dispatch(earlier).to_device(&now.device());
-                    finite_or(earlier.cast(now.dtype()), now.full_like(start))
-                }
-                None => now.full_like(start),
-            });
-            let [before, last] = [before, last].map(|it| it.to_device(&now.device()));
-            let mended = finite_or(now, finite_or(before, last));
+            let last = last.unwrap_or_else(|| now.full_like(start));
+            let earlier = self.earlier.remove(&id).map(Tensor::<1>::from_dispatch);
+            let values = earlier.into_iter().chain([before, now.clone()]);
+            let here = |it: Tensor<1>| it.to_device(&now.device()).cast(now.dtype());
+            let mended = values.fold(here(last), |older, it| finite_or(here(it), older));
             self.last.0.insert(id, mended.clone());
 
             let mended = Tensor::from_dispatch(mended.into_dispatch());
