@@ -1,9 +1,10 @@
 //! Reading and replacing the parameters of a module, whatever their rank.
 
-use std::collections::HashMap;
+use std::any::Any;
+use std::collections::{HashMap, VecDeque};
 
 use burn::backend::{DispatchTensor, TensorMetadata};
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::Tensor;
 
 /// A place in a module, spelled as Burn's records and `ParamGroup` spell it.
@@ -36,6 +37,11 @@ pub const WRAPPER: &str = "MixedPrecision";
 
 /// A module with a field of this name keeps all its parameters in f32.
 pub const KEEP_F32: &str = "keep_f32";
+
+/// The places of one id all get the same values, so a frozen one would follow a trained one.
+pub const HALF_FROZEN: &str = "shares its id with another parameter, and only one of the two is \
+    trained. Keep a frozen copy, such as a target network, outside the module that you step, and \
+    freeze a tied weight in all its places";
 
 /// A closure that is generic over the rank.
 pub trait EachParam {
@@ -129,5 +135,50 @@ impl ModuleMapper for Replace<'_> {
             });
             Tensor::from_dispatch(leaf.clone())
         })
+    }
+}
+
+/// A clone that has running states of its own, which a bare clone would share.
+pub fn with_own_states<M: Module>(module: &M) -> M {
+    // `train` makes new states, but it also undoes a `valid` on any part.
+    let copy = module.clone().train();
+    let mut originals = Originals::default();
+    module.visit(&mut originals);
+    copy.map(&mut originals)
+}
+
+/// As a visitor it collects parameters and flags, and as a mapper it puts them back.
+#[derive(Default)]
+struct Originals(HashMap<ParamId, VecDeque<Box<dyn Any>>>);
+
+impl Originals {
+    fn keep(&mut self, id: ParamId, param: impl Any) {
+        self.0.entry(id).or_default().push_back(Box::new(param));
+    }
+
+    fn restore<P: Any>(&mut self, id: ParamId, param: P) -> P {
+        let kept = self.0.get_mut(&id).and_then(VecDeque::pop_front);
+        let kept = kept.and_then(|it| it.downcast().ok());
+        kept.map_or(param, |it| *it)
+    }
+}
+
+impl ModuleVisitor for Originals {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.keep(param.id, param.clone());
+    }
+
+    fn visit_flag(&mut self, flag: &Param<Flag>) {
+        self.keep(flag.id, flag.clone());
+    }
+}
+
+impl ModuleMapper for Originals {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        self.restore(param.id, param)
+    }
+
+    fn map_flag(&mut self, flag: Param<Flag>) -> Param<Flag> {
+        self.restore(flag.id, flag)
     }
 }

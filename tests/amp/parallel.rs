@@ -192,6 +192,32 @@ fn without_a_group_one_bad_replica_does_not_spoil_the_running_statistics() {
 }
 
 #[test]
+fn a_part_in_evaluation_mode_is_so_on_every_replica() {
+    for devices in device_sets(2) {
+        let weights = |value| Weights::new(&[&[value]], &devices[0]);
+        let fixed = (layer(1, &devices[0]), weights(2.0)).valid();
+        let mut model = spread((fixed, weights(1.0)), modest(), &devices);
+        let work = |replica: &mut Replica<((BatchNorm, Weights), Weights)>| {
+            let ((norm, fixed), trained) = &**replica;
+            let output = norm.forward(column(&[9.0, 11.0], replica.device())).mean();
+            let loss = output.clone() + fixed.sum() + trained.sum();
+            replica.backward(loss, 2)?;
+            Ok(values(output))
+        };
+        for _ in 0..2 {
+            let (grads, outputs) = model.backward(4, work).unwrap();
+            // The batch's own statistics would give 0.
+            assert_close(&outputs.concat(), &[10.0; 2], 1e-3);
+            model
+                .step(&mut FusedSgdConfig::new().init(), 0.25, grads)
+                .unwrap();
+        }
+        let ((_, fixed), trained) = model.masters();
+        assert_eq!([fixed.values(), trained.values()], [[[2.0]], [[0.5]]]);
+    }
+}
+
+#[test]
 fn with_a_group_uneven_shards_train_as_one_device_does() {
     type Net = (Linear, BatchNorm, Linear);
     let build = |device: &Device| -> Net {

@@ -86,6 +86,39 @@ fn a_tied_weight_gets_one_update_from_the_summed_gradient_and_stays_tied() {
 }
 
 #[test]
+fn a_frozen_copy_beside_its_original_is_refused_and_keeps_its_values() {
+    for (device, kind) in setups() {
+        let online = Weights::new(&[&[1.0]], &device);
+        for target in [online.valid(), online.clone().no_grad()] {
+            let mut agent = (online.clone(), target);
+            let (mut scaler, mut optim) = (modest().init(&device).unwrap(), kind.sgd());
+            let grads = scaler.backward(agent.0.sum(), &agent.0);
+            let stepped = optim.step_plain(&mut scaler, &mut agent, 0.5, grads.clone());
+            for error in [f16().init(agent.clone()).unwrap_err(), stepped.unwrap_err()] {
+                let message = error.to_string();
+                assert!(message.contains("`1.w.0` shares its id"), "{message}");
+                assert!(message.contains("target network"), "{message}");
+            }
+            // As the message advises.
+            optim
+                .step_plain(&mut scaler, &mut agent.0, 0.5, grads)
+                .unwrap();
+            assert_eq!([agent.0.values(), agent.1.values()], [[[0.5]], [[1.0]]]);
+        }
+    }
+}
+
+#[test]
+fn a_tied_weight_whose_places_differ_is_refused() {
+    let mut tied = Weights::new(&[&[1.0, 2.0]], &cpu());
+    let other = |_| vector(&[1.0, 3.0], &cpu()).require_grad();
+    tied.w.push(tied.w[0].clone().map(other));
+    let message = f16().init(tied).unwrap_err().to_string();
+    let expected = "`w.1` shares its id with a parameter of other values";
+    assert!(message.contains(expected), "{message}");
+}
+
+#[test]
 fn records_are_those_of_the_plain_module_and_lose_nothing_of_frozen_weights() {
     for (device, kind) in setups() {
         let fresh = || Weights::new(&[&[0.0], &[0.0]], &device);

@@ -20,8 +20,7 @@ pub struct Placed<M> {
 
 impl<M: Module> Placed<M> {
     pub fn of(model: &MixedPrecision<M>, device: Device) -> Result<Self> {
-        // A bare clone would share the running states.
-        let module = M::clone(model).train();
+        let module = walk::with_own_states::<M>(model);
         let (mut ids, mut values) = (Vec::new(), Vec::new());
         walk::visit(&module, &mut |id, _: &str, value: DispatchTensor| {
             if value.dtype().is_float() && value.shape().num_elements() > 0 {

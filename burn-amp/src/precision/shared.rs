@@ -35,7 +35,8 @@ impl<M: Module> Member for MixedPrecision<M> {
 /// Runs one backward pass for a loss that several wrapped modules went into, and returns the
 /// gradients of each for its own `step`.
 ///
-/// The pass uses the lowest scale among the f16 modules, so an overflow in any of them lowers it.
+/// The pass uses the lowest scale among the f16 modules. Each skips its own step and lowers its own
+/// scale. Weights are tied only inside one wrapper: two wrappers train a copy each.
 ///
 /// ```
 /// # use burn::nn::LinearConfig;

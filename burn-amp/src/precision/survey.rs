@@ -10,7 +10,7 @@ use burn::tensor::{DType, Device, Tensor};
 use crate::Precision;
 use crate::error::{Error, Result};
 use crate::ops::tensor::{flatten, read_floats};
-use crate::walk::{KEEP_F32, Path};
+use crate::walk::{HALF_FROZEN, KEEP_F32, Path};
 
 /// Burn's layers that make or hold tensors of the device's default type, which no mapper reaches.
 const USE_DEFAULT_TYPE: [&str; 9] = [
@@ -41,6 +41,20 @@ pub struct Found {
     /// Keeps `address` from being reused.
     _param: Box<dyn Any>,
     address: usize,
+}
+
+impl Found {
+    /// Waits for the device.
+    fn differs_from(&self, other: &Self) -> Result<bool> {
+        let readable =
+            |it: &Self| it.value.dtype().is_float() && it.value.shape().num_elements() > 0;
+        if !readable(self) || !readable(other) {
+            return Ok(false);
+        }
+        let [ours, theirs] = [self, other].map(|it| read_floats(flatten(it.value.clone())));
+        let bits = |values: Vec<f32>| values.into_iter().map(f32::to_bits);
+        Ok(bits(ours?).ne(bits(theirs?)))
+    }
 }
 
 struct Layer {
@@ -177,17 +191,22 @@ impl Survey {
                  `train()` on it",
             ));
         }
-        let mut shapes = HashMap::new();
+        let mut firsts = HashMap::new();
         for found in self.found.iter().filter(|found| !found.is_running_state) {
-            let shape = found.value.shape();
+            let first: &Found = firsts.entry(found.id).or_insert(found);
             let problem = if found.derived {
                 "was computed from other tensors, so it would never get a gradient. Move a module \
                  with `fork`, not `to_device`; tie weights with `clone`, and transpose in `forward`"
-            } else if *shapes.entry(found.id).or_insert_with(|| shape.clone()) != shape {
+            } else if first.value.shape() != found.value.shape() {
                 "shares its id with a parameter of another shape. Tie weights with `clone`, and \
                  transpose in `forward`"
             } else if found.value.dtype() == DType::F64 {
                 "is f64, and the f32 masters would lose its precision. Cast it to f32 first"
+            } else if first.trained_on.is_some() != found.trained_on.is_some() {
+                HALF_FROZEN
+            } else if !std::ptr::eq(first, found) && first.differs_from(found)? {
+                "shares its id with a parameter of other values, which would replace its own. Tie \
+                 the two with `clone`, or untie them with `Param::from_tensor`"
             } else {
                 continue;
             };

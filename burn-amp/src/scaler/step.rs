@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
-use burn::module::{Module, ParamId};
+use burn::module::{Module, Param, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
 use super::watch::Step;
@@ -147,16 +147,20 @@ impl LossScaler {
         masters: &Values,
         rates: &ModuleLearningRate,
     ) -> Result<Vec<Trained>> {
-        let mut found = HashMap::with_capacity(grads.entries.len());
-        walk::visit(module, &mut |id, path: &str, value: DispatchTensor| {
-            found.entry(id).or_insert_with(|| (path.to_owned(), value));
-        });
+        let mut places = FirstPlaces {
+            found: HashMap::with_capacity(grads.entries.len()),
+            half_frozen: None,
+        };
+        walk::visit(module, &mut places);
+        if let Some(path) = places.half_frozen {
+            return Err(Error::parameter(&path, walk::HALF_FROZEN));
+        }
 
         let entries = grads.entries.iter();
         let with_grad = entries.filter_map(|entry| Some((entry, entry.grad.as_ref()?)));
         let trained = with_grad.map(|(entry, grad)| {
             let refuse = |problem: String| Err(Error::parameter(&entry.path, problem));
-            let Some((path, value)) = found.remove(&entry.id) else {
+            let Some((path, value, _)) = places.found.remove(&entry.id) else {
                 return refuse(
                     "has a gradient but is not in the module given to `step`. Pass the module that \
                      `backward` was given, or use `split_off`"
@@ -226,6 +230,23 @@ impl LossScaler {
             own: own.words.tensor(),
         };
         (evidence, paths)
+    }
+}
+
+struct FirstPlaces {
+    /// Each id's path and value, and whether it is trained.
+    found: HashMap<ParamId, (String, DispatchTensor, bool)>,
+    half_frozen: Option<String>,
+}
+
+impl walk::EachParam for FirstPlaces {
+    fn param<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+        let value = param.base();
+        let trained = value.is_tracked();
+        let place = || (path.to_owned(), value.inner().into_dispatch(), trained);
+        if self.found.entry(param.id).or_insert_with(place).2 != trained {
+            self.half_frozen.get_or_insert_with(|| path.to_owned());
+        }
     }
 }
 
