@@ -233,9 +233,15 @@ impl Place {
             return Some(Ok(state.meetings[key].posts.clone()));
         };
         if let Some(other) = awaited.iter().find(|it| state.waits_for(**it, self.rank)) {
+            let advice = match key.1.backward {
+                true => {
+                    ". A backward pass goes by the graph's depth, so pad sequences to one length"
+                }
+                false => "",
+            };
             let problem = format!(
                 "and replica {} wait for each other in different layers. Replicas must run the same \
-                 layers in the same order, and be forks of one model",
+                 layers in the same order, and be forks of one model{advice}",
                 self.rank
             );
             return Some(Err(Error::replica(*other, problem)));
