@@ -58,6 +58,7 @@ mod checkpoint;
 mod device;
 mod dtype;
 mod error;
+mod notice;
 mod ops;
 mod optim;
 mod parallel;

@@ -165,7 +165,11 @@ impl BatchNorm {
         let device = input.device().without_autodiff();
         let fetch = |state: &RunningState<Tensor<1>>| {
             let value = state.value_sync().without_autodiff();
-            value.to_device(&device).cast(DType::F32)
+            if value.device() == device {
+                return value.cast(DType::F32);
+            }
+            // Between two GPUs, Burn's `to_device` does not wait for the kernels on either side.
+            Tensor::from_data(value.into_data(), (&device, DType::F32))
         };
         [&self.running_mean, &self.running_var].map(fetch)
     }

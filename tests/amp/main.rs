@@ -25,5 +25,7 @@ mod programs;
 mod resuming;
 mod scaling;
 mod serving;
+#[cfg(feature = "simulated")]
+mod simulated;
 #[path = "../support/mod.rs"]
 mod support;

@@ -104,7 +104,7 @@ fn run((shape, layout, other, seed): &Case, dtype: DType, device: &Device) -> [V
 }
 
 /// Backward with `upstream` as the output's gradient, in the very layout that it has.
-fn backward_from(output: Tensor<5>, upstream: Tensor<5>) -> burn::tensor::Gradients {
+pub fn backward_from(output: Tensor<5>, upstream: Tensor<5>) -> burn::tensor::Gradients {
     use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
     use burn::backend::autodiff::grads::Gradients;
     use burn::backend::autodiff::ops::{Backward, Ops};

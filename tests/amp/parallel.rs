@@ -91,8 +91,11 @@ fn an_overflow_or_a_bad_loss_on_one_device_skips_the_step_on_all() {
 }
 
 #[test]
-fn a_step_of_a_hundred_tensors_takes_two_transfers_each_way() {
-    for devices in local_device_sets(2).into_iter().skip(1) {
+fn on_wgpu_a_step_of_a_hundred_tensors_takes_two_transfers_each_way() {
+    alone(&[], || {
+        let found = DeviceSet::find(BackendChoice::Wgpu).unwrap();
+        let devices = found.share_first(2).unwrap().into_iter();
+        let devices: Vec<_> = devices.map(Device::autodiff).collect();
         let mut model = spread(
             Weights::new(&[&[1.0f32; 10][..]; 100], &devices[0]),
             modest(),
@@ -107,7 +110,7 @@ fn a_step_of_a_hundred_tensors_takes_two_transfers_each_way() {
             .collect();
         // The loss and the scale, the gradients, the weights, and the next scale.
         assert_eq!(moved, ["8 bytes", "2000 bytes", "2000 bytes", "4 bytes"]);
-    }
+    });
 }
 
 #[test]

@@ -433,3 +433,11 @@ fn on_wgpu_a_precision_that_the_device_lacks_is_an_error_that_lists_those_it_has
         ),
     }
 }
+
+#[test]
+fn an_empty_parameter_does_not_cost_its_neighbour_its_working_copy() {
+    for device in devices() {
+        let model = wrap(Weights::new(&[&[3.0], &[]], &device), modest());
+        assert_eq!(model.values(), [vec![3.0], vec![]]);
+    }
+}

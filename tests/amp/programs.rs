@@ -25,6 +25,7 @@ fn build() -> PathBuf {
         ("default", cfg!(feature = "default")),
         ("fusion", cfg!(feature = "fusion")),
         ("cuda", cfg!(feature = "cuda")),
+        ("nvrtc", cfg!(feature = "nvrtc")),
         ("vulkan", cfg!(feature = "vulkan")),
         ("autotune", cfg!(feature = "autotune")),
     ];

@@ -21,7 +21,7 @@ pub fn gpu() -> Device {
     gpus()[0].clone()
 }
 
-/// Four logical devices on one adapter. `BURN_AMP_TEST_BINDINGS` lowers wgpu's limit on bindings.
+/// Four devices, or else four logical ones on one adapter. `BURN_AMP_TEST_BINDINGS` lowers wgpu's limit on bindings.
 pub fn gpus() -> &'static [Device] {
     static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
     DEVICES.get_or_init(|| {
@@ -35,7 +35,10 @@ pub fn gpus() -> &'static [Device] {
             Ok("wgpu") | Err(_) => BackendChoice::Wgpu,
             Ok(other) => panic!("BURN_AMP_TEST_BACKEND is {other:?}, not cuda or wgpu"),
         };
-        let found = DeviceSet::find(backend).and_then(|devices| devices.share_first(4));
+        let found = DeviceSet::find(backend).and_then(|devices| match devices.count() {
+            4.. => devices.take(4),
+            _ => devices.share_first(4),
+        });
         let found = found.unwrap_or_else(|error| panic!("{error}"));
         found.into_iter().map(Device::autodiff).collect()
     })

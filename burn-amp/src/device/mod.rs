@@ -1,14 +1,20 @@
 //! Finding devices, with an error where Burn would panic.
 
+#[cfg(feature = "cuda")]
+mod cuda;
+mod presence;
 mod probe;
 
 use std::fmt;
+use std::path::Path;
 
 use burn::tensor::Device;
 
 use crate::Precision;
+use crate::notice::warn_once;
 #[cfg(feature = "serve")]
 use crate::ops::remote::Host;
+use probe::Miss;
 #[cfg(feature = "serve")]
 pub use probe::open;
 
@@ -113,6 +119,21 @@ pub fn autocast(device: &Device) -> Option<Precision> {
     }
 }
 
+/// The number of the CUDA GPU that `device` computes on, if that is in this process.
+#[cfg(feature = "cuda")]
+pub fn cuda_index(device: &Device) -> Option<usize> {
+    use burn::backend::{CubeDevice, DispatchDevice};
+
+    #[cfg(feature = "serve")]
+    if let Some(local) = Host::of(device, |host| host.local.clone()) {
+        return cuda_index(&local?);
+    }
+    match device.clone().without_autodiff().as_dispatch() {
+        DispatchDevice::Cube(CubeDevice::Cuda(device)) => Some(device.index),
+        _ => None,
+    }
+}
+
 fn attempt_lines(attempts: &[(BackendChoice, String)]) -> String {
     let line = |(backend, finding): &(BackendChoice, String)| format!("\n  {backend}: {finding}");
     attempts.iter().map(line).collect()
@@ -141,6 +162,9 @@ impl DeviceSet {
     /// Finds the devices of the first backend that `requested` allows and that has any. Where wgpu
     /// has both discrete and integrated GPUs, only the discrete ones count.
     ///
+    /// If it passes over a GPU, it warns once with the reason and the remedy: in the log, or on standard
+    /// error if no logger takes warnings. It opens no CUDA device.
+    ///
     /// # Errors
     ///
     /// [`DeviceError::NotFound`] says what was tried and what to do.
@@ -150,7 +174,7 @@ impl DeviceSet {
             BackendChoice::Gpu => &[BackendChoice::Cuda, BackendChoice::Wgpu],
             _ => &[requested],
         };
-        let mut attempts = Vec::new();
+        let (mut attempts, mut passed_over) = (Vec::new(), None);
         for &backend in order {
             let found = match backend {
                 BackendChoice::Cuda => probe::cuda(),
@@ -158,8 +182,22 @@ impl DeviceSet {
                 _ => probe::cpu(),
             };
             match found {
-                Ok(devices) => return Ok(devices),
-                Err(finding) => attempts.push((backend, finding)),
+                Ok(devices) => {
+                    if !attempts.is_empty() && !devices.hardware {
+                        passed_over = presence::gpu_under(Path::new("/")).or(passed_over);
+                    }
+                    if let Some(gpu) = passed_over {
+                        let reasons = attempt_lines(&attempts);
+                        warn_once(format!(
+                            "using `{backend}`, although there is {gpu}:{reasons}"
+                        ));
+                    }
+                    return Ok(devices);
+                }
+                Err(Miss { finding, gpu }) => {
+                    passed_over = passed_over.or(gpu);
+                    attempts.push((backend, finding));
+                }
             }
         }
         Err(DeviceError::NotFound {

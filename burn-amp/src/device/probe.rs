@@ -11,7 +11,19 @@ use cubecl::wgpu as runtime;
 
 use super::{BackendChoice, DeviceSet};
 
-type Probe = Result<DeviceSet, String>;
+type Probe = Result<DeviceSet, Miss>;
+
+pub struct Miss {
+    pub finding: String,
+    /// What the backend saw and cannot use.
+    pub gpu: Option<&'static str>,
+}
+
+impl From<String> for Miss {
+    fn from(finding: String) -> Self {
+        Self { finding, gpu: None }
+    }
+}
 
 pub fn visible_devices() -> String {
     match std::env::var_os("CUDA_VISIBLE_DEVICES") {
@@ -21,7 +33,7 @@ pub fn visible_devices() -> String {
 }
 
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
-const CONTAINER: &str =
+pub const CONTAINER: &str =
     "A container must be started with GPU access, as in `docker run --gpus all`";
 
 #[cfg(not(all(feature = "cuda", feature = "wgpu", feature = "flex")))]
@@ -30,9 +42,7 @@ fn not_built(backend: BackendChoice) -> Probe {
         BackendChoice::Cpu => "flex".to_owned(),
         other => other.to_string(),
     };
-    Err(format!(
-        "not in this build. Turn on burn-amp's `{feature}` feature"
-    ))
+    Err(format!("not in this build. Turn on burn-amp's `{feature}` feature").into())
 }
 
 pub fn cpu() -> Probe {
@@ -52,67 +62,7 @@ pub fn cuda() -> Probe {
 }
 
 #[cfg(feature = "cuda")]
-pub fn cuda() -> Probe {
-    // SAFETY: this only tries to load the driver's library. Any other call panics without it.
-    if !unsafe { cudarc::driver::sys::is_culib_present() } {
-        return Err(format!(
-            "no NVIDIA driver (libcuda). Install one. {CONTAINER}"
-        ));
-    }
-    let answer = match cudarc::driver::CudaContext::device_count() {
-        Ok(count @ 1..) => {
-            toolkit()?;
-            open(&Device::cuda(0))?;
-            return Ok(DeviceSet {
-                backend: BackendChoice::Cuda,
-                hardware: true,
-                devices: (0..count).map(Device::cuda).collect(),
-            });
-        }
-        Ok(_) => "zero devices".to_owned(),
-        Err(error) => format!("{:?}", error.0),
-    };
-    Err(format!(
-        "the driver reports {answer}. {}; an empty value or -1 hides every GPU. {CONTAINER}",
-        visible_devices()
-    ))
-}
-
-/// Looks for what CubeCL's compiler needs, where it would. Without that a device opens, and its
-/// kernels then fail.
-#[cfg(feature = "cuda")]
-fn toolkit() -> Result<(), String> {
-    use std::path::Path;
-
-    use cubecl::cuda::compiler::CudaBackend;
-    use cubecl::cuda::install::cuda_path;
-
-    let missing = match CudaBackend::default() {
-        // SAFETY: this only tries to load the library.
-        CudaBackend::Cpp if !unsafe { cudarc::nvrtc::sys::is_culib_present() } => {
-            Some("NVRTC is not on the library path")
-        }
-        CudaBackend::Cpp => cuda_path().is_none().then_some("no headers were found"),
-        CudaBackend::Llvm => {
-            let has_libdevice = |root: &str| {
-                let library = Path::new(root).join("nvvm/libdevice/libdevice.10.bc");
-                library.is_file()
-            };
-            let usual = ["/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda", "/usr"];
-            let found = match std::env::var("CUDA_PATH") {
-                Ok(root) => has_libdevice(&root),
-                Err(_) => usual.into_iter().any(has_libdevice),
-            };
-            (!found).then_some("nvvm/libdevice/libdevice.10.bc was not found")
-        }
-    };
-    missing.map_or(Ok(()), |what| {
-        Err(format!(
-            "a GPU, but no CUDA toolkit to compile kernels with: {what}. Install one, and set \
-             CUDA_PATH to its folder"
-        ))
-    })
-}
+pub use super::cuda::probe as cuda;
 
 #[cfg(not(feature = "wgpu"))]
 pub fn wgpu(_allow_software: bool) -> Probe {
@@ -137,16 +87,20 @@ pub fn wgpu(allow_software: bool) -> Probe {
         return Err(format!(
             "no adapter. {advice}. Without a GPU, Debian's mesa-vulkan-drivers and libvulkan1 give \
              a software adapter"
-        ));
+        )
+        .into());
     };
     if best == SOFTWARE && !allow_software {
-        return Err(format!(
-            "only a software adapter, which the backend `wgpu` accepts. {advice}"
-        ));
+        return Err(
+            format!("only a software adapter, which the backend `wgpu` accepts. {advice}").into(),
+        );
     }
     devices.retain(|device| preference(device) == best);
     // wgpu can list an adapter that it cannot start.
-    open(&devices[0]).map_err(|reason| format!("no adapter starts ({reason}). {advice}"))?;
+    open(&devices[0]).map_err(|reason| Miss {
+        finding: format!("no adapter starts ({reason}). {advice}"),
+        gpu: (best != SOFTWARE).then_some("a GPU"),
+    })?;
     Ok(DeviceSet {
         backend: BackendChoice::Wgpu,
         hardware: best != SOFTWARE,

@@ -72,6 +72,11 @@ impl<B: FusionBackend + AmpOps> AmpOps for Fusion<B> {
         client.register(StreamId::current(), described, Entry(NAME, execute));
     }
 
+    #[cfg(feature = "cuda")]
+    fn resolve(tensor: FusionTensor<B::FusionRuntime>) -> burn_cubecl::tensor::CubeTensor {
+        B::resolve(tensor.client.clone().resolve_tensor_float::<B>(tensor))
+    }
+
     fn release(tensors: Vec<FusionTensor<B::FusionRuntime>>) {
         const NAME: &str = "burn_amp::release";
         let Some(client) = tensors.first().map(|tensor| tensor.client.clone()) else {

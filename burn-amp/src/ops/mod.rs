@@ -11,6 +11,8 @@ mod fusion;
 #[cfg(feature = "kernels")]
 mod kernels;
 pub mod method;
+pub mod nccl;
+pub mod ordered;
 mod portable;
 mod readback;
 #[cfg(feature = "serve")]
@@ -81,6 +83,10 @@ pub trait AmpOps: Backend {
 
     /// Starts copying an integer tensor to the host, in order with the work before it.
     fn start_read(tensor: Self::IntTensorPrimitive, inbox: readback::Inbox);
+
+    /// The tensor as the kernels see it, once all that writes it has been launched.
+    #[cfg(feature = "cuda")]
+    fn resolve(tensor: Self::FloatTensorPrimitive) -> burn_cubecl::tensor::CubeTensor;
 
     /// Drops the tensors. Under Fusion that is one entry in the queue, not one for each.
     fn release(tensors: Vec<Self::FloatTensorPrimitive>) {

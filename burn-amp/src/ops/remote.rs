@@ -28,6 +28,9 @@ pub struct Host {
     /// Filled in by the client.
     #[serde(skip)]
     pub url: String,
+    /// The device behind it, if the server is part of this process.
+    #[serde(skip)]
+    pub local: Option<Device>,
 }
 
 static HOSTS: RwLock<Vec<(RemoteDevice, Host)>> = RwLock::new(Vec::new());

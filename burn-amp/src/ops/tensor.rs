@@ -12,6 +12,10 @@ pub fn cast(tensor: DispatchTensor, dtype: DType) -> DispatchTensor {
     if tensor.dtype() == dtype {
         return tensor;
     }
+    // Fusion would join this with the cast of a tensor of one element, and then write neither.
+    if tensor.shape().num_elements() == 0 {
+        return Dispatch::float_empty(tensor.shape(), &tensor.device(), dtype.into());
+    }
     Dispatch::float_cast(tensor, dtype.into())
 }
 

@@ -45,15 +45,39 @@ impl Packed {
         }
     }
 
-    /// The tensors on `device`, in their order.
-    pub fn unpack_on(&self, device: &Device) -> Result<Vec<DispatchTensor>, ExecutionError> {
+    pub fn buckets(&self) -> &[Tensor<1>] {
+        &self.buckets
+    }
+
+    pub fn to_device(&self, device: &Device) -> Result<Self, ExecutionError> {
         let buckets = self.buckets.iter().map(|it| transfer(it.clone(), device));
-        let buckets = buckets.collect::<Result<Vec<_>, _>>()?;
+        Ok(self.with(buckets.collect::<Result<_, _>>()?))
+    }
+
+    /// Room for the same tensors on `device`.
+    pub fn empty_on(&self, device: &Device) -> Self {
+        let empty = |like: &Tensor<1>| Tensor::empty(like.shape(), (device, like.dtype()));
+        self.with(
+            self.buckets
+                .iter()
+                .map(empty)
+                .map(outside_regions)
+                .collect(),
+        )
+    }
+
+    fn with(&self, buckets: Vec<Tensor<1>>) -> Self {
+        let places = self.places.clone();
+        Self { buckets, places }
+    }
+
+    /// The tensors, in their order.
+    pub fn unpack(&self) -> Vec<DispatchTensor> {
         let part = |(bucket, start, shape): &(usize, usize, Shape)| {
             let range = *start..start + shape.num_elements();
-            unflatten(buckets[*bucket].clone().slice([range]), shape.clone())
+            unflatten(self.buckets[*bucket].clone().slice([range]), shape.clone())
         };
-        Ok(self.places.iter().map(part).collect())
+        self.places.iter().map(part).collect()
     }
 }
 
@@ -89,5 +113,5 @@ fn transfer(tensor: Tensor<1>, to: &Device) -> Result<Tensor<1>, ExecutionError>
             from.sync().map_err(|error| read_error(&from, error))?;
         }
     }
-    Ok(tensor.to_device(to))
+    Ok(super::ordered::to_device(tensor, to))
 }

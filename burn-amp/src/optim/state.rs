@@ -11,6 +11,7 @@ use burn::tensor::{DType, Device, Shape, Tensor};
 
 use super::config::Recipe;
 use crate::error::{Error, Result};
+use crate::ops::ordered;
 use crate::ops::tensor::{device_of, flatten, from_floats, from_words, read_floats, read_words};
 use crate::ops::{Memory, Place};
 use crate::scaler::Trained;
@@ -126,14 +127,14 @@ impl State {
     fn move_to(&mut self, device: &Device) {
         let elsewhere = |memory: &mut Memory<_>| device_of(&memory.counters) != *device;
         if let Some(memory) = self.memory.take_if(elsewhere) {
-            let device = device.as_dispatch();
-            let moments = memory.moments.into_iter();
-            self.memory = Some(Memory {
-                moments: moments
-                    .map(|it| Dispatch::float_to_device(it, device))
+            let (from, to) = (device_of(&memory.counters), device.as_dispatch());
+            let transfer = |Memory { moments, counters }: Memory<_>| Memory {
+                moments: (moments.into_iter())
+                    .map(|it| Dispatch::float_to_device(it, to))
                     .collect(),
-                counters: Dispatch::int_to_device(memory.counters, device),
-            });
+                counters: Dispatch::int_to_device(counters, to),
+            };
+            self.memory = Some(ordered::moving(memory, [&from, device], transfer));
         }
     }
 

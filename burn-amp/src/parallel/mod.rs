@@ -14,6 +14,9 @@ use burn::tensor::Device;
 pub use replica::Replica;
 
 use crate::error::{Error, Result, panic_text};
+use crate::notice::warn_once;
+use crate::ops::nccl::Communicator;
+use crate::ops::ordered;
 use crate::ops::transfer::Packed;
 use crate::settings::checked;
 use crate::{AmpOptimizer, MixedPrecision, ScaledGradients, walk};
@@ -26,6 +29,8 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 /// The model's own device is the first replica. It holds the masters, the optimizer's state and the
 /// scaler, and makes every decision, so one overflow or bad loss anywhere skips the step everywhere.
 /// After each step the others get its weights and running statistics. It dereferences to the model.
+///
+/// Among CUDA GPUs, gradients and weights travel through NCCL. If that cannot be used, `new` says why.
 ///
 /// ```
 /// use burn::nn::LinearConfig;
@@ -57,6 +62,8 @@ pub struct DataParallel<M> {
     /// The model's, with autodiff.
     device: Device,
     copies: Vec<Placed<M>>,
+    /// Without one, everything is moved to and from the first device.
+    nccl: Option<Communicator>,
     /// What a step can change: the trainable parameters and the running states.
     changing: HashSet<ParamId>,
     /// The copies have the model's weights and scale.
@@ -95,6 +102,7 @@ impl<M: Module> DataParallel<M> {
         let copy = |to: &Device| Placed::of(&model, to.clone().with_autodiff_context_from(&device));
         Ok(Self {
             copies: plain[1..].iter().map(copy).collect::<Result<_>>()?,
+            nccl: communicator(&plain),
             model,
             device,
             changing,
@@ -173,16 +181,25 @@ impl<M: Module> DataParallel<M> {
             )));
         }
 
-        let (mut sum, mut outputs) = (ScaledGradients::default(), Vec::new());
-        for (replica, output) in done {
-            sum.accumulate(
-                replica
-                    .into_grads()
-                    .moved_to(self.model.scaler().device())?,
-            )?;
-            outputs.push(output);
+        let parts = done
+            .into_iter()
+            .map(|(it, output)| (it.into_grads(), output));
+        let (parts, outputs) = parts.unzip();
+        Ok((self.sum(parts)?, outputs))
+    }
+
+    fn sum(&self, parts: Vec<ScaledGradients>) -> Result<ScaledGradients> {
+        let home = self.model.scaler().device();
+        if let Some(nccl) = &self.nccl {
+            let others = self.copies.iter().map(Placed::plain_device);
+            let devices: Vec<_> = std::iter::once(home.clone()).chain(others).collect();
+            return ScaledGradients::all_reduce(parts, &devices, nccl);
         }
-        Ok((sum, outputs))
+        let mut sum = ScaledGradients::default();
+        for part in parts {
+            sum.accumulate(part.moved_to(home)?)?;
+        }
+        Ok(sum)
     }
 
     /// Steps the model, and sends its weights to the other devices.
@@ -219,12 +236,35 @@ impl<M: Module> DataParallel<M> {
         });
         values.push(self.model.scaler().scale().into_dispatch());
         let packed = Packed::new(values);
-        for copy in &mut self.copies {
-            copy.receive(&ids, &packed)?;
+        let targets = self.copies.iter().map(Placed::plain_device);
+        let sent: Vec<_> = match &self.nccl {
+            Some(nccl) => {
+                let sent: Vec<_> = targets.map(|to| packed.empty_on(&to)).collect();
+                let ranks = std::iter::once(&packed).chain(&sent).map(Packed::buckets);
+                nccl.broadcast(&ranks.collect::<Vec<_>>())?;
+                sent
+            }
+            None => (targets.map(|to| packed.to_device(&to))).collect::<Result<_, _>>()?,
+        };
+        for (copy, packed) in self.copies.iter_mut().zip(&sent) {
+            copy.receive(&ids, packed);
         }
         self.current = true;
         Ok(())
     }
+}
+
+fn communicator(devices: &[Device]) -> Option<Communicator> {
+    let made = Communicator::of(devices)?.map_err(|reason| {
+        let route = match ordered::races(&devices[0], &devices[devices.len() - 1]) {
+            true => "the first GPU",
+            false => "the host",
+        };
+        warn_once(format!(
+            "gradients and weights go through {route}, which is slower than NCCL's all-reduce: {reason}"
+        ));
+    });
+    made.ok()
 }
 
 impl<M> Deref for DataParallel<M> {

@@ -5,6 +5,7 @@ use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
 use crate::error::Result;
+use crate::ops::ordered;
 use crate::ops::transfer::Packed;
 use crate::scaler::ScaledLoss;
 use crate::{MixedPrecision, ScaledGradients, walk};
@@ -36,16 +37,19 @@ impl<M: Module> Placed<M> {
             scale,
             device,
         };
-        let packed = Packed::new(values);
-        copy.receive(&ids, &packed)?;
+        copy.receive(&ids, &Packed::new(values).to_device(&copy.plain_device())?);
         // This moves whatever is not a float parameter.
-        copy.module = copy.module.fork(&copy.device);
+        copy.module = ordered::fork(copy.module, &copy.device);
         Ok(copy)
     }
 
-    /// Takes the values of `ids`, and then the scale.
-    pub fn receive(&mut self, ids: &[ParamId], packed: &Packed) -> Result<()> {
-        let mut values = packed.unpack_on(&self.device.clone().without_autodiff())?;
+    pub fn plain_device(&self) -> Device {
+        self.device.clone().without_autodiff()
+    }
+
+    /// Takes the values of `ids`, and then the scale. They are on its device.
+    pub fn receive(&mut self, ids: &[ParamId], packed: &Packed) {
+        let mut values = packed.unpack();
         if let Some(scale) = values.pop() {
             self.scale = Tensor::from_dispatch(scale);
         }
@@ -53,7 +57,6 @@ impl<M: Module> Placed<M> {
         let _ = self.module.valid();
         let values = ids.iter().copied().zip(values).collect();
         self.module = walk::replace(self.module.clone(), &values);
-        Ok(())
     }
 }
 

@@ -9,6 +9,7 @@ use burn::tensor::Device;
 
 use super::MixedPrecision;
 use super::survey::Survey;
+use crate::ops::ordered;
 use crate::walk::WRAPPER;
 
 /// Visitors, mappers and records see the f32 masters, exactly as in the module that was wrapped.
@@ -29,7 +30,7 @@ impl<M: Module> Module for MixedPrecision<M> {
     }
 
     fn fork(self, device: &Device) -> Self {
-        self.through_masters(|masters| masters.fork(device))
+        self.through_masters(|masters| ordered::fork(masters, device))
     }
 
     /// The same as `fork`: no gradient flows back to the wrapper that was moved.

@@ -164,7 +164,7 @@ impl ScaledGradients {
         let grads = self.entries.iter().filter_map(|entry| entry.grad.clone());
         let packed = Packed::new(vectors.map(Tensor::into_dispatch).chain(grads));
 
-        let mut moved = packed.unpack_on(device)?.into_iter();
+        let mut moved = packed.to_device(device)?.unpack().into_iter();
         for (vector, moved) in self
             .losses
             .iter_mut()

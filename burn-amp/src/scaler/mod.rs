@@ -1,5 +1,6 @@
 //! The loss scaler. The rule that it follows is in [`crate::rule`].
 
+mod all_reduce;
 mod backward;
 mod config;
 mod gradients;

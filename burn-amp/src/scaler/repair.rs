@@ -8,6 +8,7 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::Tensor;
 
 use super::gradients::Entry;
+use crate::ops::ordered;
 use crate::walk::{KEEP_F32, Path};
 
 /// The fields of a BatchNorm that hold statistics, and the value that each starts from.
@@ -106,7 +107,7 @@ impl ModuleMapper for Mend<'_> {
             let last = last.unwrap_or_else(|| now.full_like(start));
             let earlier = self.earlier.remove(&id).map(Tensor::<1>::from_dispatch);
             let values = earlier.into_iter().chain([before, now.clone()]);
-            let here = |it: Tensor<1>| it.to_device(&now.device()).cast(now.dtype());
+            let here = |it: Tensor<1>| ordered::to_device(it, &now.device()).cast(now.dtype());
             let mended = values.fold(here(last), |older, it| finite_or(here(it), older));
             self.last.0.insert(id, mended.clone());
 

@@ -16,6 +16,7 @@ use burn::train::{InferenceStep, Interrupter, TrainOutput, TrainStep};
 pub use metrics::{FiniteLossMetric, ScalerMetric};
 
 use crate::error::{Error, Result};
+use crate::ops::ordered;
 use crate::scaler::{ScaledLoss, Source};
 use crate::walk::{self, EachParam};
 use crate::{MixedPrecision, ScaledGradients};
@@ -79,6 +80,8 @@ pub struct Supervised<M> {
     model: MixedPrecision<M>,
     interrupter: Interrupter,
     shared: Arc<Mutex<Shared>>,
+    /// Where a worker's fork came from, if Burn would move its gradients back there unsafely.
+    origin: Option<Device>,
 }
 
 /// `Learner` steps on clones, and passes only gradients from them to the optimizer.
@@ -103,6 +106,7 @@ impl<M: Module + LossStep> MixedPrecision<M> {
             model: self,
             interrupter,
             shared: Arc::default(),
+            origin: None,
         }
     }
 }
@@ -136,7 +140,11 @@ impl<M: Module> Supervised<M> {
                  own loss scale. Use `ExecutionStrategy::multi`, or burn-amp's `DataParallel`",
             ));
         }
-        let grads = self.model.backward(loss.clone()).unscale()?;
+        let mut grads = self.model.backward(loss.clone());
+        if let Some(origin) = &self.origin {
+            grads = grads.moved_to(origin)?;
+        }
+        let grads = grads.unscale()?;
 
         let loss = loss.without_autodiff().cast(DType::F32).sum();
         let losses = &mut lock(&self.shared).losses;
@@ -159,7 +167,9 @@ impl<M: Module> Supervised<M> {
             shared.fault.clone().map_or(Ok(()), Err)?;
             std::mem::take(&mut shared.losses)
         };
-        let losses = losses.into_iter().map(|loss| loss.to_device(&device));
+        let losses = losses
+            .into_iter()
+            .map(|loss| ordered::to_device(loss, &device));
         let zero = Tensor::zeros([1], (&device, DType::F32));
         let one = zero.ones_like();
         let loss = ScaledLoss::new(losses.fold(zero, |sum, loss| sum + loss), one)?;
@@ -185,7 +195,9 @@ struct Parts(Vec<GradientsParams>, Device);
 impl Source for Parts {
     fn take<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
         let grads = self.0.iter_mut().filter_map(|it| it.remove::<D>(param.id));
-        grads.map(|it| it.to_device(&self.1)).reduce(Tensor::add)
+        grads
+            .map(|it| ordered::to_device(it, &self.1))
+            .reduce(Tensor::add)
     }
 }
 
@@ -217,6 +229,8 @@ impl<M: Module + LossStep> TrainStep for Supervised<M> {
         rates: ModuleLearningRate,
         grads: MultiGradientsParams,
     ) -> Self {
+        // This is the model itself, and no worker's fork.
+        self.origin = None;
         let parts = grads.grads.into_iter().map(|(grads, _)| grads).collect();
         if let Err(error) = self.update(optim, rates, parts) {
             self.stop(error);

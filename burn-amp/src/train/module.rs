@@ -10,6 +10,7 @@ use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use super::Supervised;
 use crate::error::{Error, Result};
+use crate::ops::ordered;
 use crate::{LossScaler, MixedPrecision};
 
 const FIELD: &str = "burn_amp_scaler";
@@ -80,7 +81,9 @@ impl<M: Module> Module for Supervised<M> {
         self.with(Module::materialize)
     }
 
-    fn fork(self, device: &Device) -> Self {
+    fn fork(mut self, device: &Device) -> Self {
+        let from = self.model.scaler().device();
+        self.origin = ordered::races(from, device).then(|| from.clone());
         self.with(|model| model.fork(device))
     }
 

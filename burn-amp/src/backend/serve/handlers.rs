@@ -75,6 +75,7 @@ pub fn server<B: Hostable>(
             autocast: settings.autocast,
             adapter,
             url: String::new(),
+            local: None,
             ops: ops
                 .iter()
                 .map(|((name, _), _)| (*name).to_owned())
@@ -88,6 +89,13 @@ pub fn server<B: Hostable>(
         descriptions.push((device, text.into_iter().map(i32::from).collect::<Vec<_>>()));
     }
 
+    #[cfg(feature = "cuda")]
+    if settings.private {
+        let lend: RemoteOp = Arc::new(crate::ops::nccl::lend);
+        server = server.with_custom_op(crate::ops::nccl::LEND, move |handles, ir, device| {
+            run::<B>(&lend, false, handles, ir, device.precision);
+        });
+    }
     for ((name, op), follows_region) in ops {
         server = server.with_custom_op(name, move |handles, ir, device| {
             run::<B>(&op, follows_region, handles, ir, device.precision);

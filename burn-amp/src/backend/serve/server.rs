@@ -8,6 +8,7 @@ use burn_remote::server::{TokenAuthorizer, WebSocketTransport};
 use tokio::net::TcpSocket;
 
 use super::handlers::{self, Hostable};
+use crate::ops::remote::{Host, as_remote};
 use crate::{AmpDevice, DeviceError, DeviceSet, Precision};
 
 pub type RemoteOp =
@@ -35,6 +36,9 @@ pub struct Server {
     pub(super) autocast: Option<Precision>,
     token: Option<String>,
     pub(super) ops: Vec<(&'static str, RemoteOp)>,
+    /// Its only client is this process.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub(super) private: bool,
 }
 
 impl fmt::Debug for Server {
@@ -59,6 +63,7 @@ impl Server {
             autocast: None,
             token: None,
             ops: Vec::new(),
+            private: false,
         }
     }
 
@@ -101,9 +106,17 @@ impl Server {
         let mut secret = [0; 32];
         getrandom::fill(&mut secret).map_err(cannot_serve)?;
         let token = secret.map(|byte| format!("{byte:02x}")).concat();
-        let server = self.clone().with_token(&token);
+        let mut server = self.clone().with_token(&token);
+        server.private = true;
         let address = server.listen((Ipv4Addr::LOCALHOST, 0).into())?;
-        super::connect(&format!("ws://{address}"), Some(&token))
+        let hosted = super::connect(&format!("ws://{address}"), Some(&token))?;
+        for (device, behind) in hosted.iter().zip(&self.devices) {
+            if let Some((remote, host)) = as_remote(device).zip(Host::of(device, Host::clone)) {
+                let local = Some(behind.clone());
+                Host { local, ..host }.remember(remote);
+            }
+        }
+        Ok(hosted)
     }
 
     /// Serves on `address`, on background threads, until the process ends. Port 0 takes a free one,

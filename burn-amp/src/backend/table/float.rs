@@ -61,7 +61,7 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
     }
 
     fn float_into_data(tensor: F<B>) -> impl Future<Output = Read> + Send {
-        B::float_into_data(tensor.into_inner())
+        on_this_stream(B::float_into_data(tensor.into_inner()))
     }
 
     fn float_cast(tensor: F<B>, dtype: FloatDType) -> F<B> {

@@ -10,7 +10,7 @@ use burn::backend::ops::*;
 use burn::backend::quantization::{QuantScheme, QuantizationParametersPrimitive};
 use burn::backend::{
     Backend, BackendTypes, BoolDType, Distribution, ExecutionError, FloatDType, IntDType, Scalar,
-    Shape, Slice, TensorData, TensorPrimitive,
+    Shape, Slice, StreamId, TensorData, TensorPrimitive,
 };
 use burn::tensor::IndexingUpdateOp;
 
@@ -51,3 +51,10 @@ macro_rules! delegate {
 mod float;
 mod module;
 mod other;
+
+/// Burn's server polls a read on some other thread. That thread's stream would wait only until the
+/// buffer was allocated, and so could miss later work in place and read old values.
+fn on_this_stream<T>(read: impl Future<Output = T> + Send) -> impl Future<Output = T> + Send {
+    let (stream, mut read) = (StreamId::current(), Box::pin(read));
+    std::future::poll_fn(move |context| stream.executes(|| read.as_mut().poll(context)))
+}

@@ -54,7 +54,7 @@ impl<B: Backend> IntTensorOps<Self> for Amp<B> {
     }
 
     fn int_into_data(tensor: I<B>) -> impl Future<Output = Read> + Send {
-        B::int_into_data(tensor.inner)
+        on_this_stream(B::int_into_data(tensor.inner))
     }
 
     fn int_mask_select(tensor: I<B>, mask: M<B>) -> impl Future<Output = I<B>> + Send + 'static {
@@ -96,7 +96,7 @@ impl<B: Backend> BoolTensorOps<Self> for Amp<B> {
     }
 
     fn bool_into_data(tensor: M<B>) -> impl Future<Output = Read> + Send {
-        B::bool_into_data(tensor.inner)
+        on_this_stream(B::bool_into_data(tensor.inner))
     }
 
     fn bool_mask_select(tensor: M<B>, mask: M<B>) -> impl Future<Output = M<B>> + Send + 'static {
@@ -164,7 +164,7 @@ impl<B: Backend> QTensorOps<Self> for Amp<B> {
     }
 
     fn q_into_data(tensor: Q<B>) -> impl Future<Output = Read> + Send {
-        B::q_into_data(tensor.inner)
+        on_this_stream(B::q_into_data(tensor.inner))
     }
 
     fn q_is_require_grad(tensor: &Q<B>) -> bool {
@@ -177,11 +177,11 @@ impl<B: Backend> TransactionOps<Self> for Amp<B> {
         reads: TransactionPrimitive<Self>,
     ) -> impl Future<Output = Result<TransactionPrimitiveData, ExecutionError>> + Send {
         let floats = reads.read_floats.into_iter().map(AmpTensor::into_inner);
-        B::tr_execute(TransactionPrimitive::new(
+        on_this_stream(B::tr_execute(TransactionPrimitive::new(
             floats.collect(),
             reads.read_qfloats.into_iter().map(|it| it.inner).collect(),
             reads.read_ints.into_iter().map(|it| it.inner).collect(),
             reads.read_bools.into_iter().map(|it| it.inner).collect(),
-        ))
+        )))
     }
 }

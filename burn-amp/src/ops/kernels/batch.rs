@@ -9,9 +9,8 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::tuning::{self, UNITS};
-use super::words::unpack;
 
-/// Each slot is a copy of the kernel's loop, so more slots cost compile time.
+/// Each slot has code of its own, so more slots cost compile time.
 const MAX_SLOTS: u32 = 32;
 /// With rows of this length, even the largest launch stays below the 65,535 cubes per dimension that
 /// every device allows.
@@ -44,13 +43,13 @@ pub struct Slot {
 /// Maps row-major positions to memory, for up to four dimensions.
 #[derive(CubeType, CubeLaunch, CubeTypeMut)]
 pub struct Strides {
-    size_0: u32,
-    size_1: u32,
-    size_2: u32,
-    stride_0: u32,
-    stride_1: u32,
-    stride_2: u32,
-    stride_3: u32,
+    pub size_0: u32,
+    pub size_1: u32,
+    pub size_2: u32,
+    pub stride_0: u32,
+    pub stride_1: u32,
+    pub stride_2: u32,
+    pub stride_3: u32,
 }
 
 /// A thread's share of its cube's chunk: from `start` to `end`, in steps of the size of the cube.
@@ -74,7 +73,7 @@ pub fn cube_index() -> u32 {
 #[cube]
 pub fn locate(slots: &Sequence<Slot>, layouts: &Sequence<Strides>, span: u32) -> Share {
     let cube = cube_index();
-    let mut which = 0u32;
+    let mut passed = 0u32;
     let mut found = Slot {
         first_cube: 0,
         len: 0,
@@ -94,28 +93,28 @@ pub fn locate(slots: &Sequence<Slot>, layouts: &Sequence<Strides>, span: u32) ->
     #[unroll]
     for t in 0..slots.len() {
         let slot = slots.index(t);
-        if cube >= slot.first_cube {
-            which = t as u32;
-            found.first_cube = slot.first_cube;
-            found.len = slot.len;
-            found.index = slot.index;
-            found.output = slot.output;
-            found.moments = slot.moments;
-            if comptime!(layouts.len() > 0) {
-                let layout = layouts.index(t);
-                strides.size_0 = layout.size_0;
-                strides.size_1 = layout.size_1;
-                strides.size_2 = layout.size_2;
-                strides.stride_0 = layout.stride_0;
-                strides.stride_1 = layout.stride_1;
-                strides.stride_2 = layout.stride_2;
-                strides.stride_3 = layout.stride_3;
-            }
+        // With branches here, every buffer's address would wait in a register until they are passed.
+        let reached = cube >= slot.first_cube;
+        passed += u32::cast_from(reached);
+        found.first_cube = select(reached, slot.first_cube, found.first_cube);
+        found.len = select(reached, slot.len, found.len);
+        found.index = select(reached, slot.index, found.index);
+        found.output = select(reached, slot.output, found.output);
+        found.moments = select(reached, slot.moments, found.moments);
+        if comptime!(layouts.len() > 0) {
+            let layout = layouts.index(t);
+            strides.size_0 = select(reached, layout.size_0, strides.size_0);
+            strides.size_1 = select(reached, layout.size_1, strides.size_1);
+            strides.size_2 = select(reached, layout.size_2, strides.size_2);
+            strides.stride_0 = select(reached, layout.stride_0, strides.stride_0);
+            strides.stride_1 = select(reached, layout.stride_1, strides.stride_1);
+            strides.stride_2 = select(reached, layout.stride_2, strides.stride_2);
+            strides.stride_3 = select(reached, layout.stride_3, strides.stride_3);
         }
     }
     let begin = (cube - found.first_cube) * span;
     Share {
-        slot: which,
+        slot: passed - 1,
         index: found.index,
         output: found.output,
         moments: found.moments,
@@ -123,44 +122,6 @@ pub fn locate(slots: &Sequence<Slot>, layouts: &Sequence<Strides>, span: u32) ->
         end: (begin + span).min(found.len),
         strides,
     }
-}
-
-/// The gradient's vector number `i`, counted in row-major order. If the buffer has scalars they are
-/// gathered, and otherwise `strides` count vectors.
-#[cube]
-pub fn read<G: Numeric, K: Size, N: Size>(
-    grad: &[Vector<G, K>],
-    strides: &Strides,
-    i: u32,
-    #[comptime] strided: bool,
-) -> Vector<f32, N> {
-    let width = N::value();
-    let stored = K::value();
-    if comptime!(strided && stored == width) {
-        unpack::<G, K, N>(grad[address(strides, i)])
-    } else if strided {
-        let mut values = Vector::<f32, N>::new(0.0);
-        #[unroll]
-        for lane in 0..width {
-            let value = grad[address(strides, i * width as u32 + lane as u32)];
-            values.insert(lane, f32::cast_from(value.extract(0usize)));
-        }
-        values
-    } else {
-        unpack::<G, K, N>(grad[i as usize])
-    }
-}
-
-#[cube]
-fn address(strides: &Strides, i: u32) -> usize {
-    let a = i / strides.size_0;
-    let b = a / strides.size_1;
-    let c = b / strides.size_2;
-    let at = (i - a * strides.size_0) * strides.stride_0
-        + (a - b * strides.size_1) * strides.stride_1
-        + (b - c * strides.size_2) * strides.stride_2
-        + c * strides.stride_3;
-    at as usize
 }
 
 /// `buffers[which][at] = value`, which `#[cube]` cannot express directly.
@@ -199,7 +160,7 @@ enum Access {
 }
 
 impl Source {
-    /// With `any_order` the kernel may visit the values as they lie in memory, which makes a
+    /// `width` is the widest vector to try. With `any_order` the kernel may visit the values as they lie in memory, which makes a
     /// transposed or channels-last tensor a packed one.
     pub fn new(index: usize, tensor: CubeTensor, width: usize, any_order: bool) -> Self {
         let mut tensor = untile(tensor);
@@ -209,17 +170,27 @@ impl Source {
             dims = merged_dims(&tensor, any_order);
         }
         let len = tensor.meta.num_elements();
-        let width = if len.is_multiple_of(width) { width } else { 1 };
-        let whole = |count: usize| count.is_multiple_of(width);
-        let access = match dims.as_mut_slice() {
-            _ if width == 1 || !is_aligned(&tensor) => Access::Scalars,
-            [(_, 1)] => Access::Packed,
-            [(row, 1), outer @ ..] if whole(*row) && outer.iter().all(|it| whole(it.1)) => {
-                *row /= width;
-                outer.iter_mut().for_each(|(_, stride)| *stride /= width);
-                Access::Rows
+        let by_vectors = |width: &usize| match dims.as_slice() {
+            [(row, 1), outer @ ..] if is_aligned(&tensor) => {
+                let mut counts = outer.iter().map(|(_, stride)| stride).chain([row]);
+                counts.all(|count| count.is_multiple_of(*width))
             }
-            _ => Access::Scalars,
+            _ => false,
+        };
+        let mut widths = [width, width.min(4)].into_iter().filter(|it| *it > 1);
+        let (access, width) = match widths.clone().find(by_vectors) {
+            Some(width) if dims.len() == 1 => (Access::Packed, width),
+            Some(width) => {
+                dims[0].0 /= width;
+                dims[1..]
+                    .iter_mut()
+                    .for_each(|(_, stride)| *stride /= width);
+                (Access::Rows, width)
+            }
+            None => {
+                let whole = widths.find(|width| len.is_multiple_of(*width));
+                (Access::Scalars, whole.unwrap_or(1))
+            }
         };
         Self {
             access,
@@ -346,6 +317,10 @@ impl Batch {
 
     pub fn client(&self) -> &Client {
         &self.first().tensor.client
+    }
+
+    pub fn slots_per_loop(&self) -> usize {
+        tuning::slots_per_loop(&self.client().properties().hardware, self.slots)
     }
 
     /// How the gradients are moved.

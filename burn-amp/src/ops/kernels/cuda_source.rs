@@ -1,4 +1,4 @@
-//! Every kernel, in every variant, as CUDA C++.
+//! Every kernel, in every variant, through the CUDA compilers.
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
@@ -8,7 +8,7 @@ use super::batch::{Slot, SlotLaunch, Strides, StridesLaunch};
 use super::decide::{Counts, CountsLaunch};
 use super::offline::*;
 use super::scan::Output;
-use super::{decide, prepare, scan, update};
+use super::{decide, prepare, scan, tuning, update};
 use crate::ops::method::{Hyper, Method};
 use crate::rule::{Settings, SettingsLaunch};
 
@@ -29,13 +29,14 @@ fn layouts(count: usize, strided: bool) -> SequenceCompilationArg<Strides> {
     described::<Sequence<Strides>>(strided.map(layout).collect())
 }
 
-/// Elements per access, and per access to the gradient, and whether that has strides.
-fn accesses(wide: usize) -> [(usize, usize, bool); 4] {
+/// Elements per access, and per access to the gradient, whether that has strides, and a name. Vectors
+/// of four halves differ from those of eight only in a number.
+fn accesses(wide: usize) -> [(usize, usize, bool, &'static str); 4] {
     [
-        (1, 1, true),
-        (wide, 1, true),
-        (wide, wide, true),
-        (wide, wide, false),
+        (1, 1, true, "scalar"),
+        (wide, 1, true, "gathered"),
+        (wide, wide, true, "vector-rows"),
+        (wide, wide, false, "vector"),
     ]
 }
 
@@ -45,7 +46,7 @@ fn the_scan_becomes_cuda_for_every_type_width_and_output() {
     for dtype in FLOATS {
         for output in [Output::None, Output::Unscaled, Output::Sum] {
             let count = scan::slots(&device.hardware, output);
-            for (width, read, strided) in accesses(scan::width(&device.hardware, dtype, output)) {
+            for (width, read, strided, access) in accesses(tuning::width(&device.hardware, dtype)) {
                 let kernel = scan::scan::Scan::new(
                     settings(),
                     device.clone(),
@@ -66,10 +67,7 @@ fn the_scan_becomes_cuda_for_every_type_width_and_output() {
                     dtype_to_storage_type(dtype),
                 );
                 emit(
-                    &format!(
-                        "scan-{}-{output:?}-x{width}-by{read}-{strided}",
-                        dtype.name()
-                    ),
+                    &format!("scan-{access}-{}-{output:?}", dtype.name()),
                     kernel,
                     dtype,
                 );
@@ -93,7 +91,7 @@ fn the_update_becomes_cuda_for_every_type_width_and_branch_of_the_formula() {
         for (at, (moments, options)) in methods.into_iter().enumerate() {
             let (method, half) = (method(moments, options), dtype != DType::F32);
             let count = update::slots(&device.hardware, method, half);
-            for (width, read, strided) in accesses(update::WIDTH) {
+            for (width, read, strided, access) in accesses(tuning::width(&device.hardware, dtype)) {
                 let kernel = update::update::Update::new(
                     settings(),
                     device.clone(),
@@ -111,13 +109,11 @@ fn the_update_becomes_cuda_for_every_type_width_and_branch_of_the_formula() {
                     read,
                     width,
                     method,
+                    count,
                     [dtype, dtype, DType::F32].map(dtype_to_storage_type),
                 );
                 emit(
-                    &format!(
-                        "update-{}-method{at}-x{width}-by{read}-{strided}",
-                        dtype.name()
-                    ),
+                    &format!("update-{access}-{}-method{at}", dtype.name()),
                     kernel,
                     dtype,
                 );

@@ -19,6 +19,7 @@ mod offline;
 mod prepare;
 mod reduce;
 mod scan;
+mod slots;
 mod tuning;
 mod update;
 mod words;
@@ -58,6 +59,11 @@ impl AmpOps for CubeBackend {
                 BackendTensor::Int(tensor)
             }
         })
+    }
+
+    #[cfg(feature = "cuda")]
+    fn resolve(tensor: CubeTensor) -> CubeTensor {
+        tensor
     }
 
     fn start_read(tensor: CubeTensor, inbox: Inbox) {

@@ -1,5 +1,6 @@
-//! Turns a kernel into CUDA C++, with no driver. `scripts/check-cuda` sets `BURN_AMP_CUDA_SOURCES` to
-//! collect the files, and compiles them with NVRTC. Both crates use this file.
+//! Compiles a kernel for CUDA, with no driver: to C++ for NVRTC, and with the feature `cuda` also to
+//! PTX through LLVM. `scripts/check-cuda` sets `BURN_AMP_CUDA_SOURCES` to collect the files. Both crates
+//! use this one.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -82,7 +83,36 @@ pub fn emit(name: &str, kernel: impl CubeKernel, dtype: DType) {
         dtype == DType::BF16,
         "{name}"
     );
-    if let Some(folder) = std::env::var_os("BURN_AMP_CUDA_SOURCES") {
-        std::fs::write(Path::new(&folder).join(format!("{name}.cu")), source).unwrap();
+    let Some(folder) = std::env::var_os("BURN_AMP_CUDA_SOURCES") else {
+        return;
+    };
+    let write = |ending: &str, text: &[u8]| {
+        let file = format!("{name}.{UNITS}.{ending}");
+        std::fs::write(Path::new(&folder).join(file), text).unwrap();
+    };
+    write("cu", source.as_bytes());
+    #[cfg(feature = "cuda")]
+    for arch in [80, 90] {
+        write(
+            &format!("sm_{arch}.ptx"),
+            &ptx(&kernel, options.clone(), arch),
+        );
     }
+}
+
+#[cfg(feature = "cuda")]
+fn ptx(kernel: &impl CubeKernel, cpp: CompilationOptions, arch: u32) -> Vec<u8> {
+    use cubecl::cuda::compiler::*;
+
+    let options = CudaCompilationOptions {
+        cpp,
+        arch: Some(cubecl::ir::nvidia::SmArch::new(arch, true)),
+        ptx_version: cubecl_llvm::nvptx::ptx_version::PtxVersion::for_driver(12080),
+    };
+    let compiled = CudaCompiler::new(CudaBackend::Llvm).compile(kernel.define(), &options);
+    let CudaRepresentation::Llvm(module) = compiled.unwrap() else {
+        panic!("the compiler was not LLVM");
+    };
+    let text = module.ptx.iter().take_while(|byte| **byte != 0);
+    text.map(|byte| byte.to_ne_bytes()[0]).collect()
 }

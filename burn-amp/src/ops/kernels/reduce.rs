@@ -8,9 +8,6 @@ use crate::rule::{INFINITY_BITS, MAGNITUDE_MASK};
 /// it as an argument: a compiler that saw the constant could square it first, which gives zero.
 pub const SHRINK: f32 = f32::from_bits((127 - 80) << 23);
 
-/// Threads that take part in the second stage of a reduction.
-const GATHERERS: usize = 8;
-
 #[derive(CubeType, CubeTypeMut)]
 pub struct Summary {
     pub squares: f32,
@@ -57,27 +54,23 @@ pub fn norm(summary: &Summary, shrink: f32) -> f32 {
     f32::from_bits((norm.to_bits() & MAGNITUDE_MASK).min(INFINITY_BITS - 1))
 }
 
-/// The sum of every thread's summary. All threads must call it; only thread 0 gets the result.
+/// The sum of every thread's summary. All threads must call it; only thread 0 gets the result. In each
+/// round the upper half of those left hands over to the lower, so `units` is a power of two.
 #[cube]
 pub fn over_cube(own: &Summary, #[comptime] units: u32) -> Summary {
     let unit = UNIT_POS_X as usize;
     let mut shared = Shared::<[Partial]>::new_slice(units as usize);
-    shared[unit] = pack(own, 0);
-    sync_cube();
-
-    if unit < GATHERERS {
-        let mut part = nothing();
-        for k in 0..units as usize / GATHERERS {
-            absorb(&mut part, shared[unit + k * GATHERERS]);
-        }
-        shared[unit] = pack(&part, 0);
-    }
-    sync_cube();
-
     let mut total = nothing();
-    if unit == 0 {
-        for k in 0..GATHERERS {
-            absorb(&mut total, shared[k]);
+    absorb(&mut total, pack(own, 0));
+    #[unroll]
+    for round in 0..comptime!(units.ilog2()) {
+        let kept = comptime!(units as usize >> (round + 1));
+        if unit >= kept && unit < 2 * kept {
+            shared[unit] = pack(&total, 0);
+        }
+        sync_cube();
+        if unit < kept {
+            absorb(&mut total, shared[unit + kept]);
         }
     }
     total

@@ -11,10 +11,11 @@ use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::batch::{self, Slot, Source, Strides, bind, bind_handle, read, write};
+use super::batch::{self, Slot, Source, Strides, bind, bind_handle, write};
 use super::reduce::{self, Partial, SHRINK};
+use super::slots::{Span, read};
 use super::tuning;
-use crate::rule::{MAGNITUDE_MASK, unscale_factors};
+use crate::rule::{INFINITY_BITS, MAGNITUDE_MASK, unscale_factors};
 
 /// Elements per cube.
 const CHUNK: usize = 16384;
@@ -33,16 +34,6 @@ pub fn slots(hardware: &HardwareProperties, output: Output) -> usize {
         Output::Unscaled => batch::slot_count(hardware, 3, 1),
         Output::Sum => batch::slot_count(hardware, 3, 2),
     }
-}
-
-/// Elements per access, such that the widest tensor is accessed 16 bytes at a time.
-pub fn width(hardware: &HardwareProperties, grad: DType, output: Output) -> usize {
-    let widest = if output == Output::None {
-        grad
-    } else {
-        DType::F32
-    };
-    (16 / widest.size()).min(hardware.max_vector_size)
 }
 
 /// `sums` and `output` are empty when they are not wanted.
@@ -66,41 +57,61 @@ pub fn scan<G: Numeric, N: Size, K: Size>(
     let share = batch::locate(&slots, &layouts, comptime!((CHUNK / width) as u32));
     let (first, second) = unscale_factors(scale[0]);
 
-    let mut squares = Vector::<f32, N>::new(0.0);
-    let mut shrunk = Vector::<f32, N>::new(0.0);
-    let mut peak = Vector::<u32, N>::new(0);
+    let mut own = reduce::nothing();
+    // A compiler may assume that the result of arithmetic is finite, so the loaded bits count too.
+    let mut loaded = 0u32;
     #[unroll]
     for t in 0..grads.len() {
+        let span = comptime!(Span::new(t, 1));
         if share.slot == t as u32 {
             for i in range_stepped(share.start, share.end, units) {
-                let mut value = read::<G, K, N>(&grads[t], &share.strides, i, strided);
+                let mut value = read::<G, K, N>(&grads, &share, i, strided, span);
+                loaded = loaded.max(peak(value));
                 value = value * Vector::new(first) * Vector::new(second);
                 if comptime!(sums.len() > 0) {
-                    value += sums[t][i as usize];
+                    let sum = sums[t][i as usize];
+                    loaded = loaded.max(peak(sum));
+                    value += sum;
                 }
                 if comptime!(output.len() > 0) {
                     write(output, 0usize, (share.output + i) as usize, value);
                 }
                 let small = value * Vector::new(shrink);
-                squares += value * value;
-                shrunk += small * small;
-                peak = peak.max(Vector::<u32, N>::reinterpret(value) & Vector::new(MAGNITUDE_MASK));
+                own.squares += sum_of_squares(value);
+                own.shrunk += sum_of_squares(small);
+                own.peak = own.peak.max(peak(value));
             }
         }
     }
+    own.peak = own.peak.max(select(loaded >= INFINITY_BITS, loaded, 0u32));
 
-    let mut own = reduce::nothing();
-    #[unroll]
-    for lane in 0..width {
-        own.squares += squares.extract(lane);
-        own.shrunk += shrunk.extract(lane);
-        own.peak = own.peak.max(peak.extract(lane));
-    }
     let total = reduce::over_cube(&own, units);
     let cube = batch::cube_index();
     if UNIT_POS_X == 0 && cube < cubes {
         partials[(first_partial + cube) as usize] = reduce::pack(&total, share.index);
     }
+}
+
+/// Summing the lanes at once leaves a thread four running values, and so few registers.
+#[cube]
+fn sum_of_squares<N: Size>(values: Vector<f32, N>) -> f32 {
+    let mut sum = 0.0f32;
+    #[unroll]
+    for lane in 0..N::value() {
+        sum += values.extract(lane) * values.extract(lane);
+    }
+    sum
+}
+
+/// The largest bit pattern, sign cleared.
+#[cube]
+fn peak<N: Size>(values: Vector<f32, N>) -> u32 {
+    let mut most = 0u32;
+    #[unroll]
+    for lane in 0..N::value() {
+        most = most.max(values.extract(lane).to_bits() & MAGNITUDE_MASK);
+    }
+    most
 }
 
 /// The summary of every chunk.
@@ -134,7 +145,7 @@ pub fn launch(
     let sums: Vec<_> = sums.iter().cloned().map(batch::packed).collect();
 
     let sources = grads.iter().enumerate().map(|(index, grad)| {
-        let width = width(hardware, grad.dtype, output);
+        let width = tuning::width(hardware, grad.dtype);
         Source::new(index, grad.clone(), width, !writes)
     });
     let batches = batch::batches(sources, |_| (), |_| slots(hardware, output), writes);

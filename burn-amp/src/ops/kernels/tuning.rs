@@ -25,6 +25,16 @@ pub fn units(hardware: &HardwareProperties) -> u32 {
     }
 }
 
+/// How many of a launch's `slots` share a copy of the update's loop. [`super::slots`] says why.
+pub fn slots_per_loop(hardware: &HardwareProperties, slots: usize) -> usize {
+    if is_software(hardware) { 1 } else { slots }
+}
+
+/// Elements per access, such that even a kernel's `narrowest` tensor moves 16 bytes at a time.
+pub fn width(hardware: &HardwareProperties, narrowest: DType) -> usize {
+    (16 / narrowest.size()).min(hardware.max_vector_size)
+}
+
 /// The type and the number of the components that `width` values of `dtype` are moved as. A GPU moves
 /// a whole vector at once. A software adapter pays for each component, whatever its size.
 pub fn storage(device: &DeviceProperties, dtype: DType, width: usize) -> (ElemType, usize) {

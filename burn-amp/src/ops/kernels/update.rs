@@ -12,8 +12,9 @@ use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::batch::{self, Slot, Source, Strides, bind, bind_handle, read, write};
+use super::batch::{self, Slot, Source, Strides, bind, bind_handle, write};
 use super::prepare::{Row, hyper_arg, read_row};
+use super::slots::{Span, fetch, read};
 use super::tuning;
 use super::words::{pack, unpack};
 use crate::ops::Update;
@@ -21,8 +22,6 @@ use crate::ops::method::{Hyper, Method};
 
 /// Elements per cube.
 const CHUNK: usize = 8192;
-/// Four f32 values are 16 bytes.
-pub const WIDTH: usize = 4;
 
 pub fn slots(hardware: &HardwareProperties, method: Method, half: bool) -> usize {
     batch::slot_count(hardware, 2 + method.moments as u32 + u32::from(half), 2)
@@ -41,6 +40,7 @@ pub fn update<G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M: Size>(
     rows: &[f32],
     hyper: Hyper,
     #[comptime] method: Method,
+    #[comptime] per_loop: usize,
     #[define(G, H, W)] _types: [ElemType; 3],
 ) {
     let width = N::value();
@@ -49,12 +49,14 @@ pub fn update<G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M: Size>(
     let row = read_row(rows, share.index);
 
     #[unroll]
-    for t in 0..grads.len() {
-        if share.slot == t as u32 {
+    for copy in 0..comptime!(grads.len() / per_loop) {
+        let span = comptime!(Span::new(copy, per_loop));
+        if share.slot / per_loop as u32 == copy as u32 {
             for i in range_stepped(share.start, share.end, CUBE_DIM_X) {
-                let mut weight = unpack::<W, M, N>(weights[t][i as usize]);
+                let stored = fetch::<W, M>(&weights, share.slot, i as usize, span);
+                let mut weight = unpack::<W, M, N>(stored);
                 if row.apply {
-                    let grad = read::<G, K, N>(&grads[t], &share.strides, i, strided);
+                    let grad = read::<G, K, N>(&grads, &share, i, strided, span);
                     let place = (share.moments + i) as usize;
                     weight = apply(weight, grad, moments, place, &row, &hyper, method);
                 }
@@ -142,9 +144,16 @@ pub fn launch(
     let writes_halves = slots(hardware, op.method, true) > 0;
     let target = |source: &Source| op.targets[source.index];
 
-    let sources = grads.into_iter().take(weights.len()).enumerate();
+    let source = |(index, grad): (usize, CubeTensor)| {
+        let width = tuning::width(hardware, op.targets[index].half.unwrap_or(grad.dtype));
+        Source::new(index, grad, width, false)
+    };
     let batches = batch::batches(
-        sources.map(|(index, grad)| Source::new(index, grad, WIDTH, false)),
+        grads
+            .into_iter()
+            .take(weights.len())
+            .enumerate()
+            .map(source),
         |source| (target(source).place.bank, target(source).half),
         |source| {
             slots(
@@ -195,6 +204,7 @@ pub fn launch(
                 bind_handle(rows, size_of::<f32>()),
                 hyper_arg(op.hyper),
                 op.method,
+                batch.slots_per_loop(),
                 [grad, half, weight],
             );
         }

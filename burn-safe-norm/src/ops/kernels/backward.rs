@@ -25,6 +25,7 @@ pub fn sums<F: Float, N: Size>(
 ) {
     let form = comptime!(storing.form);
     let place = walk::place(&extents, form);
+    let targets = merge::targets::<N>(&extents, &place, storing);
     let mean = per_lane::<N>(mean, 0, &extents, &place, form);
     let mut plain = Vector::<f32, N>::new(0.0);
     let mut weighted = Vector::<f32, N>::new(0.0);
@@ -39,14 +40,12 @@ pub fn sums<F: Float, N: Size>(
             weighted += grad * (value - mean);
         }
     }
-    merge::store(
-        partials,
-        (plain, weighted, 0.0f32),
-        &extents,
-        &place,
-        storing,
-        false,
-    );
+    let found = merge::Sums::<N> {
+        first: plain,
+        second: weighted,
+        count: 0.0,
+    };
+    merge::store::<N>(partials, &found, &targets, &extents, storing, false);
 }
 
 /// Writes the gradients of γ and β, and the three terms of the input's gradient, `pitch` apart.

@@ -1,4 +1,4 @@
-//! Every kernel, in every variant, as CUDA C++.
+//! Every kernel, in every variant, through the CUDA compilers.
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
@@ -18,21 +18,32 @@ macro_rules! kernel {
 
 #[test]
 fn the_kernels_over_elements_become_cuda_for_every_type_width_and_form() {
-    let extents = || described::<Extents>(ExtentsLaunch::new(0, 0, 0, 0, 0, 0, 0));
+    let extents = || described::<Extents>(ExtentsLaunch::new(0, 0, 0, 0, 0, 0, 0, 0, 0, 0));
     let strides = || described::<Strides>(StridesLaunch::new(0, 0, 0, 0));
-    let forms = [(false, false), (false, true), (true, false), (true, true)];
-    for (dtype, (interleaved, split)) in FLOATS
+    let form = |interleaved, split, by_position| Form {
+        interleaved,
+        split,
+        by_position,
+    };
+    let forms = [
+        ("planar", form(false, false, false)),
+        ("planar-split", form(false, true, false)),
+        ("interleaved", form(true, false, false)),
+        ("interleaved-split", form(true, true, false)),
+        ("by-position", form(true, false, true)),
+    ];
+    for (dtype, (label, form)) in FLOATS
         .into_iter()
         .flat_map(|it| forms.map(|form| (it, form)))
     {
-        let (form, elem) = (Form { interleaved, split }, dtype_to_storage_type(dtype));
+        let elem = dtype_to_storage_type(dtype);
         // The widths in between differ from the widest only in a number.
-        for width in [1, 16 / dtype.size()] {
+        for (width, access) in [(1, "scalar"), (16 / dtype.size(), "vector")] {
             let storing = Storing {
                 form,
-                pooled: !interleaved && width > 1,
+                pooled: form.interleaved || width > 1,
             };
-            let name = |kernel| format!("{kernel}-{}-x{width}-{interleaved}-{split}", dtype.name());
+            let name = |kernel| format!("{kernel}-{access}-{}-{label}", dtype.name());
             let moments = kernel!(forward::moments::Moments:
                 BUFFER, BUFFER, extents(), strides(), width, storing, elem);
             emit(&name("moments"), moments, dtype);

@@ -27,9 +27,14 @@ pub fn moments<F: Float, N: Size>(
 ) {
     let form = comptime!(storing.form);
     let place = walk::place(&extents, form);
+    let targets = merge::targets::<N>(&extents, &place, storing);
     let first_row = place.slice.min(extents.rows - 1);
     let first = origin(&extents, &strides, &place, first_row, form) + place.start * strides.run;
-    let base = Vector::<f32, N>::cast_from(input[first as usize]);
+    let mut base = Vector::<f32, N>::cast_from(input[first as usize]);
+    if !form.interleaved {
+        // The lanes are of one channel, so one register can serve them all.
+        base = Vector::new(base.extract(0usize));
+    }
     let mut mean = Vector::<f32, N>::new(0.0);
     let mut squares = Vector::<f32, N>::new(0.0);
     let mut count = 0.0f32;
@@ -39,18 +44,29 @@ pub fn moments<F: Float, N: Size>(
             let value = Vector::cast_from(input[(from + i * strides.run) as usize]) - base;
             let gap = value - mean;
             count += 1.0;
-            mean += gap * Vector::new(1.0 / count);
+            mean += gap * Vector::new(reciprocal(count));
             squares += gap * (value - mean);
         }
     }
-    merge::store(
-        partials,
-        (base + mean, squares, count),
-        &extents,
-        &place,
-        storing,
-        true,
-    );
+    let found = merge::Sums::<N> {
+        first: base + mean,
+        second: squares,
+        count,
+    };
+    merge::store::<N>(partials, &found, &targets, &extents, storing, true);
+}
+
+/// Of a count, to the last bit or two. On CUDA a division calls a subroutine for its rare cases, and
+/// a call in the loop above makes `ptxas` spill registers.
+#[cube]
+fn reciprocal(count: f32) -> f32 {
+    // Negating the exponent this way is off by an eighth at most. Each Newton step squares that.
+    let mut guess = f32::from_bits(0x7f00_0000 - count.to_bits());
+    #[unroll]
+    for _ in 0..3 {
+        guess += guess * (1.0 - count * guess);
+    }
+    guess
 }
 
 #[derive(CubeType, CubeLaunch)]
@@ -150,7 +166,7 @@ pub fn launch(
     let values = layout.values_per_channel() as f32;
 
     // SAFETY: threads stay within the layout's extents, which each tensor's own strides map into its
-    // buffer. `partials` has an entry per thread and lane. The layer has checked that every vector
+    // buffer. `partials` has an entry per lane of each thread that stores. The layer has checked that every vector
     // has a value per channel.
     unsafe {
         moments::launch_unchecked(

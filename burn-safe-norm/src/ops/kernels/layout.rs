@@ -77,6 +77,7 @@ impl<const N: usize> Layout<N> {
             form: Form {
                 interleaved,
                 split: sizes[ROW] > 1,
+                by_position: columns_per_channel > 1,
             },
             width: width.filter(|_| operands.iter().all(aligned)).unwrap_or(1),
             operands,
@@ -95,6 +96,7 @@ impl<const N: usize> Layout<N> {
             rows: self.sizes[SAMPLE] * self.sizes[ROW],
             columns: extent(COLUMN),
             run: extent(RUN),
+            vector_bytes: self.width * self.operands[0].dtype.size(),
             interleaved: self.form.interleaved,
             software: is_software(&self.client().properties().hardware),
         }
@@ -129,6 +131,9 @@ impl<const N: usize> Layout<N> {
             share.slices as u32,
             share.starts as u32,
             self.columns_per_channel as u32,
+            share.tile() as u32,
+            share.depth() as u32,
+            share.partials_per_column() as u32,
         )
     }
 

@@ -10,32 +10,62 @@ use super::walk::{Extents, Form, Place};
 use super::{UNITS, bind_handle, thread_index};
 
 /// Partial results that one thread of the merging kernel takes, as long as there are threads to spare.
-const WORK: usize = 16;
+const WORK: usize = 4;
+const SOFTWARE_WORK: usize = 64;
 
 /// Two numbers and a count. As *moments* they are the mean and the sum of squared deviations from it.
 /// Otherwise they are two plain sums.
 pub type Partial = Vector<f32, Const<4>>;
 
+/// The same in registers, for each lane of a vector.
+#[derive(CubeType)]
+pub struct Sums<N: Size> {
+    pub first: Vector<f32, N>,
+    pub second: Vector<f32, N>,
+    pub count: f32,
+}
+
+type One = Const<1>;
+
 #[cube]
-fn partial(first: f32, second: f32, count: f32) -> Partial {
-    let mut partial = Partial::new(count);
-    partial.insert(0usize, first);
-    partial.insert(1usize, second);
+fn lane<N: Size>(sums: &Sums<N>, #[comptime] at: usize) -> Partial {
+    let mut partial = Partial::new(sums.count);
+    partial.insert(0usize, sums.first.extract(at));
+    partial.insert(1usize, sums.second.extract(at));
     partial
+}
+
+#[cube]
+fn single(partial: Partial) -> Sums<One> {
+    Sums::<One> {
+        first: Vector::new(partial.extract(0usize)),
+        second: Vector::new(partial.extract(1usize)),
+        count: partial.extract(2usize),
+    }
 }
 
 /// Moments merge by the formula of Chan, Golub and LeVeque, which subtracts no large sums.
 #[cube]
-fn merge(a: Partial, b: Partial, #[comptime] moments: bool) -> Partial {
+fn merge<N: Size>(a: &Sums<N>, b: &Sums<N>, #[comptime] moments: bool) -> Sums<N> {
+    let count = a.count + b.count;
+    let mut first = a.first + b.first;
+    let mut second = a.second + b.second;
     if moments {
-        let count = a.extract(2usize) + b.extract(2usize);
-        let gap = b.extract(0usize) - a.extract(0usize);
-        let shift = gap * (b.extract(2usize) / count);
-        let squares = a.extract(1usize) + b.extract(1usize) + gap * shift * a.extract(2usize);
-        partial(a.extract(0usize) + shift, squares, count)
-    } else {
-        a + b
+        let gap = b.first - a.first;
+        let shift = gap * Vector::new(b.count / count.max(1.0));
+        first = a.first + shift;
+        second += gap * shift * Vector::new(a.count);
     }
+    Sums::<N> {
+        first,
+        second,
+        count,
+    }
+}
+
+#[cube]
+fn merge_partials(a: Partial, b: Partial, #[comptime] moments: bool) -> Partial {
+    lane::<One>(&merge::<One>(&single(a), &single(b), moments), 0usize)
 }
 
 /// How the first kernel of a pass leaves its results.
@@ -45,64 +75,137 @@ pub struct Storing {
     pub pooled: bool,
 }
 
-/// Stores a thread's results, so that those of one channel lie together. All threads of the cube must
-/// call it.
+const NOWHERE: u32 = u32::MAX;
+
+/// Where each thread of the cube will store, so that the results of one channel lie together. This waits
+/// in shared memory, since `ptxas` spills a register that a loop has no use for.
 #[cube]
-pub fn store<N: Size>(
-    partials: &mut [Partial],
-    sums: (Vector<f32, N>, Vector<f32, N>, f32),
+pub fn targets<N: Size>(
     extents: &Extents,
     place: &Place,
     #[comptime] storing: Storing,
+) -> Shared<[u32]> {
+    let mut column = place.column;
+    let mut own = place.slice * extents.starts + place.start;
+    let mut stores = place.slice < extents.slices;
+    if storing.form.interleaved {
+        column *= N::value() as u32;
+        if storing.pooled {
+            own /= extents.depth;
+            stores = stores && UNIT_POS_X < extents.tile;
+        }
+    } else if storing.pooled {
+        stores = stores && own.is_multiple_of(POOL);
+        own /= POOL;
+    }
+    let mut targets = Shared::<[u32]>::new_slice(UNITS as usize);
+    targets[UNIT_POS_X as usize] = select(stores, column * extents.results + own, NOWHERE);
+    targets
+}
+
+/// Stores the threads' results. All threads of the cube must call it.
+#[cube]
+pub fn store<N: Size>(
+    partials: &mut [Partial],
+    sums: &Sums<N>,
+    targets: &Shared<[u32]>,
+    extents: &Extents,
+    #[comptime] storing: Storing,
     #[comptime] moments: bool,
 ) {
-    let (first, second, count) = sums;
-    let width = N::value();
-    let per_column = extents.slices * extents.starts;
-    let own = place.slice * extents.starts + place.start;
-    let working = place.slice < extents.slices;
     if storing.form.interleaved {
-        if working {
-            #[unroll]
-            for lane in 0..width {
-                let at = (place.column * width as u32 + lane as u32) * per_column + own;
-                partials[at as usize] = partial(first.extract(lane), second.extract(lane), count);
-            }
+        if storing.pooled {
+            let all = pool::<N>(sums, UNIT_POS_X, extents.depth, extents.tile, moments);
+            store_lanes::<N>(partials, &all, targets, extents);
+        } else {
+            store_lanes::<N>(partials, sums, targets, extents);
         }
     } else {
-        let at = place.column * per_column + own;
-        let mut all = partial(first.extract(0usize), second.extract(0usize), count);
+        let mut all = lane::<N>(sums, 0usize);
         #[unroll]
-        for lane in 1..width {
-            let next = partial(first.extract(lane), second.extract(lane), count);
-            all = merge(all, next, moments);
+        for next in 1..N::value() {
+            all = merge_partials(all, lane::<N>(sums, next), moments);
         }
         if storing.pooled {
-            all = among_neighbours(all, POOL, moments);
-            if working && UNIT_POS_X.is_multiple_of(POOL) {
-                partials[(at / POOL) as usize] = all;
-            }
-        } else if working {
-            partials[at as usize] = all;
+            let pooled = pool::<One>(&single(all), UNIT_POS_X % POOL, POOL, 1u32, moments);
+            all = lane::<One>(&pooled, 0usize);
+        }
+        store_lanes::<One>(partials, &single(all), targets, extents);
+    }
+}
+
+#[cube]
+fn store_lanes<N: Size>(
+    partials: &mut [Partial],
+    sums: &Sums<N>,
+    targets: &Shared<[u32]>,
+    extents: &Extents,
+) {
+    let first = targets[UNIT_POS_X as usize];
+    if first != NOWHERE {
+        #[unroll]
+        for next in 0..N::value() {
+            partials[(first + next as u32 * extents.results) as usize] = lane::<N>(sums, next);
         }
     }
 }
 
-/// Merges over each group of `size` neighbouring threads, for the first of the group. All threads of the
+/// Merges `size` rows of `step` neighbouring threads into the first row. `member` is the thread's place
+/// among them all. In each round the upper half of the rows hands over to the lower. All threads of the
 /// cube must call it.
 #[cube]
-fn among_neighbours(own: Partial, size: u32, #[comptime] moments: bool) -> Partial {
-    let mut shared = Shared::<[Partial]>::new_slice(UNITS as usize);
-    shared[UNIT_POS_X as usize] = own;
-    sync_cube();
-
-    let mut all = own;
-    if UNIT_POS_X.is_multiple_of(size) {
-        for other in 1..size {
-            all = merge(all, shared[(UNIT_POS_X + other) as usize], moments);
+fn pool<N: Size>(
+    own: &Sums<N>,
+    member: u32,
+    size: u32,
+    step: u32,
+    #[comptime] moments: bool,
+) -> Sums<N> {
+    let mut firsts = Shared::<[Vector<f32, N>]>::new_slice(UNITS as usize);
+    let mut seconds = Shared::<[Vector<f32, N>]>::new_slice(UNITS as usize);
+    let mut counts = Shared::<[f32]>::new_slice(UNITS as usize);
+    let unit = UNIT_POS_X as usize;
+    let mut first = own.first;
+    let mut second = own.second;
+    let mut count = own.count;
+    let mut left = size;
+    // Even a single row passes a barrier, which keeps the targets out of registers.
+    loop {
+        let kept = left - left / 2;
+        // A thread writes only once, so no round needs a second barrier.
+        if member >= kept * step && member < left * step {
+            firsts[unit] = first;
+            seconds[unit] = second;
+            counts[unit] = count;
+        }
+        sync_cube();
+        if member + kept * step < left * step {
+            let at = unit + (kept * step) as usize;
+            let ours = Sums::<N> {
+                first,
+                second,
+                count,
+            };
+            let theirs = Sums::<N> {
+                first: firsts[at],
+                second: seconds[at],
+                count: counts[at],
+            };
+            let both = merge::<N>(&ours, &theirs, moments);
+            first = both.first;
+            second = both.second;
+            count = both.count;
+        }
+        left = kept;
+        if left == 1 {
+            break;
         }
     }
-    all
+    Sums::<N> {
+        first,
+        second,
+        count,
+    }
 }
 
 /// Each channel has a team of neighbouring threads. Its size divides `UNITS`, and each member has at
@@ -127,20 +230,18 @@ pub struct Total {
 #[cube]
 pub fn total(partials: &[Partial], teams: &Teams, #[comptime] moments: bool) -> Total {
     let (channel, member) = (thread_index() / teams.size, UNIT_POS_X % teams.size);
-    let mut own = Partial::new(0.0);
-    if channel < teams.channels {
-        let first = channel * teams.partials;
-        own = partials[(first + member) as usize];
-        for at in range_stepped(member + teams.size, teams.partials, teams.size) {
-            own = merge(own, partials[(first + at) as usize], moments);
-        }
+    // The spare threads of the last cube repeat the last channel.
+    let first = channel.min(teams.channels - 1) * teams.partials;
+    let mut own = partials[(first + member) as usize];
+    for at in range_stepped(member + teams.size, teams.partials, teams.size) {
+        own = merge_partials(own, partials[(first + at) as usize], moments);
     }
-    own = among_neighbours(own, teams.size, moments);
+    let all = pool::<One>(&single(own), member, teams.size, 1u32, moments);
     Total {
         leads: channel < teams.channels && member == 0,
         channel: channel as usize,
-        first: own.extract(0usize),
-        second: own.extract(1usize),
+        first: all.first.extract(0usize),
+        second: all.second.extract(0usize),
     }
 }
 
@@ -149,6 +250,7 @@ pub struct Partials {
     buffer: Handle,
     channels: usize,
     per_channel: usize,
+    team_size: usize,
     pub storing: Storing,
 }
 
@@ -156,12 +258,19 @@ impl Partials {
     pub fn new<const N: usize>(layout: &Layout<N>, share: &Share) -> Self {
         let per_channel = layout.columns_per_channel * share.partials_per_column();
         let channels = layout.channels();
+        let each = if share.work.software {
+            SOFTWARE_WORK
+        } else {
+            WORK
+        };
+        let team_size = per_channel.div_ceil(each).next_power_of_two();
         Self {
             buffer: layout
                 .client()
                 .empty(channels * per_channel * size_of::<[f32; 4]>()),
             channels,
             per_channel,
+            team_size: team_size.min(UNITS as usize),
             storing: Storing {
                 form: layout.form,
                 pooled: share.pooled,
@@ -173,19 +282,14 @@ impl Partials {
         bind_handle(&self.buffer, DType::F32)
     }
 
-    fn team_size(&self) -> usize {
-        let size = self.per_channel.div_ceil(WORK).next_power_of_two();
-        size.min(UNITS as usize)
-    }
-
     pub fn grid(&self) -> CubeCount {
-        super::grid(self.channels * self.team_size())
+        super::grid(self.channels * self.team_size)
     }
 
     pub fn teams(&self) -> TeamsLaunch {
         TeamsLaunch::new(
             self.channels as u32,
-            self.team_size() as u32,
+            self.team_size as u32,
             self.per_channel as u32,
         )
     }

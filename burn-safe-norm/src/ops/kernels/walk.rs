@@ -4,10 +4,13 @@
 //! innermost spatial extent. A thread stays in one column, so it holds that channel's numbers in
 //! registers. It takes every `slices`th row and every `starts`th position of the run. Neighbouring
 //! threads, and the lanes of a vector, lie along whichever axis is packed in memory.
+//!
+//! Where that is the columns, a cube takes a `tile` of them and has `depth` threads for each. Those can
+//! merge their results in shared memory.
 
 use cubecl::prelude::*;
 
-use super::thread_index;
+use super::{UNITS, thread_index};
 
 /// What is compiled into a kernel.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
@@ -16,6 +19,8 @@ pub struct Form {
     pub interleaved: bool,
     /// The spatial axes do not merge into one run, so a sample has several rows.
     pub split: bool,
+    /// Every position of a small image is a column of its own.
+    pub by_position: bool,
 }
 
 /// Extents, with the packed axis counted in vectors.
@@ -27,8 +32,12 @@ pub struct Extents {
     pub run: u32,
     pub slices: u32,
     pub starts: u32,
-    /// Above 1 where every position of a small image is a column of its own.
+    /// Above 1 only in a walk by position.
     pub columns_per_channel: u32,
+    pub tile: u32,
+    pub depth: u32,
+    /// In a reduction, the partial results of each column.
+    pub results: u32,
 }
 
 /// One tensor's strides, in vectors.
@@ -40,7 +49,7 @@ pub struct Strides {
     pub run: u32,
 }
 
-/// A spare thread has `rows` as its slice, so it finds nothing to do.
+/// A spare thread has `rows` as its slice, so it finds nothing to do. Its column and start still exist.
 #[derive(CubeType)]
 pub struct Place {
     pub slice: u32,
@@ -51,16 +60,22 @@ pub struct Place {
 #[cube]
 pub fn place(extents: &Extents, #[comptime] form: Form) -> Place {
     let thread = thread_index();
-    let per_slice = extents.columns * extents.starts;
-    let within = thread % per_slice;
-    let (mut column, mut start) = (within / extents.starts, within % extents.starts);
+    let mut column = thread / extents.starts % extents.columns;
+    let mut slice = thread / extents.starts / extents.columns;
+    let mut start = thread % extents.starts;
+    let mut spare = false;
     if form.interleaved {
-        column = within % extents.columns;
-        start = within / extents.columns;
+        let (cube, member) = (thread / UNITS, UNIT_POS_X / extents.tile);
+        let tiles = (extents.columns - 1) / extents.tile + 1;
+        let wanted = cube % tiles * extents.tile + UNIT_POS_X % extents.tile;
+        let position = cube / tiles * extents.depth + member;
+        column = wanted.min(extents.columns - 1);
+        slice = position / extents.starts;
+        start = position % extents.starts;
+        spare = member >= extents.depth || wanted >= extents.columns;
     }
-    let slice = thread / per_slice;
     Place {
-        slice: select(slice < extents.slices, slice, extents.rows),
+        slice: select(spare || slice >= extents.slices, extents.rows, slice),
         column,
         start,
     }
@@ -97,11 +112,11 @@ pub fn per_lane<N: Size>(
         let mut lanes = Vector::<f32, N>::new(0.0);
         #[unroll]
         for lane in 0..width {
-            let column = place.column * width as u32 + lane as u32;
-            lanes.insert(
-                lane,
-                values[(offset + column / extents.columns_per_channel) as usize],
-            );
+            let mut channel = place.column * width as u32 + lane as u32;
+            if form.by_position {
+                channel /= extents.columns_per_channel;
+            }
+            lanes.insert(lane, values[(offset + channel) as usize]);
         }
         lanes
     } else {

@@ -1,0 +1,80 @@
+//! The few functions of NCCL that are needed, loaded at run time.
+//!
+//! Burn's binding would not do. It misses `libnccl.so.2`, the only name that NVIDIA's runtime package
+//! and PyTorch's wheels install.
+
+use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::sync::LazyLock;
+
+use libloading::Library;
+
+/// Pointers that only NCCL and the driver follow.
+pub type Comm = usize;
+pub type Stream = usize;
+pub type DevicePointer = u64;
+
+type Status = c_uint;
+/// Source, target, count, type, then the operation or the root.
+pub type Collective = unsafe extern "C" fn(
+    DevicePointer,
+    DevicePointer,
+    usize,
+    c_uint,
+    c_int,
+    Comm,
+    Stream,
+) -> Status;
+
+pub const BYTE: c_uint = 1;
+pub const FLOAT_32: c_uint = 7;
+pub const SUM: c_int = 0;
+
+pub struct Nccl {
+    pub comm_init_all: unsafe extern "C" fn(*mut Comm, c_int, *const c_int) -> Status,
+    pub comm_abort: unsafe extern "C" fn(Comm) -> Status,
+    pub group_start: extern "C" fn() -> Status,
+    pub group_end: extern "C" fn() -> Status,
+    pub all_reduce: Collective,
+    pub broadcast: Collective,
+    error_string: extern "C" fn(Status) -> *const c_char,
+    _library: Library,
+}
+
+/// An error says what to do.
+pub static NCCL: LazyLock<Result<Nccl, String>> = LazyLock::new(|| {
+    let loaded = Nccl::load("libnccl.so.2").or_else(|_| Nccl::load("libnccl.so"));
+    loaded.map_err(|_| {
+        "NCCL was not found. Install it, as with `apt install libnccl2` or `pip install \
+         nvidia-nccl-cu12`, and put the folder of libnccl.so.2 on LD_LIBRARY_PATH"
+            .to_owned()
+    })
+});
+
+impl Nccl {
+    fn load(name: &str) -> Result<Self, libloading::Error> {
+        // SAFETY: the types are those of nccl.h in every release 2.x, and the library lives as long
+        // as the pointers to its functions.
+        unsafe {
+            let library = Library::new(name)?;
+            Ok(Self {
+                comm_init_all: *library.get("ncclCommInitAll")?,
+                comm_abort: *library.get("ncclCommAbort")?,
+                group_start: *library.get("ncclGroupStart")?,
+                group_end: *library.get("ncclGroupEnd")?,
+                all_reduce: *library.get("ncclAllReduce")?,
+                broadcast: *library.get("ncclBroadcast")?,
+                error_string: *library.get("ncclGetErrorString")?,
+                _library: library,
+            })
+        }
+    }
+
+    pub fn check(&self, status: Status) -> Result<(), String> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: NCCL has a static C string for every status.
+        let text = unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy();
+        Err(format!("NCCL failed ({text}). NCCL_DEBUG=WARN shows why"))
+    }
+}

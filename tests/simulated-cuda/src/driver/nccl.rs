@@ -1,0 +1,383 @@
+//! The functions of `libnccl` that CubeCL and burn-amp call, for the ranks of one process.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::ffi::{c_char, c_int, c_uint};
+use std::thread::ThreadId;
+
+use super::cuda::{Out, done, give};
+use super::streams::{Mark, Stop, Work};
+use super::{Driver, current, wait_for, with};
+use crate::Result;
+use crate::settings::{Nccl, SETTINGS};
+
+type Status = c_uint;
+const SUCCESS: Status = 0;
+const SYSTEM_ERROR: Status = 2;
+const INVALID_USAGE: Status = 5;
+
+const FLOAT_32: c_uint = 7;
+const SUM: c_uint = 0;
+
+/// A communicator's number, and the two ranks of a send.
+type Channel = (usize, Option<[usize; 2]>);
+/// The ranks' calls match by their order on a channel.
+pub type Key = (Channel, usize);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    AllReduce,
+    /// From this part to all the others. A send is one too.
+    Broadcast(usize),
+}
+
+/// One rank's call.
+#[derive(Clone, Copy)]
+struct Part {
+    device: usize,
+    /// Its stream, just before it.
+    mark: Mark,
+    from: u64,
+    to: Option<u64>,
+    /// The calling thread, unless the call was in a group.
+    alone_on: Option<ThreadId>,
+}
+
+struct Collective {
+    kind: Kind,
+    bytes: usize,
+    parts: Vec<Option<Part>>,
+    running: bool,
+}
+
+struct Rank {
+    communicator: usize,
+    rank: usize,
+    calls: HashMap<Channel, usize>,
+}
+
+#[derive(Default)]
+pub struct State {
+    /// The device of each rank that has joined.
+    communicators: Vec<Vec<Option<usize>>>,
+    ranks: Vec<Rank>,
+    pending: HashMap<Key, Collective>,
+}
+
+thread_local! {
+    static GROUPS: Cell<usize> = const { Cell::new(0) };
+}
+
+impl State {
+    fn rank(&mut self, handle: usize) -> Result<&mut Rank> {
+        let found = self.ranks.get_mut(handle.wrapping_sub(1));
+        Ok(found.ok_or("the communicator does not exist")?)
+    }
+
+    fn join(&mut self, communicator: usize, size: usize, rank: usize, device: usize) -> usize {
+        let devices = &mut self.communicators[communicator];
+        devices.resize(size, None);
+        devices[rank] = Some(device);
+        self.ranks.push(Rank {
+            communicator,
+            rank,
+            calls: HashMap::new(),
+        });
+        self.ranks.len()
+    }
+
+    fn verdict(&self, communicator: usize) -> Status {
+        let devices = &self.communicators[communicator];
+        match (1..devices.len()).any(|at| devices[..at].contains(&devices[at])) {
+            true => INVALID_USAGE,
+            false if SETTINGS.nccl == Nccl::Refuses => SYSTEM_ERROR,
+            false => SUCCESS,
+        }
+    }
+}
+
+impl Driver {
+    pub(super) fn run_collective(&mut self, key: Key) -> Result<(), Stop> {
+        let collective = self.nccl.pending.get_mut(&key).ok_or(Stop::PeerMissing)?;
+        let (kind, bytes) = (collective.kind, collective.bytes);
+        let parts: Option<Vec<_>> = collective.parts.iter().copied().collect();
+        let stalls = SETTINGS.nccl == Nccl::Stalls && kind == Kind::AllReduce;
+        let parts = parts.filter(|_| !stalls).ok_or(Stop::PeerMissing)?;
+        if std::mem::replace(&mut collective.running, true) {
+            return Err(Stop::Fault(
+                "NCCL calls wait for each other in a circle".into(),
+            ));
+        }
+        if let Err(stop) = parts.iter().try_for_each(|part| self.reach(part.mark)) {
+            self.nccl
+                .pending
+                .entry(key)
+                .and_modify(|it| it.running = false);
+            return Err(stop);
+        }
+
+        let heap = &mut self.machine.heap;
+        let first = match kind {
+            Kind::AllReduce => parts[0],
+            Kind::Broadcast(root) => parts[root],
+        };
+        let mut result = heap.bytes(first.device, first.from, bytes)?.to_vec();
+        for part in parts[1..].iter().filter(|_| kind == Kind::AllReduce) {
+            let terms = heap.bytes(part.device, part.from, bytes)?.as_chunks().0;
+            for (sum, term) in result.as_chunks_mut().0.iter_mut().zip(terms) {
+                *sum = (f32::from_le_bytes(*sum) + f32::from_le_bytes(*term)).to_le_bytes();
+            }
+        }
+        for part in parts {
+            if let Some(to) = part.to {
+                let heap = &mut self.machine.heap;
+                heap.bytes(part.device, to, bytes)?.copy_from_slice(&result);
+            }
+            let stream = self.stream(part.mark.stream)?;
+            stream.queue.pop_front();
+            stream.done += 1;
+        }
+        self.nccl.pending.remove(&key);
+        Ok(())
+    }
+}
+
+struct Call {
+    name: &'static str,
+    kind: Kind,
+    /// The other rank of a send or a receive.
+    peer: Option<c_int>,
+    from: u64,
+    to: Option<u64>,
+}
+
+impl Call {
+    fn queue(self, count: usize, element: c_uint, handle: usize, stream: usize) -> Status {
+        done(|driver| {
+            driver.count(self.name, 1);
+            let size = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2].get(element as usize);
+            let bytes = count * size.ok_or("it does not know this NCCL type")?;
+            let mark = driver.end_of(stream)?;
+            let caller = driver.nccl.rank(handle)?;
+            let (communicator, rank) = (caller.communicator, caller.rank);
+            let pair = self.peer.map(|peer| match self.to {
+                None => [rank, peer as usize],
+                Some(_) => [peer as usize, rank],
+            });
+            let calls = caller.calls.entry((communicator, pair)).or_default();
+            *calls += 1;
+            let key = ((communicator, pair), *calls);
+
+            let devices = &driver.nccl.communicators[communicator];
+            let device = devices[rank].ok_or("the rank has not joined")?;
+            let (place, size) = match pair {
+                Some(_) => (usize::from(self.to.is_some()), 2),
+                None => (rank, devices.len()),
+            };
+            let collective = driver.nccl.pending.entry(key).or_insert(Collective {
+                kind: self.kind,
+                bytes,
+                parts: vec![None; size],
+                running: false,
+            });
+            if (collective.kind, collective.bytes) != (self.kind, bytes) {
+                return Err(format!("the ranks disagree about a call of {}", self.name));
+            }
+            let alone_on = (GROUPS.get() == 0).then(|| std::thread::current().id());
+            let mut earlier = collective.parts.iter().flatten();
+            if alone_on.is_some() && earlier.any(|part| part.alone_on == alone_on) {
+                return Err(
+                    "one thread calls for several ranks outside a group, which can hang".into(),
+                );
+            }
+            collective.parts[place] = Some(Part {
+                device,
+                mark,
+                from: self.from,
+                to: self.to,
+                alone_on,
+            });
+            driver.enqueue(stream, device, Work::Collective(key))
+        })
+    }
+}
+
+#[repr(C)]
+pub struct UniqueId([u8; 128]);
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ncclGetErrorString(status: Status) -> *const c_char {
+    match status {
+        INVALID_USAGE => c"invalid usage".as_ptr(),
+        _ => c"unhandled system error".as_ptr(),
+    }
+}
+
+fn new_communicator() -> usize {
+    let communicators = &mut super::lock().nccl.communicators;
+    communicators.push(Vec::new());
+    communicators.len() - 1
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ncclGetUniqueId(id: Out<UniqueId>) -> Status {
+    let mut bytes = [0; 128];
+    bytes[..8].copy_from_slice(&new_communicator().to_le_bytes());
+    give(id, UniqueId(bytes))
+}
+
+/// It returns when all ranks have called it.
+#[unsafe(no_mangle)]
+pub extern "C" fn ncclCommInitRank(
+    out: Out<usize>,
+    size: c_int,
+    id: UniqueId,
+    rank: c_int,
+) -> Status {
+    let (communicator, size) = (usize::from_le_bytes(id.0.as_chunks().0[0]), size as usize);
+    out.write(with(|it| {
+        Ok(it.nccl.join(communicator, size, rank as usize, current()?))
+    }));
+    wait_for(
+        |driver| match driver.nccl.communicators[communicator].contains(&None) {
+            true => Err(Stop::PeerMissing),
+            false => Ok(()),
+        },
+    );
+    super::lock().nccl.verdict(communicator)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ncclCommInitAll(
+    out: *mut usize,
+    size: c_int,
+    devices: *const c_int,
+) -> Status {
+    let (communicator, size) = (new_communicator(), size as usize);
+    let state = &mut super::lock().nccl;
+    for rank in 0..size {
+        // SAFETY: both of the caller's arrays have an entry per rank.
+        unsafe {
+            let device = devices.add(rank).read() as usize;
+            out.add(rank)
+                .write(state.join(communicator, size, rank, device));
+        }
+    }
+    state.verdict(communicator)
+}
+
+/// The rank's calls that have not run never will.
+#[unsafe(no_mangle)]
+pub extern "C" fn ncclCommAbort(handle: usize) -> Status {
+    done(|driver| {
+        let aborted = driver.nccl.rank(handle)?.communicator;
+        for (at, stream) in driver.streams.iter_mut().enumerate() {
+            let (stream, queue) = (at + 1, &mut stream.queue);
+            let ours =
+                |work: &&mut Work| matches!(work, Work::Collective(key) if key.0.0 == aborted);
+            let nothing = Mark {
+                stream,
+                position: 0,
+            };
+            queue
+                .iter_mut()
+                .filter(ours)
+                .for_each(|it| *it = Work::Wait(nothing));
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ncclGroupStart() -> Status {
+    GROUPS.set(GROUPS.get() + 1);
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ncclGroupEnd() -> Status {
+    let left = GROUPS.get().checked_sub(1);
+    GROUPS.set(left.unwrap_or_else(|| super::fail("no NCCL group has started")));
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ncclAllReduce(
+    from: u64,
+    to: u64,
+    count: usize,
+    element: c_uint,
+    operation: c_uint,
+    handle: usize,
+    stream: usize,
+) -> Status {
+    if (element, operation) != (FLOAT_32, SUM) {
+        super::fail("its only all-reduce is the sum of f32 values");
+    }
+    let call = Call {
+        name: "ncclAllReduce",
+        kind: Kind::AllReduce,
+        peer: None,
+        from,
+        to: Some(to),
+    };
+    call.queue(count, element, handle, stream)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ncclBroadcast(
+    from: u64,
+    to: u64,
+    count: usize,
+    element: c_uint,
+    root: c_int,
+    handle: usize,
+    stream: usize,
+) -> Status {
+    let call = Call {
+        name: "ncclBroadcast",
+        kind: Kind::Broadcast(root as usize),
+        peer: None,
+        from,
+        to: Some(to),
+    };
+    call.queue(count, element, handle, stream)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ncclSend(
+    from: u64,
+    count: usize,
+    element: c_uint,
+    peer: c_int,
+    handle: usize,
+    stream: usize,
+) -> Status {
+    let call = Call {
+        name: "ncclSend",
+        kind: Kind::Broadcast(0),
+        peer: Some(peer),
+        from,
+        to: None,
+    };
+    call.queue(count, element, handle, stream)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ncclRecv(
+    to: u64,
+    count: usize,
+    element: c_uint,
+    peer: c_int,
+    handle: usize,
+    stream: usize,
+) -> Status {
+    let call = Call {
+        name: "ncclRecv",
+        kind: Kind::Broadcast(0),
+        peer: Some(peer),
+        from: 0,
+        to: Some(to),
+    };
+    call.queue(count, element, handle, stream)
+}

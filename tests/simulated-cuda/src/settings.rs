@@ -1,0 +1,64 @@
+//! The simulated machine, as the environment describes it.
+
+use std::str::FromStr;
+use std::sync::LazyLock;
+
+pub struct Settings {
+    pub devices: usize,
+    /// 75 for compute capability 7.5.
+    pub capability: u32,
+    /// Bytes per device.
+    pub memory: usize,
+    /// Another process holds this device in exclusive mode.
+    pub busy: Option<usize>,
+    /// A product of f32 values that are not finite is 0, as a compiler with fast math may decide.
+    pub finite_math: bool,
+    pub count_traffic: bool,
+    pub nccl: Nccl,
+}
+
+#[derive(PartialEq)]
+pub enum Nccl {
+    Works,
+    /// It makes no communicator.
+    Refuses,
+    /// No all-reduce ever finishes.
+    Stalls,
+}
+
+impl FromStr for Nccl {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        match text {
+            "refuses" => Ok(Self::Refuses),
+            "stalls" => Ok(Self::Stalls),
+            _ => Err(()),
+        }
+    }
+}
+
+pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
+    let offered = variable("DEVICES").unwrap_or(4);
+    // The devices are all alike, so only the length of the list's valid beginning matters.
+    let visible = std::env::var("CUDA_VISIBLE_DEVICES").map(|list| {
+        let exists = |entry: &&str| entry.parse().is_ok_and(|index: usize| index < offered);
+        list.split(',').take_while(exists).count()
+    });
+    Settings {
+        devices: visible.unwrap_or(offered),
+        capability: variable("CAPABILITY").unwrap_or(75),
+        memory: variable("MIB").unwrap_or(4096usize) << 20,
+        busy: variable("BUSY"),
+        finite_math: variable("FINITE_MATH").unwrap_or(false),
+        count_traffic: variable("TRAFFIC").unwrap_or(false),
+        nccl: variable("NCCL").unwrap_or(Nccl::Works),
+    }
+});
+
+fn variable<T: FromStr>(name: &str) -> Option<T> {
+    let name = format!("SIMULATED_CUDA_{name}");
+    let text = std::env::var(&name).ok()?;
+    let wrong = |_| crate::driver::fail(&format!("{name} cannot be {text:?}"));
+    Some(text.parse().unwrap_or_else(wrong))
+}
