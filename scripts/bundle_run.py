@@ -61,7 +61,7 @@ def jobs(backends: list[str]) -> list[Job]:
 
 
 def environment(scratch: Path) -> dict[str, str]:
-    """Finds NVRTC and its headers in a CUDA toolkit, or else in the wheels that PyTorch depends on."""
+    """Finds what both compilers need in a CUDA toolkit, or else in the archive and in PyTorch's wheels."""
     env = dict(os.environ)
     libraries = [env.get("LD_LIBRARY_PATH", ""), str(scratch), str(HERE / "lib")]
     if not ctypes.util.find_library("vulkan"):
@@ -74,10 +74,13 @@ def environment(scratch: Path) -> dict[str, str]:
         # The program looks for it under a few fixed names, and this one fits every version.
         (scratch / "libnvrtc.so").symlink_to(compilers[0])
         libraries.append(str(compilers[0].parent))
-    if not (toolkit / "include/cuda_fp16.h").exists():
+    libraries += map(str, wheels.glob("nccl/lib"))
+    if not all((toolkit / part).exists() for part in ["include/cuda_fp16.h", "nvvm/libdevice"]):
         # CubeCL takes one folder of headers, and the wheels have a part each.
         (scratch / "include").mkdir()
-        folders = [*wheels.glob("*/include"), wheels.parent / "triton/backends/nvidia/include"]
+        (scratch / "nvvm").symlink_to(HERE / "nvvm")
+        triton = wheels.parent / "triton/backends/nvidia/include"
+        folders = [toolkit / "include", *wheels.glob("*/include"), triton]
         for header in (header for folder in folders for header in folder.glob("*")):
             if not (link := scratch / "include" / header.name).exists():
                 link.symlink_to(header)
@@ -144,6 +147,7 @@ def main() -> None:
             results.append(result)
             report = {
                 "commit": commit,
+                "features": (HERE / "features").read_text().strip(),
                 "results": [asdict(result) for result in results],
                 "not_run": [job.name for job in waiting],
             }

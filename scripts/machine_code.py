@@ -50,7 +50,7 @@ def through_nvrtc(source: Path, architecture: str) -> bytes:
     ptx = b" " * nvrtc.nvrtcGetPTXSize(program)[1]
     nvrtc.nvrtcGetPTX(program, ptx)
     nvrtc.nvrtcDestroyProgram(program)
-    return ptx.rstrip(b"\0")
+    return bytes(ptx).rstrip(b"\0")
 
 
 def tool(name: str, *arguments: str | Path) -> str:

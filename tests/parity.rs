@@ -139,26 +139,58 @@ impl Settings {
     }
 }
 
+/// The recorded gradients are f16 values. Each is the exact sum of two bf16 values, as micro-batches.
+fn parts(value: f32, precision: Precision) -> Vec<f32> {
+    let high = half::bf16::from_f32(value).to_f32();
+    match precision {
+        Precision::Bf16 if value.is_finite() => vec![high, value - high],
+        Precision::Bf16 => vec![value, 0.0],
+        _ => vec![value],
+    }
+}
+
 #[test]
-fn weights_follow_pytorch_through_skips_and_clipping() {
-    for (device, kind) in setups() {
+fn weights_follow_pytorch_through_skips_and_clipping_in_every_precision() {
+    let in_every_precision = setups().flat_map(|(device, kind)| {
+        let precisions = Precision::supported_by(&device).into_iter();
+        precisions.map(move |precision| (device.clone(), kind, precision))
+    });
+    for (device, kind, precision) in in_every_precision {
         for case in cases::<OptimizerCase>("optimizer.json") {
-            println!("{}", case.name);
+            println!("{} in {precision}", case.name);
             let weights: Vec<_> = case.weights.iter().map(Vec::as_slice).collect();
-            let config = case.scaler.with_max_grad_norm(case.max_grad_norm);
-            let mut model = wrap(Weights::new(&weights, &device), config);
+            let scaler = case.scaler.with_max_grad_norm(case.max_grad_norm);
+            // Only f16 has a scale. The others get the gradients divided by it, which is exact.
+            let mut recorded = scaler.init(&device).unwrap().report().unwrap().scale();
+            let own_scale = |recorded| {
+                if precision == Precision::F16 {
+                    recorded
+                } else {
+                    1.0
+                }
+            };
+            let config = MixedPrecisionConfig::new(precision).with_scaler(scaler);
+            let mut model = config.init(Weights::new(&weights, &device)).unwrap();
             let mut optim = case.optimizer.init(kind);
 
             assert!(!case.steps.is_empty());
             for step in case.steps {
-                let mut scaled = GradientsParams::new();
-                for (param, grad) in model.w.iter().zip(&step.scaled_grads) {
-                    let Some(grad) = grad else { continue };
-                    let grad: Vec<_> = grad.iter().map(Number::value).collect();
-                    scaled.register(param.id, typed(&grad, [grad.len()], DType::F16, &device));
+                let (mut grads, factor) =
+                    (ScaledGradients::default(), own_scale(recorded) / recorded);
+                recorded = step.scale_after;
+                for part in 0..parts(0.0, precision).len() {
+                    let mut scaled = GradientsParams::new();
+                    for (param, grad) in model.w.iter().zip(&step.scaled_grads) {
+                        let Some(grad) = grad else { continue };
+                        let own = |it: &Number| parts(it.value() * factor, precision)[part];
+                        let grad: Vec<_> = grad.iter().map(own).collect();
+                        let grad = typed(&grad, [grad.len()], precision.dtype(), &device);
+                        scaled.register(param.id, grad);
+                    }
+                    let loss = vector(&[1.0], &device);
+                    let more = model.scaler().backward_with(loss, &*model, |_| scaled);
+                    grads.accumulate(more).unwrap();
                 }
-                let loss = vector(&[1.0], &device);
-                let grads = model.scaler().backward_with(loss, &*model, |_| scaled);
                 optim.step(&mut model, case.optimizer.lr, grads).unwrap();
 
                 let report = model.report().unwrap();
@@ -168,7 +200,7 @@ fn weights_follow_pytorch_through_skips_and_clipping() {
                     Outcome::Applied
                 };
                 assert_eq!(report.outcome(), Some(expected));
-                assert_eq!(report.scale(), step.scale_after);
+                assert_eq!(report.scale(), own_scale(recorded));
                 assert_close(
                     report.grad_norm().as_slice(),
                     step.grad_norm.as_slice(),
@@ -176,6 +208,7 @@ fn weights_follow_pytorch_through_skips_and_clipping() {
                 );
                 let after = model.masters().values().concat();
                 assert_close(&after, &step.weights_after.concat(), 1e-5);
+                assert_close(&model.values().concat(), &after, 1.0 / 256.0);
             }
         }
     }

@@ -22,3 +22,27 @@ jobs:
             ~/.cargo/build
           key: cargo-${{ hashFiles('Cargo.lock', '**/Cargo.toml') }}
       - run: .ci/run
+
+  simulated-cuda:
+    runs-on: ubuntu-24.04
+    # For Debian's LLVM 22.
+    container: rust:1.95-bookworm
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        compiler: [llvm, nvrtc]
+    steps:
+      - uses: actions/checkout@v4
+      - run: scripts/install-packages python3-venv
+      - uses: actions/cache@v4
+        with:
+          path: |
+            /usr/local/cargo/registry
+            /usr/local/cargo/build
+            ~/.cache/burn-amp
+          key: cargo-${{ matrix.compiler }}-${{ hashFiles('Cargo.lock', '**/Cargo.toml') }}
+      - if: matrix.compiler == 'llvm'
+        run: scripts/simulate-cuda test && scripts/check-cuda --llvm
+      - if: matrix.compiler == 'nvrtc'
+        run: scripts/simulate-cuda --nvrtc test

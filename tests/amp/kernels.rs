@@ -140,7 +140,7 @@ fn run(blocks: &[Block], precision: Precision, kind: Kind, device: &Device) -> [
     [norms, all(&model.masters()), all(&model)]
 }
 
-fn agrees_with_the_portable_version(cases: u32, device: &Device) {
+pub fn agrees_with_the_portable_version(cases: u32, device: &Device) {
     for precision in Precision::supported_by(device) {
         let rounding = if precision == Precision::Bf16 {
             1e-2

@@ -145,7 +145,7 @@ fn cases() -> impl Strategy<Value = Case> {
     )
 }
 
-fn agrees_with_the_portable_version(count: u32, device: &Device) {
+pub fn agrees_with_the_portable_version(count: u32, device: &Device) {
     for precision in Precision::supported_by(device) {
         let rounding = match precision {
             Precision::F32 => 2e-5,

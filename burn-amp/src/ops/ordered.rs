@@ -39,8 +39,9 @@ fn may_use_nccl(device: &Device) -> bool {
     }
 }
 
-/// Sends and receives match by their order, so two threads must not interleave theirs.
-fn turn() -> MutexGuard<'static, ()> {
+/// Sends and receives match by their order, so two threads must not interleave theirs. Two communicators
+/// at work on the same GPUs can also block each other.
+pub fn turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -71,7 +72,8 @@ pub fn to_device<const D: usize>(tensor: Tensor<D>, to: &Device) -> Tensor<D> {
 
 /// `module.fork(to)`.
 pub fn fork<M: Module>(module: M, to: &Device) -> M {
-    if !module.devices().iter().any(|from| races(from, to)) {
+    // Where the module is now says too little: other threads' forks move its running states.
+    if !may_use_nccl(&to.clone().without_autodiff()) {
         return module.fork(to);
     }
     let _turn = turn();
@@ -84,6 +86,9 @@ struct OneByOne<'a>(&'a Device);
 
 impl ModuleMapper for OneByOne<'_> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        if !races(&param.lazy_device(), self.0) {
+            return param;
+        }
         param.map(|tensor| {
             let trained = tensor.is_require_grad();
             let moved = between_waits(tensor, self.0, |it| it.to_device(self.0)).detach();

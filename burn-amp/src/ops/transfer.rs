@@ -3,7 +3,8 @@
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{Device, ExecutionError, Shape, Tensor};
 
-use super::tensor::{reshaped, unflatten};
+use super::ordered;
+use super::tensor::{read_floats, reshaped, unflatten};
 
 /// A bucket of this many elements is 64 MiB in f32, which every device can bind.
 const BUCKET_ELEMENTS: usize = 1 << 24;
@@ -113,5 +114,9 @@ fn transfer(tensor: Tensor<1>, to: &Device) -> Result<Tensor<1>, ExecutionError>
             from.sync().map_err(|error| read_error(&from, error))?;
         }
     }
-    Ok(super::ordered::to_device(tensor, to))
+    // CubeCL refuses to send what a failed kernel was to write, and the receiver then waits for ever.
+    if ordered::races(&tensor.device(), to) {
+        read_floats(tensor.clone().slice([0..1]))?;
+    }
+    Ok(ordered::to_device(tensor, to))
 }

@@ -7,6 +7,7 @@ use super::super::harness::alone;
 use super::super::norm::layer;
 use super::super::norm_kernels::backward_from;
 use super::super::support::*;
+use super::super::{kernels, norm_kernels};
 use super::counted;
 
 #[test]
@@ -23,6 +24,24 @@ fn a_bad_gradient_is_found_even_where_its_product_comes_out_finite() {
             }
         }
     });
+}
+
+/// For newer GPUs, the compilers use instructions that the default device lacks, above all for bf16.
+fn agree_with_the_portable_versions(capability: &str) {
+    alone(&[("SIMULATED_CUDA_CAPABILITY", capability)], || {
+        kernels::agrees_with_the_portable_version(2, &gpu());
+        norm_kernels::agrees_with_the_portable_version(12, &gpu());
+    });
+}
+
+#[test]
+fn the_kernels_for_an_a100_agree_with_the_portable_versions() {
+    agree_with_the_portable_versions("80");
+}
+
+#[test]
+fn the_kernels_for_an_h100_agree_with_the_portable_versions() {
+    agree_with_the_portable_versions("90");
 }
 
 /// The bytes that a forward and a backward pass move, over the least that they could.

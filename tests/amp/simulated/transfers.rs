@@ -133,7 +133,6 @@ fn assert_trains_after_one_warning(devices: &[Device], parts: [&str; 2]) {
     });
     let [warning] = warnings.try_into().unwrap();
     assert!(parts.iter().all(|it| warning.contains(it)), "{warning}");
-    assert_eq!(count("ncclAllReduce"), 0);
 }
 
 #[test]
@@ -153,10 +152,49 @@ fn a_gpu_that_is_listed_twice_is_served_by_ordered_sends() {
 }
 
 #[test]
-fn an_nccl_that_does_not_start_is_passed_over_with_its_error() {
+fn an_nccl_that_cannot_connect_is_passed_over_with_its_error() {
     let refusing = [("SIMULATED_CUDA_NCCL", "refuses")];
     alone_without(&["libnccl.so"], &refusing, || {
         assert_trains_after_one_warning(&gpus()[..2], ["through the host", "system error"]);
+    });
+}
+
+#[test]
+fn nccl_can_be_turned_off() {
+    alone_without(&["libnccl.so"], &[("BURN_AMP_NCCL", "0")], || {
+        assert_trains_after_one_warning(&gpus()[..2], ["through the host", "BURN_AMP_NCCL"]);
+        assert_eq!(count("ncclAllReduce"), 0);
+    });
+}
+
+#[test]
+fn nccl_opens_no_gpu_that_is_not_listed() {
+    alone(&[], || {
+        let found = DeviceSet::find(BackendChoice::Cuda).unwrap();
+        assert_trains_as_the_cpu_does(&[2, 3].map(|at| found.for_rank(at).unwrap().autodiff()));
+        assert!(count("ncclAllReduce") > 0);
+        assert_eq!(count("contexts on device 0"), 0);
+    });
+}
+
+#[test]
+fn a_gpu_that_runs_out_of_memory_is_an_error_and_the_next_step_works() {
+    alone(&[("SIMULATED_CUDA_MIB", "512")], || {
+        for list in [&[0, 1][..], &[0, 1, 1]] {
+            let devices: Vec<_> = list.iter().map(|at| gpus()[*at].clone()).collect();
+            let mut model = DataParallel::new(zeros(&gpu()), &devices).unwrap();
+            let mut step = |elements: usize| {
+                let (grads, _) = model.backward(list.len(), |it| {
+                    let len = if it.rank() == 1 { elements } else { 1 };
+                    let batch = Tensor::<1>::empty([len], it.device()).slice_fill([0..1], 1.0);
+                    Ok(it.backward(it.sum() * batch.slice([0..1]), 1)?)
+                })?;
+                model.step(&mut FusedSgdConfig::new().init(), 1.0, grads)
+            };
+            assert!(matches!(step(1 << 28), Err(Error::Execution { .. })));
+            step(1).unwrap();
+            assert_close(&model.masters().values()[0], &[-1.0; SIZE], 1e-3);
+        }
     });
 }
 

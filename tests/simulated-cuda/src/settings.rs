@@ -20,9 +20,9 @@ pub struct Settings {
 #[derive(PartialEq)]
 pub enum Nccl {
     Works,
-    /// It makes no communicator.
+    /// It cannot connect the GPUs, which it finds out at the end of a group.
     Refuses,
-    /// No all-reduce ever finishes.
+    /// No all-reduce finishes, except a communicator's first call.
     Stalls,
 }
 

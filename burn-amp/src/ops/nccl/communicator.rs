@@ -18,9 +18,13 @@ use cudarc::driver::sys::{CUresult, CUstream, cuStreamQuery};
 use super::buffer::buffer_of;
 use super::library::{self, Collective, Comm, NCCL, Nccl, Stream};
 use crate::device::cuda_index;
+use crate::ops::ordered::turn;
 
 /// Far longer than any model's gradients take, even through the host's memory.
 const TIME_LIMIT: Duration = Duration::from_secs(60);
+
+/// The environment variable that turns NCCL off, at 0.
+const SWITCH: &str = "BURN_AMP_NCCL";
 
 struct Rank {
     comm: Comm,
@@ -57,7 +61,21 @@ impl Communicator {
         if let Some(known) = made.get(&gpus).filter(|known| known.works()) {
             return Some(Ok(known.clone()));
         }
-        Some(Self::new(&gpus).inspect(|new| _ = made.insert(gpus, new.clone())))
+        let new = Self::new(&gpus).and_then(|new| new.try_out(devices).map(|()| new));
+        Some(new.inspect(|new| _ = made.insert(gpus, new.clone())))
+    }
+
+    /// NCCL connects the GPUs at the first collective, so most of its failures show only then.
+    fn try_out(&self, devices: &[Device]) -> Result<(), String> {
+        let zeros = |device| [Tensor::zeros([1 << 16], (device, DType::F32))];
+        let buckets: Vec<_> = devices.iter().map(zeros).collect();
+        let buckets: Vec<_> = buckets.iter().map(|it| it.as_slice()).collect();
+        let tried = self
+            .all_reduce(&buckets)
+            .and_then(|()| self.broadcast(&buckets));
+        let state = self.ranks.lock().unwrap_or_else(PoisonError::into_inner);
+        state.as_ref().map_err(String::clone)?;
+        tried.map_err(|error| error.to_string())
     }
 
     fn works(&self) -> bool {
@@ -68,26 +86,31 @@ impl Communicator {
         if (1..gpus.len()).any(|at| gpus[..at].contains(&gpus[at])) {
             return Err("NCCL refuses a GPU that is listed twice. List each once".to_owned());
         }
+        if std::env::var_os(SWITCH).is_some_and(|value| value == "0") {
+            return Err(format!("{SWITCH} is 0"));
+        }
         let (nccl, mut comms) = (NCCL.as_ref()?, vec![0; gpus.len()]);
-        // SAFETY: both arrays have an entry per rank.
-        let status =
-            unsafe { (nccl.comm_init_all)(comms.as_mut_ptr(), gpus.len() as _, gpus.as_ptr()) };
-        nccl.check(status)?;
-
-        let rank = |(gpu, comm): (&c_int, Comm)| {
+        let open = |gpu: &c_int| {
             // SAFETY: the device is the driver's own handle.
             let context = device::get(*gpu).and_then(|it| unsafe { primary_ctx::retain(it) })?;
             let context = context.expose_provenance();
-            let stream = in_context(context, || stream::create(stream::StreamKind::NonBlocking))?;
-            let stream = stream.expose_provenance();
-            Ok(Rank {
-                comm,
-                context,
-                stream,
-            })
+            let stream = in_context(context, || stream::create(stream::StreamKind::NonBlocking))??;
+            Ok((context, stream.expose_provenance()))
         };
-        let ranks: Result<_, DriverError> = gpus.iter().zip(comms).map(rank).collect();
-        let ranks = ranks.map_err(|error| format!("a stream for NCCL failed ({:?})", error.0))?;
+        let opened: Result<Vec<_>, _> = gpus.iter().map(open).collect();
+        let opened = opened.map_err(gpu_failed)?;
+
+        let _turn = turn();
+        // SAFETY: both arrays have an entry per rank.
+        let init =
+            || unsafe { (nccl.comm_init_all)(comms.as_mut_ptr(), gpus.len() as _, gpus.as_ptr()) };
+        nccl.check(in_context(opened[0].0, init).map_err(gpu_failed)?)?;
+        let rank = |((context, stream), comm)| Rank {
+            comm,
+            context,
+            stream,
+        };
+        let ranks = opened.into_iter().zip(comms).map(rank).collect();
         Ok(Self {
             nccl,
             ranks: Arc::new(Mutex::new(Ok(ranks))),
@@ -142,28 +165,36 @@ impl Communicator {
             resources.push(resource.map_err(|error| failed(error.to_string()))?);
         }
 
+        let _turn = turn();
         let mut state = self.ranks.lock().unwrap_or_else(PoisonError::into_inner);
         let ranks = state.as_ref().map_err(|error| failed(error.clone()))?;
-        let mut statuses = vec![(self.nccl.group_start)()];
-        let calls = ranks
-            .iter()
-            .flat_map(|rank| lengths.iter().map(move |len| (rank, *len)));
-        for ((rank, len), resource) in calls.zip(&resources) {
-            let at = resource.resource().ptr;
-            // SAFETY: the buffer is on the rank's GPU and has that many elements. No other work is
-            // queued on it, and `resources` keeps it in place until the collective has ended.
-            statuses
-                .push(unsafe { collective(at, at, len, element, setting, rank.comm, rank.stream) });
-        }
-        statuses.push((self.nccl.group_end)());
-
-        let queued = statuses.into_iter().try_for_each(|it| self.nccl.check(it));
+        let queue = || {
+            let mut statuses = vec![(self.nccl.group_start)()];
+            let calls = ranks
+                .iter()
+                .flat_map(|rank| lengths.iter().map(move |len| (rank, *len)));
+            for ((rank, len), resource) in calls.zip(&resources) {
+                let at = resource.resource().ptr;
+                // SAFETY: the buffer is on the rank's GPU and has that many elements. No other work is
+                // queued on it, and `resources` keeps it in place until the collective has ended.
+                statuses.push(unsafe {
+                    collective(at, at, len, element, setting, rank.comm, rank.stream)
+                });
+            }
+            statuses.push((self.nccl.group_end)());
+            statuses.into_iter().try_for_each(|it| self.nccl.check(it))
+        };
+        let queued = in_context(ranks[0].context, queue)
+            .map_err(gpu_failed)
+            .flatten();
         let Err(error) = queued.and_then(|()| finish(ranks)) else {
             return Ok(());
         };
         for rank in ranks {
             // SAFETY: the state below keeps it from being used again.
-            unsafe { (self.nccl.comm_abort)(rank.comm) };
+            _ = in_context(rank.context, || unsafe {
+                (self.nccl.comm_abort)(rank.comm)
+            });
         }
         *state = Err(error.clone());
         Err(failed(error))
@@ -178,18 +209,19 @@ fn trace(buckets: &[&[Tensor<1>]], passes: usize) {
     }
 }
 
-/// Leaves the thread's context as it was, since the application may use CUDA too.
-fn in_context<T>(
-    context: usize,
-    call: impl FnOnce() -> Result<T, DriverError>,
-) -> Result<T, DriverError> {
+fn gpu_failed(error: DriverError) -> String {
+    format!("a GPU failed under NCCL ({:?})", error.0)
+}
+
+/// On a thread with no context, NCCL would open GPU 0. Afterwards the thread has its own again, since
+/// the application may use CUDA too.
+fn in_context<T>(context: usize, call: impl FnOnce() -> T) -> Result<T, DriverError> {
     let before = ctx::get_current()?.unwrap_or_default();
-    // SAFETY: primary contexts are retained and never released, and `before` was current.
-    unsafe {
-        ctx::set_current(std::ptr::with_exposed_provenance_mut(context))?;
-        let result = call();
-        ctx::set_current(before).and(result)
-    }
+    // SAFETY: primary contexts are retained and never released.
+    unsafe { ctx::set_current(std::ptr::with_exposed_provenance_mut(context)) }?;
+    let result = call();
+    // SAFETY: it was current.
+    unsafe { ctx::set_current(before) }.map(|()| result)
 }
 
 /// Polls, because NCCL itself waits without limit where two GPUs cannot reach each other.
@@ -198,16 +230,15 @@ fn finish(ranks: &[Rank]) -> Result<(), String> {
     for rank in ranks {
         let stream: CUstream = std::ptr::with_exposed_provenance_mut(rank.stream);
         // SAFETY: the stream is never destroyed.
-        while let Err(error) =
-            in_context(rank.context, || unsafe { cuStreamQuery(stream) }.result())
-        {
+        let query = || unsafe { cuStreamQuery(stream) }.result();
+        while let Err(error) = in_context(rank.context, query).flatten() {
             if error.0 != CUresult::CUDA_ERROR_NOT_READY {
-                return Err(format!("a GPU failed while NCCL ran ({:?})", error.0));
+                return Err(gpu_failed(error));
             }
             if started.elapsed() > TIME_LIMIT {
                 return Err(format!(
                     "NCCL did not finish within {} seconds. If the GPUs cannot reach each other \
-                     directly, set NCCL_P2P_DISABLE=1",
+                     directly, set NCCL_P2P_DISABLE=1, or {SWITCH}=0 to do without NCCL",
                     TIME_LIMIT.as_secs()
                 ));
             }

@@ -90,7 +90,6 @@ impl State {
         let devices = &self.communicators[communicator];
         match (1..devices.len()).any(|at| devices[..at].contains(&devices[at])) {
             true => INVALID_USAGE,
-            false if SETTINGS.nccl == Nccl::Refuses => SYSTEM_ERROR,
             false => SUCCESS,
         }
     }
@@ -101,7 +100,7 @@ impl Driver {
         let collective = self.nccl.pending.get_mut(&key).ok_or(Stop::PeerMissing)?;
         let (kind, bytes) = (collective.kind, collective.bytes);
         let parts: Option<Vec<_>> = collective.parts.iter().copied().collect();
-        let stalls = SETTINGS.nccl == Nccl::Stalls && kind == Kind::AllReduce;
+        let stalls = SETTINGS.nccl == Nccl::Stalls && kind == Kind::AllReduce && key.1 > 1;
         let parts = parts.filter(|_| !stalls).ok_or(Stop::PeerMissing)?;
         if std::mem::replace(&mut collective.running, true) {
             return Err(Stop::Fault(
@@ -213,7 +212,15 @@ pub extern "C" fn ncclGetErrorString(status: Status) -> *const c_char {
     }
 }
 
+/// NCCL goes back to the thread's device after its work, and a thread with no context has device 0.
+fn open_current_device() {
+    if current().is_err() {
+        super::lock().count("contexts on device 0", 1);
+    }
+}
+
 fn new_communicator() -> usize {
+    open_current_device();
     let communicators = &mut super::lock().nccl.communicators;
     communicators.push(Vec::new());
     communicators.len() - 1
@@ -298,7 +305,11 @@ pub extern "C" fn ncclGroupStart() -> Status {
 pub extern "C" fn ncclGroupEnd() -> Status {
     let left = GROUPS.get().checked_sub(1);
     GROUPS.set(left.unwrap_or_else(|| super::fail("no NCCL group has started")));
-    SUCCESS
+    open_current_device();
+    match SETTINGS.nccl {
+        Nccl::Refuses => SYSTEM_ERROR,
+        _ => SUCCESS,
+    }
 }
 
 #[unsafe(no_mangle)]
