@@ -116,7 +116,7 @@ fn transfer(tensor: Tensor<1>, to: &Device) -> Result<Tensor<1>, ExecutionError>
     }
     // CubeCL refuses to send what a failed kernel was to write, and the receiver then waits for ever.
     if ordered::races(&tensor.device(), to) {
-        read_floats(tensor.clone().slice([0..1]))?;
+        read_floats(tensor.clone().slice(0..1))?;
     }
     Ok(ordered::to_device(tensor, to))
 }

@@ -186,8 +186,8 @@ fn a_gpu_that_runs_out_of_memory_is_an_error_and_the_next_step_works() {
             let mut step = |elements: usize| {
                 let (grads, _) = model.backward(list.len(), |it| {
                     let len = if it.rank() == 1 { elements } else { 1 };
-                    let batch = Tensor::<1>::empty([len], it.device()).slice_fill([0..1], 1.0);
-                    Ok(it.backward(it.sum() * batch.slice([0..1]), 1)?)
+                    let batch = Tensor::<1>::empty([len], it.device()).slice_fill(0..1, 1.0);
+                    Ok(it.backward(it.sum() * batch.slice(0..1), 1)?)
                 })?;
                 model.step(&mut FusedSgdConfig::new().init(), 1.0, grads)
             };

@@ -93,10 +93,7 @@ pub fn emit(name: &str, kernel: impl CubeKernel, dtype: DType) {
     write("cu", source.as_bytes());
     #[cfg(feature = "cuda")]
     for arch in [80, 90] {
-        write(
-            &format!("sm_{arch}.ptx"),
-            &ptx(&kernel, options.clone(), arch),
-        );
+        write(&format!("sm_{arch}.ptx"), &ptx(&kernel, options, arch));
     }
 }
 
