@@ -28,15 +28,8 @@ fn lowers_the_loss(flags: &str, kernels: &[&str]) {
     }
 }
 
-const ALL: [&str; 7] = [
-    "scan",
-    "decide",
-    "update",
-    "moments",
-    "normalize",
-    "sums",
-    "input_grad",
-];
+/// CubeCL writes some kernels to one file, so this is one kernel of each pass.
+const ALL: [&str; 5] = ["scan", "decide", "update", "moments", "sums"];
 
 #[test]
 fn it_lowers_the_loss_in_f16() {
