@@ -54,9 +54,9 @@ pub fn warn_if_f16_saturates(device: &Device) {
         narrowed.is_ok_and(|values| values.iter().any(|value| value.is_finite()))
     };
     if device.supports_dtype(DType::F16) && [1, 4].into_iter().any(saturates) {
-        log::warn!(
+        crate::notice::warn(
             "this device can round an f16 overflow to 65,504 in place of infinity, so the loss scaler \
-             may miss it. Set a low static scale, or use f32"
+             may miss it. Set a low static scale, or use f32",
         );
     }
 }

@@ -1,11 +1,9 @@
 use std::any::Any;
-use std::fmt;
 use std::path::PathBuf;
 
 use burn::tensor::ExecutionError;
-use serde::{Deserialize, Serialize};
 
-use crate::Precision;
+use crate::{Divergence, Precision};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -13,7 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// Too many steps were skipped for a reason that no loss scale can mend.
+    /// Too many steps were skipped for a reason that no loss scale can mend, or an update was too large.
     #[error("{0}")]
     Diverged(Box<Divergence>),
 
@@ -156,98 +154,4 @@ pub fn panic_text(payload: &(dyn Any + Send)) -> &str {
 fn list(items: &[impl ToString]) -> String {
     let items: Vec<_> = items.iter().map(ToString::to_string).collect();
     items.join(", ")
-}
-
-/// What made the last step before a divergence fail.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Cause {
-    /// The loss was NaN.
-    NanLoss,
-    /// The loss was infinite.
-    InfiniteLoss,
-    /// The loss was finite, and a gradient held a NaN at the lowest scale.
-    NanGradient,
-    /// The loss was finite, and a gradient held an infinity at the lowest scale.
-    InfiniteGradient,
-}
-
-/// The account of a run that the scaler stopped. Steps are counted from 1.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Divergence {
-    pub(crate) cause: Cause,
-    pub(crate) step: u64,
-    pub(crate) first_step: u64,
-    pub(crate) scale: f32,
-    pub(crate) parameters: Vec<String>,
-}
-
-impl Divergence {
-    /// What was not finite.
-    pub fn cause(&self) -> Cause {
-        self.cause
-    }
-
-    /// The step at which the scaler gave up. No later step was applied.
-    pub fn step(&self) -> u64 {
-        self.step
-    }
-
-    /// The first skipped step since the optimizer was last healthy.
-    pub fn first_step(&self) -> u64 {
-        self.first_step
-    }
-
-    /// The loss scale when the scaler gave up.
-    pub fn scale(&self) -> f32 {
-        self.scale
-    }
-
-    /// The paths of the parameters whose gradients were not finite at that step.
-    pub fn parameters(&self) -> &[String] {
-        &self.parameters
-    }
-}
-
-impl fmt::Display for Divergence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const SHOWN: usize = 8;
-        const LOSS_ADVICE: &str = "No loss scale can mend that. Check the batches for bad values, \
-            compute the loss in f32, lower the learning rate, or use bf16 if activations pass \
-            65,504.";
-        let (what, advice) = match self.cause {
-            Cause::NanLoss => ("the loss is NaN", LOSS_ADVICE),
-            Cause::InfiniteLoss => ("the loss is infinite", LOSS_ADVICE),
-            Cause::NanGradient => (
-                "the loss is finite but gradients are NaN at the lowest loss scale",
-                "Look for a square root, logarithm or division at zero, or for GELU inputs beyond \
-                 ±40 in f16. Keep that part of the model in f32, or use bf16.",
-            ),
-            Cause::InfiniteGradient => (
-                "the loss is finite but gradients are infinite at the lowest loss scale",
-                "Set a lower `min_scale` (it may be below 1), average the loss instead of summing \
-                 it, or look for a square root, logarithm or division at zero.",
-            ),
-        };
-        write!(
-            f,
-            "training diverged at step {}: {what}. The trouble began at step {}, and the loss \
-             scale is {}. ",
-            self.step, self.first_step, self.scale
-        )?;
-        if !self.parameters.is_empty() {
-            let shown = self.parameters.len().min(SHOWN);
-            write!(
-                f,
-                "Gradients not finite: {}",
-                list(&self.parameters[..shown])
-            )?;
-            match self.parameters.len() - shown {
-                0 => write!(f, ". ")?,
-                more => write!(f, " and {more} more. ")?,
-            }
-        }
-        write!(f, "{advice} The weights are those of the last good step.")
-    }
 }

@@ -42,6 +42,7 @@
 //! | several devices | [`DataParallel`] |
 //! | other machines | `Server` and `connect` |
 //! | Burn's `Learner` | `LossStep` |
+//! | layers of Burn's that go wrong in half | [`Embedding`] and [`activations`] |
 //! | saving a run | [`MixedPrecision::save_checkpoint`] |
 //!
 //! # Features
@@ -56,8 +57,12 @@
 mod backend;
 mod checkpoint;
 mod device;
+mod divergence;
 mod dtype;
 mod error;
+mod groups;
+mod layers;
+mod norm_signal;
 mod notice;
 mod ops;
 mod optim;
@@ -74,8 +79,10 @@ mod walk;
 pub use backend::serve::{Autocast, Server, connect, enter_f32, leave_f32};
 pub use backend::{Amp, AmpDevice, AmpTensor};
 pub use device::{BackendChoice, DeviceError, DeviceSet};
+pub use divergence::{Cause, Divergence};
 pub use dtype::Precision;
-pub use error::{Cause, Divergence, Error};
+pub use error::Error;
+pub use layers::*;
 pub use optim::{FusedAdamConfig, FusedAdamWConfig, FusedOptimizer, FusedSgdConfig};
 pub use parallel::{DataParallel, Replica};
 pub use precision::{KeepF32, MixedPrecision, MixedPrecisionConfig, Wrapped, backward_shared};

@@ -29,6 +29,10 @@ pub mod floor {
 pub const INFINITY_BITS: u32 = 0x7f80_0000;
 /// Clears the sign of an f32.
 pub const MAGNITUDE_MASK: u32 = 0x7fff_ffff;
+/// The bits of the largest finite f32.
+pub const FINITE_BITS: u32 = INFINITY_BITS - 1;
+/// The bits of 2^63. The square of a larger gradient would make a second moment infinite for good.
+pub const SQUARABLE_BITS: u32 = 0x5f00_0000;
 
 /// The checked settings.
 #[derive(Clone, Copy, Debug)]
@@ -53,7 +57,11 @@ pub struct Findings {
     pub loss_peak: u32,
     /// The same among the gradients.
     pub grad_peak: u32,
+    /// The largest that the optimizer can take.
+    pub grad_limit: u32,
     pub norm: f32,
+    /// The step before this one took another part of the same backward pass.
+    pub same_pass: bool,
 }
 
 /// The scaler after a step.
@@ -69,6 +77,11 @@ pub struct State {
     pub overflows: u32,
     pub bad_losses: u32,
 
+    // The scale moves once per backward pass, however many optimizers share its gradients.
+    /// The scale before the first of them stepped.
+    pub pass_scale: f32,
+    pub pass_overflowed: u32,
+
     // Each optimizer has its own copy of these three.
     pub stalled: u32,
     /// The first skipped step since the optimizer was last healthy, or zero.
@@ -79,6 +92,7 @@ pub struct State {
     // These describe the last step alone.
     pub outcome: u32,
     pub loss_peak: u32,
+    pub grad_peak: u32,
     pub norm: f32,
     /// What the unscaled gradients are multiplied by.
     pub clip: f32,
@@ -89,8 +103,14 @@ pub struct State {
 pub fn advance(state: &mut State, settings: &Settings, found: &Findings) {
     let step = state.applied + state.overflows + state.bad_losses + 1;
     state.loss_peak = found.loss_peak;
+    // Devices differ in the bits of their NaNs.
+    state.grad_peak = found.grad_peak.min(INFINITY_BITS + 1);
     state.norm = found.norm;
     state.clip = 1.0;
+    if !found.same_pass {
+        state.pass_scale = state.scale;
+        state.pass_overflowed = 0;
+    }
 
     if state.diverged != 0 {
         state.outcome = outcome::HALTED;
@@ -100,10 +120,13 @@ pub fn advance(state: &mut State, settings: &Settings, found: &Findings) {
             state.outcome = outcome::BAD_LOSS;
             state.bad_losses += 1;
             state.stalled += 1;
-        } else if found.grad_peak >= INFINITY_BITS {
+        } else if found.grad_peak > found.grad_limit {
             back_off(state, settings);
         } else {
             accept(state, settings);
+            if !found.same_pass {
+                grow(state, settings);
+            }
         }
 
         if state.outcome != outcome::APPLIED && state.trouble_began == 0 {
@@ -119,15 +142,20 @@ pub fn advance(state: &mut State, settings: &Settings, found: &Findings) {
 fn back_off(state: &mut State, settings: &Settings) {
     state.outcome = outcome::OVERFLOW;
     state.overflows += 1;
-    state.clean = 0;
-    state.credit = state.credit.max(1) - 1;
-
-    if state.scale == settings.min_scale {
+    if state.pass_scale == settings.min_scale {
         state.stalled += 1;
-    } else if state.credit == 0 {
-        state.scale = (state.scale * settings.backoff_factor).max(settings.min_scale);
-        if state.scale == settings.min_scale {
-            state.floor = floor::REACHED;
+    }
+
+    if state.pass_overflowed == 0 {
+        state.pass_overflowed = 1;
+        state.clean = 0;
+        state.credit = state.credit.max(1) - 1;
+        state.scale = state.pass_scale;
+        if state.credit == 0 && state.scale != settings.min_scale {
+            state.scale = (state.scale * settings.backoff_factor).max(settings.min_scale);
+            if state.scale == settings.min_scale {
+                state.floor = floor::REACHED;
+            }
         }
     }
 }
@@ -137,13 +165,12 @@ fn accept(state: &mut State, settings: &Settings) {
     state.outcome = outcome::APPLIED;
     state.applied += 1;
     state.stalled = state.stalled.max(1) - 1;
-    state.clean += 1;
     state.clip = clip_factor(state.norm, settings.max_grad_norm);
 
     if state.stalled == 0 {
         state.trouble_began = 0;
     }
-    if state.floor == floor::REACHED {
+    if state.floor == floor::REACHED && state.pass_scale == settings.min_scale {
         state.floor = floor::TRAINING;
     }
     if state.norm == 0.0 {
@@ -151,7 +178,11 @@ fn accept(state: &mut State, settings: &Settings) {
     } else {
         state.zero_norms = 0;
     }
+}
 
+#[cfg_attr(feature = "kernels", cube)]
+fn grow(state: &mut State, settings: &Settings) {
+    state.clean += 1;
     // `clean` can be past the interval if it was saved under a longer one.
     if state.clean >= settings.growth_interval {
         state.clean = 0;
@@ -182,11 +213,14 @@ pub fn unscale_factors(scale: f32) -> (f32, f32) {
     (1.0 / (scale * second), second)
 }
 
-/// Words in a stored [`State`]. A step's record continues with two words per gradient tensor: one
-/// set if it holds an infinity, one set if it holds a NaN.
-pub const STATE_WORDS: usize = 15;
+pub const DIVERGED_WORD: usize = 3;
 pub const OUTCOME_WORD: usize = 11;
 pub const CLIP_WORD: usize = 14;
+/// From here on, the number and the loss of each of the optimizer's latest applied steps, newest first.
+pub const HISTORY_WORD: usize = 18;
+/// Words in a stored [`State`] and its history. A step's record continues with two words per gradient
+/// tensor. The first is set if it is too large, or if its update was; the second if it holds a NaN.
+pub const STATE_WORDS: usize = HISTORY_WORD + 2 * 32;
 
 /// Reads the shared fields from the scaler's latest record, and the optimizer's own fields from the
 /// latest record of that optimizer.
@@ -196,7 +230,7 @@ pub fn load(shared: &[u32], own: &[u32]) -> State {
         scale: f32::from_bits(shared[0]),
         clean: shared[1],
         credit: shared[2],
-        diverged: shared[3],
+        diverged: shared[DIVERGED_WORD],
         floor: shared[4],
         applied: shared[5],
         overflows: shared[6],
@@ -208,6 +242,9 @@ pub fn load(shared: &[u32], own: &[u32]) -> State {
         loss_peak: shared[12],
         norm: f32::from_bits(shared[13]),
         clip: f32::from_bits(shared[CLIP_WORD]),
+        grad_peak: shared[15],
+        pass_scale: f32::from_bits(shared[16]),
+        pass_overflowed: shared[17],
     }
 }
 
@@ -216,7 +253,7 @@ pub fn store(state: &State, words: &mut [u32]) {
     words[0] = state.scale.to_bits();
     words[1] = state.clean;
     words[2] = state.credit;
-    words[3] = state.diverged;
+    words[DIVERGED_WORD] = state.diverged;
     words[4] = state.floor;
     words[5] = state.applied;
     words[6] = state.overflows;
@@ -228,4 +265,22 @@ pub fn store(state: &State, words: &mut [u32]) {
     words[12] = state.loss_peak;
     words[13] = state.norm.to_bits();
     words[CLIP_WORD] = state.clip.to_bits();
+    words[15] = state.grad_peak;
+    words[16] = state.pass_scale.to_bits();
+    words[17] = state.pass_overflowed;
+}
+
+/// Carries the history of `own` over to `words`, with this step in it if it was applied.
+#[cfg_attr(feature = "kernels", cube)]
+#[allow(clippy::manual_memcpy, reason = "a kernel has no `copy_from_slice`")]
+pub fn extend_history(state: &State, own: &[u32], words: &mut [u32]) {
+    let mut added = 0usize;
+    if state.outcome == outcome::APPLIED {
+        words[HISTORY_WORD] = state.applied + state.overflows + state.bad_losses;
+        words[HISTORY_WORD + 1] = state.loss_peak;
+        added = 2;
+    }
+    for word in HISTORY_WORD + added..STATE_WORDS {
+        words[word] = own[word - added];
+    }
 }

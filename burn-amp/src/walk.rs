@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
@@ -97,14 +98,39 @@ pub fn exchange<M: Module>(
     module.map(&mut Replace {
         values,
         old,
-        leaves: HashMap::with_capacity(values.len()),
+        leaves: &mut HashMap::with_capacity(values.len()),
     })
+}
+
+/// The autodiff leaves of one generation of masters. Whoever asks for the masters gets the same ones, so
+/// that a gradient that reaches them, as a weight penalty's does, can be found.
+#[derive(Clone, Debug, Default)]
+pub struct Leaves(Arc<Mutex<HashMap<ParamId, DispatchTensor>>>);
+
+impl Leaves {
+    fn lock(&self) -> MutexGuard<'_, HashMap<ParamId, DispatchTensor>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// As [`replace`].
+    pub fn replace<M: Module>(&self, module: M, values: &HashMap<ParamId, DispatchTensor>) -> M {
+        let (old, leaves) = (&mut Vec::new(), &mut *self.lock());
+        module.map(&mut Replace {
+            values,
+            old,
+            leaves,
+        })
+    }
+
+    pub fn get<const D: usize>(&self, id: ParamId) -> Option<Tensor<D>> {
+        self.lock().get(&id).cloned().map(Tensor::from_dispatch)
+    }
 }
 
 struct Replace<'a> {
     values: &'a HashMap<ParamId, DispatchTensor>,
     old: &'a mut Vec<DispatchTensor>,
-    leaves: HashMap<ParamId, DispatchTensor>,
+    leaves: &'a mut HashMap<ParamId, DispatchTensor>,
 }
 
 impl ModuleMapper for Replace<'_> {
@@ -136,6 +162,29 @@ impl ModuleMapper for Replace<'_> {
             Tensor::from_dispatch(leaf.clone())
         })
     }
+}
+
+/// Prepares `module` for a record. A parameter may be saved in another shape than it has, as a `Linear`'s
+/// in column layout is. Burn then accepts the record only until the parameter is first used.
+pub fn loadable<M: Module>(module: M) -> M {
+    struct AsIfUnused;
+
+    impl ModuleMapper for AsIfUnused {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            let saved = param.transform_for_save().shape();
+            if saved == param.shape() {
+                return param;
+            }
+            let trained = param.clone().train().is_require_grad();
+            let (id, value, on_load) = param.consume();
+            let (device, on_save) = (value.device(), on_load.clone());
+            Param::uninitialized(id, move |_, _| value, device, trained, saved)
+                .load_mapper(move |it| on_load.on_load(it))
+                .save_mapper(move |it| on_save.on_save(it))
+        }
+    }
+
+    module.map(&mut AsIfUnused)
 }
 
 /// A clone that has running states of its own, which a bare clone would share.

@@ -37,6 +37,13 @@ impl History {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// A count that a failed kernel was to write would fail every later batch. It starts again.
+    pub fn drop_lost_counts(&self) {
+        self.lock()
+            .rejected
+            .retain(|it| it.clone().try_into_data().is_ok());
+    }
+
     pub fn count_fallback(&self, shape: &[usize]) {
         let mut counts = self.lock();
         counts.fallbacks += 1;

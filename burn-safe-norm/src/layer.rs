@@ -47,7 +47,6 @@ pub struct BatchNorm {
     pub(crate) min_values: usize,
     pub(crate) unbiased_running_var: bool,
     pub(crate) keep_f32: KeepF32,
-    #[module(skip)]
     pub(crate) history: History,
 }
 

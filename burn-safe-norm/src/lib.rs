@@ -34,6 +34,7 @@ mod history;
 mod layer;
 mod module;
 mod ops;
+mod signal;
 mod sync;
 
 pub use config::BatchNormConfig;

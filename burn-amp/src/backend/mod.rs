@@ -1,5 +1,7 @@
 //! The backend decorator. What it casts is in [`policy`].
 
+mod failure;
+mod handle;
 mod operand;
 mod plan;
 mod policy;
@@ -16,10 +18,9 @@ use burn::backend::{
     MemoryPoolUsage, ProfileDuration, ProfileOptions, ProfileToken, SlicedPoolReport,
 };
 use burn::tensor::{DType, TensorData};
-use burn_ir::{BackendIr, TensorHandle};
 
 pub use tensor::{AmpDevice, AmpTensor};
-pub(crate) use tensor::{Carried, Form, Mark};
+use tensor::{Carried, Form, Mark};
 
 /// A backend that runs each of `B`'s operations in the precision that suits it.
 ///
@@ -138,58 +139,10 @@ impl<B: Backend> DistributedOps<Self> for Amp<B> {
         let pending = B::all_reduce(tensor.into_inner(), op, devices);
         // SAFETY: it is not read, only wrapped as a result that is still pending.
         let stored = unsafe { pending.assume_resolved() };
-        CollectiveTensor::new(AmpTensor { stored, mark })
+        CollectiveTensor::new(AmpTensor::new(stored, mark))
     }
 
     on_inner_device! {
         sync_collective();
-    }
-}
-
-#[derive(Clone)]
-pub struct Handle<H> {
-    inner: H,
-    mark: Mark,
-}
-
-impl<H: Clone> Handle<H> {
-    fn open(outer: TensorHandle<Self>) -> (TensorHandle<H>, Mark) {
-        let (handle, shape) = (outer.handle.inner, outer.shape);
-        (TensorHandle { handle, shape }, outer.handle.mark)
-    }
-}
-
-macro_rules! carried_handles {
-    ($($tensor:ident, $handle:ident: $type:ident;)+) => {$(
-        fn $tensor(handle: TensorHandle<Self::Handle>) -> Self::$type {
-            let (handle, Mark { precision, .. }) = Handle::open(handle);
-            Carried { inner: B::$tensor(handle), precision }
-        }
-
-        fn $handle(tensor: Self::$type) -> Self::Handle {
-            let mark = Mark::new(tensor.precision, Form::Plain, 0);
-            Handle { inner: B::$handle(tensor.inner), mark }
-        }
-    )+};
-}
-
-impl<B: BackendIr> BackendIr for Amp<B> {
-    type Handle = Handle<B::Handle>;
-
-    fn float_tensor(handle: TensorHandle<Self::Handle>) -> AmpTensor<B> {
-        let (handle, mark) = Handle::open(handle);
-        let stored = B::float_tensor(handle);
-        AmpTensor { stored, mark }
-    }
-
-    fn float_tensor_handle(AmpTensor { stored, mark }: AmpTensor<B>) -> Self::Handle {
-        let inner = B::float_tensor_handle(stored);
-        Handle { inner, mark }
-    }
-
-    carried_handles! {
-        int_tensor, int_tensor_handle: IntTensorPrimitive;
-        bool_tensor, bool_tensor_handle: BoolTensorPrimitive;
-        quantized_tensor, quantized_tensor_handle: QuantizedTensorPrimitive;
     }
 }

@@ -11,6 +11,7 @@ use burn::backend::{
 use burn::tensor::IndexingUpdateOp;
 
 use super::Amp;
+use super::failure::{Failure, Slot};
 use super::plan::Plan;
 use super::tensor::{AmpDevice, AmpTensor, Carried};
 
@@ -25,6 +26,7 @@ pub trait Operand<B: Backend> {
 pub trait Output<B: Backend> {
     type Inner;
     fn lift(inner: Self::Inner, plan: &Plan) -> Self;
+    fn failed(failure: &Failure) -> Self;
 }
 
 macro_rules! unchanged {
@@ -94,7 +96,7 @@ impl<B: Backend, T> Operand<B> for Carried<T> {
         plan.precision = self.precision;
     }
     fn lower(self, _: &Plan) -> T {
-        self.inner
+        self.inner.take()
     }
 }
 
@@ -129,7 +131,7 @@ impl<B: Backend> Operand<B> for TensorPrimitive<Amp<B>> {
     fn lower(self, plan: &Plan) -> Self::Inner {
         match self {
             Self::Float(tensor) => TensorPrimitive::Float(plan.lower(tensor)),
-            Self::QFloat(tensor) => TensorPrimitive::QFloat(tensor.inner),
+            Self::QFloat(tensor) => TensorPrimitive::QFloat(tensor.inner.take()),
         }
     }
 }
@@ -149,12 +151,18 @@ impl<B: Backend> Output<B> for AmpTensor<B> {
     fn lift(inner: Self::Inner, plan: &Plan) -> Self {
         plan.lift(inner)
     }
+    fn failed(failure: &Failure) -> Self {
+        Self::lacking(Slot::Failed(failure.clone()))
+    }
 }
 
 impl<B: Backend, T> Output<B> for Carried<T> {
     type Inner = T;
     fn lift(inner: T, plan: &Plan) -> Self {
         plan.carry(inner)
+    }
+    fn failed(failure: &Failure) -> Self {
+        Self::lacking(Slot::Failed(failure.clone()))
     }
 }
 
@@ -163,12 +171,18 @@ impl<B: Backend, T: Output<B>> Output<B> for Option<T> {
     fn lift(inner: Self::Inner, plan: &Plan) -> Self {
         inner.map(|inner| T::lift(inner, plan))
     }
+    fn failed(failure: &Failure) -> Self {
+        Some(T::failed(failure))
+    }
 }
 
 impl<B: Backend, T: Output<B>, U: Output<B>> Output<B> for (T, U) {
     type Inner = (T::Inner, U::Inner);
     fn lift((first, second): Self::Inner, plan: &Plan) -> Self {
         (T::lift(first, plan), U::lift(second, plan))
+    }
+    fn failed(failure: &Failure) -> Self {
+        (T::failed(failure), U::failed(failure))
     }
 }
 
@@ -179,6 +193,9 @@ impl<B: Backend> Output<B> for TensorPrimitive<Amp<B>> {
             TensorPrimitive::Float(tensor) => Self::Float(plan.lift(tensor)),
             TensorPrimitive::QFloat(tensor) => Self::QFloat(plan.carry(tensor)),
         }
+    }
+    fn failed(failure: &Failure) -> Self {
+        Self::Float(Output::<B>::failed(failure))
     }
 }
 
@@ -191,6 +208,12 @@ macro_rules! results {
                 Self {
                     $($field: Output::<B>::lift(inner.$field, plan),)+
                     $($wide: Output::<B>::lift(inner.$wide, &plan.for_parameters()),)*
+                }
+            }
+            fn failed(failure: &Failure) -> Self {
+                Self {
+                    $($field: Output::<B>::failed(failure),)+
+                    $($wide: Output::<B>::failed(failure),)*
                 }
             }
         }

@@ -6,6 +6,7 @@ use burn::tensor::{DType, bf16, f16};
 use super::policy::{self, Compute, Keep};
 use super::tensor::{AmpTensor, Carried, Form, Mark};
 use crate::Precision;
+use crate::notice::warn_once;
 
 #[derive(Clone, Copy)]
 pub struct Plan {
@@ -16,6 +17,10 @@ pub struct Plan {
     first: Option<Mark>,
     /// Some operand needs f32.
     wide: bool,
+    /// The last such operand is transposed.
+    ends_transposed: bool,
+    /// Every such operand is of gradients.
+    of_gradients: bool,
     depth: u8,
 }
 
@@ -29,6 +34,8 @@ impl Plan {
             precision: Precision::F32,
             first: None,
             wide: false,
+            ends_transposed: false,
+            of_gradients: true,
             depth: 0,
         }
     }
@@ -39,7 +46,10 @@ impl Plan {
         self.depth = self.depth.max(mark.depth);
         if tensor.dtype() == DType::F32 {
             let repeated = self.first.is_some_and(|it| it.identity == mark.identity);
-            self.wide |= repeated || mark.form != Form::Half;
+            let summands = mark.summand && self.first.is_some_and(|it| it.summand);
+            self.wide |= repeated || summands || mark.form != Form::Half;
+            self.ends_transposed = mark.transposed;
+            self.of_gradients &= mark.of_gradients;
             self.first.get_or_insert(mark);
         }
     }
@@ -65,6 +75,7 @@ impl Plan {
             Compute::Stored => first.form != Form::Plain,
             _ if self.depth > 0 => false,
             Compute::Half => true,
+            Compute::HalfIfSummedWide => !crate::device::convolves_directly(),
             Compute::F32 => false,
             Compute::Widest => !self.wide,
             Compute::First => first.form == Form::Half,
@@ -95,16 +106,27 @@ impl Plan {
             Keep::ParameterGradient => 0,
             _ => self.depth,
         };
+        let of_gradients = self.of_gradients && self.first.is_some();
+        if of_gradients && self.keep == Keep::WideIfTransposed && self.in_half() {
+            warn_once(
+                "under autocast, a matrix product of two gradients ran in half, as Muon's do outside a \
+                 step. Step through `LossScaler` or `MixedPrecision`, which run an optimizer in f32"
+                    .to_owned(),
+            );
+        }
         let mark = Mark {
+            of_gradients: of_gradients
+                || self.keep == Keep::ParameterGradient
+                || self.keep == Keep::WideIfTransposed && form == Form::Deferred,
             transposed: self.keep == Keep::Transposed,
+            summand: self.keep == Keep::WideIfTransposed && self.ends_transposed,
             ..Mark::new(self.precision, form, depth)
         };
-        AmpTensor { stored, mark }
+        AmpTensor::new(stored, mark)
     }
 
     pub fn carry<T>(&self, inner: T) -> Carried<T> {
-        let precision = self.precision;
-        Carried { inner, precision }
+        Carried::new(inner, self.precision)
     }
 
     /// For the results of an operation that are statistics or the gradients of parameters.

@@ -10,6 +10,8 @@ use burn::backend::Backend;
 pub enum Compute {
     Half,
     F32,
+    /// Half, unless the backend would also sum in half.
+    HalfIfSummedWide,
     /// Half if every tensor is half, none appears twice, and half holds every scalar exactly.
     Widest,
     /// The type of the first operand.
@@ -27,7 +29,8 @@ pub enum Keep {
     /// It counts as f32, though it is widened only when it is next used.
     Wide,
     /// As `Wide` if the first operand is transposed, as it is in the gradient of a weight. Those of a
-    /// recurrent layer are summed over every time step.
+    /// recurrent layer are summed over every time step. If the second is, as for a weight on the left,
+    /// the result is half, but meets another of its kind in f32.
     WideIfTransposed,
     /// It is known to be transposed.
     Transposed,
@@ -61,8 +64,10 @@ policy! {
         conv_transpose1d conv_transpose2d conv_transpose3d
         conv_transpose1d_x_backward conv_transpose2d_x_backward conv_transpose3d_x_backward;
     Half, WideIfTransposed: float_matmul;
-    Half, ParameterGradient:
-        linear_weight_backward conv1d_weight_backward conv2d_weight_backward conv3d_weight_backward
+    Half, ParameterGradient: linear_weight_backward;
+    // These sum over every position of every sample.
+    HalfIfSummedWide, ParameterGradient:
+        conv1d_weight_backward conv2d_weight_backward conv3d_weight_backward
         conv_transpose1d_weight_backward conv_transpose2d_weight_backward
         conv_transpose3d_weight_backward;
 

@@ -7,6 +7,7 @@ use burn::backend::{
 };
 use burn::tensor::{DType, Shape};
 
+use super::failure::Slot;
 use crate::Precision;
 
 /// A device of [`Amp`](crate::Amp): a device of the inner backend, and the precision to use on it.
@@ -86,6 +87,10 @@ pub struct Mark {
     /// How many f32 regions it is inside.
     pub depth: u8,
     pub transposed: bool,
+    /// It is a product with a transposed tensor on the right.
+    pub summand: bool,
+    /// It is computed from the gradients of parameters alone, as in an optimizer.
+    pub of_gradients: bool,
     /// Clones share it, which is how a square is told from any other product.
     pub identity: u64,
 }
@@ -98,6 +103,8 @@ impl Mark {
             form,
             depth,
             transposed: false,
+            summand: false,
+            of_gradients: false,
             identity: NEXT.fetch_add(1, Ordering::Relaxed),
         }
     }
@@ -106,20 +113,30 @@ impl Mark {
 /// A float tensor of [`Amp`](crate::Amp). Its `dtype` is the type that the program sees.
 #[derive(Clone, Debug)]
 pub struct AmpTensor<B: BackendTypes> {
-    pub(crate) stored: B::FloatTensorPrimitive,
+    pub(crate) stored: Slot<B::FloatTensorPrimitive>,
     pub(crate) mark: Mark,
 }
 
 impl<B: Backend> AmpTensor<B> {
     /// Wraps a tensor of the inner backend, for the device that casts to `precision`.
     pub fn from_inner(stored: B::FloatTensorPrimitive, precision: Precision) -> Self {
-        let mark = Mark::new(precision, Form::Plain, 0);
+        Self::new(stored, Mark::new(precision, Form::Plain, 0))
+    }
+
+    pub(crate) fn new(stored: B::FloatTensorPrimitive, mark: Mark) -> Self {
+        let stored = Slot::Held(stored);
+        Self { stored, mark }
+    }
+
+    /// For a slot that holds no tensor.
+    pub(crate) fn lacking(stored: Slot<B::FloatTensorPrimitive>) -> Self {
+        let mark = Mark::new(Precision::F32, Form::Plain, 0);
         Self { stored, mark }
     }
 
     /// The type that it is held in.
     pub fn stored_dtype(&self) -> DType {
-        self.stored.dtype()
+        self.stored.get().dtype()
     }
 
     /// The inner backend's tensor, in the type that the program sees.
@@ -129,9 +146,9 @@ impl<B: Backend> AmpTensor<B> {
     }
 
     pub(crate) fn stored_as(self, dtype: DType) -> B::FloatTensorPrimitive {
-        match self.stored.dtype() == dtype {
-            true => self.stored,
-            false => B::float_cast(self.stored, dtype.into()),
+        match self.stored_dtype() == dtype {
+            true => self.stored.take(),
+            false => B::float_cast(self.stored.take(), dtype.into()),
         }
     }
 }
@@ -141,55 +158,68 @@ impl<B: BackendTypes> TensorMetadata for AmpTensor<B> {
 
     fn dtype(&self) -> DType {
         match self.mark.form {
-            Form::Plain => self.stored.dtype(),
+            Form::Plain => self.stored.get().dtype(),
             Form::Half | Form::Deferred => DType::F32,
         }
     }
 
     fn shape(&self) -> Shape {
-        self.stored.shape()
+        self.stored.get().shape()
     }
 
     fn rank(&self) -> usize {
-        self.stored.rank()
+        self.stored.get().rank()
     }
 
     fn device(&self) -> Self::Device {
-        AmpDevice::new(self.stored.device(), self.mark.precision)
+        AmpDevice::new(self.stored.get().device(), self.mark.precision)
     }
 
     fn can_mut(&self) -> bool {
-        self.stored.can_mut()
+        self.stored.get().can_mut()
     }
 }
 
 /// An integer, boolean or quantized tensor, which only has to remember its device's precision.
 #[derive(Clone, Debug)]
 pub struct Carried<T> {
-    pub(crate) inner: T,
+    pub(crate) inner: Slot<T>,
     pub(crate) precision: Precision,
+}
+
+impl<T> Carried<T> {
+    pub(crate) fn new(inner: T, precision: Precision) -> Self {
+        let inner = Slot::Held(inner);
+        Self { inner, precision }
+    }
+
+    /// For a slot that holds no tensor.
+    pub(crate) fn lacking(inner: Slot<T>) -> Self {
+        let precision = Precision::F32;
+        Self { inner, precision }
+    }
 }
 
 impl<T: TensorMetadata> TensorMetadata for Carried<T> {
     type Device = AmpDevice<T::Device>;
 
     fn dtype(&self) -> DType {
-        self.inner.dtype()
+        self.inner.get().dtype()
     }
 
     fn shape(&self) -> Shape {
-        self.inner.shape()
+        self.inner.get().shape()
     }
 
     fn rank(&self) -> usize {
-        self.inner.rank()
+        self.inner.get().rank()
     }
 
     fn device(&self) -> Self::Device {
-        AmpDevice::new(self.inner.device(), self.precision)
+        AmpDevice::new(self.inner.get().device(), self.precision)
     }
 
     fn can_mut(&self) -> bool {
-        self.inner.can_mut()
+        self.inner.get().can_mut()
     }
 }

@@ -119,6 +119,27 @@ pub fn autocast(device: &Device) -> Option<Precision> {
     }
 }
 
+/// Whether `device` is of Burn's CPU backend.
+#[cfg_attr(not(feature = "flex"), allow(unused_variables))]
+pub fn is_cpu(device: &Device) -> bool {
+    cfg_select! {
+        feature = "flex" => device.clone().without_autodiff() == Device::flex(),
+        _ => false,
+    }
+}
+
+/// Whether a GPU's convolutions take Burn's plainest kernel, as they do without autotune. It sums in the
+/// operands' type.
+pub fn convolves_directly() -> bool {
+    #[cfg(feature = "kernels")]
+    use burn_cubecl::kernel::conv::ConvStrategy;
+
+    cfg_select! {
+        feature = "kernels" => matches!(ConvStrategy::default(), ConvStrategy::Direct),
+        _ => false,
+    }
+}
+
 /// The number of the CUDA GPU that `device` computes on, if that is in this process.
 #[cfg(feature = "cuda")]
 pub fn cuda_index(device: &Device) -> Option<usize> {
@@ -268,7 +289,7 @@ impl DeviceSet {
 
     /// Opens `count` logical devices on the first adapter, to try a program for several devices on
     /// one. On wgpu each has its own queue of work and memory pool, and tensors are copied between
-    /// them. CUDA and the CPU give the same device each time.
+    /// them. CUDA and the CPU give the same device each time. Asking again gives the same devices.
     ///
     /// # Errors
     ///

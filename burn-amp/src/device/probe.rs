@@ -159,10 +159,23 @@ fn open_wgpu(device: &WgpuDevice) -> Result<Option<runtime::WgpuSetup>, String> 
 pub fn share(first: Device, count: usize) -> Result<Vec<Device>, String> {
     #[cfg(feature = "wgpu")]
     if let Some(device) = as_wgpu(&first) {
+        // A device keeps its threads until the process ends, so each is made once.
+        static SHARED: Mutex<Vec<Vec<Device>>> = Mutex::new(Vec::new());
         let setup = open_wgpu(device)?.ok_or("the application has opened the adapter itself")?;
-        let others = (1..count).map(|_| Device::wgpu_options().setup(setup.clone()).init());
-        let others = others.map(|device| device.map_err(|error| error.to_string()));
-        return std::iter::once(Ok(first.clone())).chain(others).collect();
+        let mut adapters = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        let at = adapters
+            .iter()
+            .position(|it| it[0] == first)
+            .unwrap_or_else(|| {
+                adapters.push(vec![first.clone()]);
+                adapters.len() - 1
+            });
+        let devices = &mut adapters[at];
+        while devices.len() < count {
+            let device = Device::wgpu_options().setup(setup.clone()).init();
+            devices.push(device.map_err(|error| error.to_string())?);
+        }
+        return Ok(devices[..count].to_vec());
     }
     Ok(vec![first; count])
 }

@@ -28,6 +28,18 @@ pub fn run<O: Portable + Launch + Hosted>(
     op.portable(inputs)
 }
 
+/// Whether the work that writes these float tensors could be queued, which it cannot once memory has run
+/// out. Whatever is computed from such a tensor is lost too. This waits for Burn's queues, not for the GPU.
+#[cfg_attr(not(feature = "serve"), allow(unused_variables))]
+pub fn verify(tensors: Vec<DispatchTensor>, device: &Device) -> Result<(), ExecutionError> {
+    #[cfg(feature = "serve")]
+    if let Some(remote) = super::remote::as_remote(device).filter(|_| is_hosted(device)) {
+        let verified = super::remote::verify(tensors, &remote);
+        return verified.map_err(|error| super::tensor::read_error(device, error));
+    }
+    cube::verify(tensors)
+}
+
 /// Whether `op` is queued on `device`, and so neither waits for it nor fails.
 pub fn can_launch(op: &impl Launch, device: &Device) -> bool {
     cube::can_launch(op, device) || is_hosted(device)
@@ -69,6 +81,7 @@ fn warn_if_gpu(device: &Device) {
 
 #[cfg(feature = "kernels")]
 mod cube {
+    use burn::backend::tensor::FloatTensor;
     use burn::backend::{
         BackendTensor, Cube, DispatchDevice, DispatchKindConversion, DispatchTensorKind,
     };
@@ -103,11 +116,19 @@ mod cube {
 
     /// Drops float tensors of one device.
     pub fn release(tensors: Vec<DispatchTensor>) {
+        Cube::release(floats(tensors));
+    }
+
+    pub fn verify(tensors: Vec<DispatchTensor>) -> Result<(), ExecutionError> {
+        Cube::verify(floats(tensors))
+    }
+
+    fn floats(tensors: Vec<DispatchTensor>) -> Vec<FloatTensor<Cube>> {
         let primitives = tensors.into_iter().filter_map(|tensor| match tensor.kind {
             DispatchTensorKind::Cube(BackendTensor::Float(tensor)) => Some(tensor),
             _ => None,
         });
-        Cube::release(primitives.collect());
+        primitives.collect()
     }
 }
 
@@ -122,4 +143,8 @@ mod cube {
     pub fn start_read(_: DispatchTensor, _: Inbox) {}
 
     pub fn release(_: Vec<DispatchTensor>) {}
+
+    pub fn verify(_: Vec<DispatchTensor>) -> Result<(), ExecutionError> {
+        Ok(())
+    }
 }

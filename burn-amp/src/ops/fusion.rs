@@ -1,8 +1,10 @@
 //! Queues the operations behind Burn's Fusion, as opaque entries.
 
 use std::fmt;
+use std::sync::mpsc;
 
-use burn::backend::{BackendTensor, TensorMetadata};
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{BackendTensor, TensorMetadata, read_sync};
 use burn_fusion::custom::{
     CustomOpIr, HandleContainer, Operation, OperationIr, StreamId, TensorIr,
 };
@@ -58,6 +60,33 @@ impl<B: FusionBackend + AmpOps> AmpOps for Fusion<B> {
                 BackendTensor::Int(tensor)
             }
         })
+    }
+
+    fn verify(tensors: Vec<FusionTensor<B::FusionRuntime>>) -> Result<(), ExecutionError> {
+        const NAME: &str = "burn_amp::verify";
+        let Some(first) = tensors.first() else {
+            return Ok(());
+        };
+        let client = first.client.clone();
+        let witness = TensorIr::uninit(client.create_empty_handle(), first.shape(), first.dtype);
+        let inputs: Vec<_> = tensors.into_iter().map(FusionTensor::into_ir).collect();
+        let described = CustomOpIr::new(NAME, &inputs, std::slice::from_ref(&witness));
+        let (sender, fetched) = mpsc::channel();
+        let execute = move |handles: &mut HandleContainer<B::Handle>| {
+            let fetch = |input| handles.get_float_tensor::<B>(input);
+            let tensors: Vec<_> = inputs.iter().map(fetch).collect();
+            handles.register_float_tensor::<B>(&witness.id, tensors[0].clone());
+            _ = sender.send(tensors);
+        };
+        let described = OperationIr::Custom(described);
+        let mut witness = client.register(StreamId::current(), described, Entry(NAME, execute));
+        let drained = client.try_sync(|| ());
+        drained.map_err(|error| ExecutionError::with_context(format!("{error:?}")))?;
+        match fetched.try_recv() {
+            Ok(tensors) => B::verify(tensors),
+            // Fusion skips an entry whose input was never written, and gives the reason to its outputs.
+            Err(_) => read_sync(Self::float_into_data(witness.remove(0))).map(drop),
+        }
     }
 
     fn start_read(tensor: FusionTensor<B::FusionRuntime>, inbox: Inbox) {

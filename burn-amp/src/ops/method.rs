@@ -7,6 +7,8 @@
 //! d = g | m | g + beta_1 * m | m / (sqrt(v) * correction + epsilon)
 //! w = w - decoupled_decay * w - step_size * d
 //! ```
+//!
+//! A weight that this would take out of its working copy's range stays as it was, and ends the run.
 
 #[cfg(feature = "kernels")]
 use cubecl::prelude::*;
@@ -23,6 +25,8 @@ pub struct Method {
     pub cautious: bool,
     /// Gradients are clamped to `Hyper::clip_value`.
     pub clamp: bool,
+    /// There is no formula: what comes in place of the gradient is the new weight.
+    pub assign: bool,
 }
 
 /// The settings that are only numbers.

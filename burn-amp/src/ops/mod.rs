@@ -21,6 +21,8 @@ mod signatures;
 pub mod tensor;
 pub mod transfer;
 #[cfg(feature = "serve")]
+mod validate;
+#[cfg(feature = "serve")]
 mod wire;
 
 use burn::backend::DispatchTensor;
@@ -28,7 +30,7 @@ use burn::backend::DispatchTensor;
 use burn::backend::{Backend, BackendTensor};
 use burn::tensor::{DType, ExecutionError, Shape};
 
-pub use dispatch::{can_launch, release, run};
+pub use dispatch::{can_launch, release, run, verify};
 pub use readback::Readback;
 pub use signatures::*;
 
@@ -80,6 +82,9 @@ pub use remote::Hosted;
 #[cfg(feature = "kernels")]
 pub trait AmpOps: Backend {
     fn run<O: Launch>(op: O, inputs: O::In<BackendTensor<Self>>) -> O::Out<BackendTensor<Self>>;
+
+    /// As [`verify`].
+    fn verify(tensors: Vec<Self::FloatTensorPrimitive>) -> Result<(), ExecutionError>;
 
     /// Starts copying an integer tensor to the host, in order with the work before it.
     fn start_read(tensor: Self::IntTensorPrimitive, inbox: readback::Inbox);

@@ -2,17 +2,19 @@
 //! kernels. Decisions are taken on the host, where reading a CPU tensor costs nothing.
 
 use burn::backend::{DispatchTensor, TensorMetadata};
-use burn::tensor::{ExecutionError, Tensor};
+use burn::tensor::{DType, ExecutionError, Tensor};
 
 use super::method::schedule;
 use super::tensor::{
     cast, device_of, flatten, from_floats, from_words, read_floats, read_words, times, unflatten,
 };
 use super::{
-    Check, CheckOut, Evidence, Memory, Portable, Target, Unscale, UnscaleIn, UnscaleOut, Update,
-    UpdateIn, UpdateOut, Verdict, record_words,
+    Assign, AssignIn, AssignOut, Check, CheckOut, Evidence, Memory, Portable, Target, Unscale,
+    UnscaleIn, UnscaleOut, Update, UpdateIn, UpdateOut, Verdict, largest_weight, record_words,
 };
-use crate::rule::{self, Findings, INFINITY_BITS, MAGNITUDE_MASK, STATE_WORDS, State, outcome};
+use crate::rule::{
+    self, DIVERGED_WORD, Findings, INFINITY_BITS, MAGNITUDE_MASK, STATE_WORDS, State, outcome,
+};
 
 type Result<T> = std::result::Result<T, ExecutionError>;
 
@@ -41,13 +43,14 @@ impl Portable for Check {
 
 fn unscale(grads: Vec<DispatchTensor>, scale: DispatchTensor) -> Result<Vec<DispatchTensor>> {
     let (first, second) = rule::unscale_factors(read_floats(flatten(scale))?[0]);
-    let one = |grad| times(times(cast(grad, burn::tensor::DType::F32), first), second);
+    let one = |grad| times(times(cast(grad, DType::F32), first), second);
     Ok(grads.into_iter().map(one).collect())
 }
 
 struct Judged {
     out: CheckOut<DispatchTensor>,
     state: State,
+    record: Vec<u32>,
     /// The sum of squares of each unscaled gradient.
     squares: Vec<f64>,
 }
@@ -60,23 +63,32 @@ impl Check {
 
         let mut words = vec![0; record_words(unscaled.len())];
         let mut grad_peak = 0;
-        for (flags, sum) in words[STATE_WORDS..].chunks_exact_mut(2).zip(&squares) {
-            if !sum.is_finite() {
-                flags[usize::from(sum.is_nan())] = 1;
-                grad_peak = INFINITY_BITS;
-            }
+        let peaks = of_each(&unscaled, |it| flatten(it).max_abs())?;
+        for (at, flags) in words[STATE_WORDS..].chunks_exact_mut(2).enumerate() {
+            // A maximum may pass over a NaN, and a sum never does.
+            let peak = match squares[at] {
+                sum if !sum.is_finite() => INFINITY_BITS + u32::from(sum.is_nan()),
+                _ if at < self.counted => peaks[at].to_bits(),
+                _ => 0,
+            };
+            flags[usize::from(peak > INFINITY_BITS)] = u32::from(peak > self.grad_limit);
+            grad_peak = grad_peak.max(peak);
         }
         let losses = read_floats(flatten(inputs.losses))?;
         let loss_bits = losses.iter().map(|loss| loss.to_bits() & MAGNITUDE_MASK);
         let found = Findings {
             loss_peak: loss_bits.max().unwrap_or(0),
             grad_peak,
+            grad_limit: self.grad_limit,
+            same_pass: self.same_pass,
             norm: root(squares[..self.counted].iter().sum()),
         };
 
-        let mut state = rule::load(&read_words(inputs.shared)?, &read_words(inputs.own)?);
+        let own = read_words(inputs.own)?;
+        let mut state = rule::load(&read_words(inputs.shared)?, &own);
         rule::advance(&mut state, &self.settings, &found);
         rule::store(&state, &mut words);
+        rule::extend_history(&state, &own, &mut words);
         let verdict = Verdict {
             record: from_words(&words, &device),
             scale: from_floats(vec![state.scale], &device).into_dispatch(),
@@ -84,15 +96,27 @@ impl Check {
         Ok(Judged {
             out: CheckOut { verdict, unscaled },
             state,
+            record: words,
             squares,
         })
     }
 }
 
+/// One number from each tensor, in one read.
+fn of_each(
+    tensors: &[DispatchTensor],
+    number: impl Fn(DispatchTensor) -> Tensor<1>,
+) -> Result<Vec<f32>> {
+    read_floats(Tensor::cat(
+        tensors.iter().cloned().map(number).collect(),
+        0,
+    ))
+}
+
 /// NaN for a tensor that holds a NaN, otherwise infinite only for one that holds an infinity.
 fn sums_of_squares(tensors: &[DispatchTensor]) -> Result<Vec<f64>> {
     let sum = |tensor: DispatchTensor| flatten(tensor).square().sum();
-    let sums = read_floats(Tensor::cat(tensors.iter().cloned().map(sum).collect(), 0))?;
+    let sums = of_each(tensors, sum)?;
 
     let shrink = 2f32.powi(-80);
     let widen = |(tensor, total): (&DispatchTensor, f32)| {
@@ -112,7 +136,7 @@ fn root(sum_of_squares: f64) -> f32 {
 impl Portable for Update {
     fn portable(&self, inputs: UpdateIn<DispatchTensor>) -> Result<UpdateOut<DispatchTensor>> {
         let judged = self.check.judge(inputs.evidence)?;
-        let (mut weights, mut memory) = (inputs.weights, inputs.memory);
+        let (mut weights, mut memory) = (inputs.weights.clone(), inputs.memory);
 
         if judged.state.outcome == outcome::APPLIED {
             let device = device_of(&memory.counters);
@@ -148,17 +172,59 @@ impl Portable for Update {
             };
         }
 
-        let narrow =
-            |(weight, target): (&DispatchTensor, &Target)| Some(cast(weight.clone(), target.half?));
+        let assign = Assign {
+            record: judged.record,
+            halves: self.targets.iter().map(|target| target.half).collect(),
+        };
+        let scale = judged.out.verdict.scale;
+        let AssignOut {
+            record,
+            weights,
+            halves,
+        } = assign.portable(AssignIn {
+            proposed: weights,
+            weights: inputs.weights,
+            scale: scale.clone(),
+        })?;
         Ok(UpdateOut {
-            verdict: judged.out.verdict,
+            verdict: Verdict { record, scale },
+            weights,
+            halves,
+            memory,
+        })
+    }
+}
+
+impl Portable for Assign {
+    fn portable(&self, inputs: AssignIn<DispatchTensor>) -> Result<AssignOut<DispatchTensor>> {
+        let (device, mut record) = (device_of(&inputs.scale), self.record.clone());
+        let mut weights = inputs.proposed;
+        let squares = sums_of_squares(&weights)?;
+        for (at, old) in inputs.weights.into_iter().enumerate() {
+            let largest = largest_weight(self.halves[at]);
+            if squares[at].sqrt() < f64::from(largest) / 2.0 {
+                continue;
+            }
+            let size = |value: f32| value.to_bits() & MAGNITUDE_MASK;
+            let (shape, mut values) = (old.shape(), read_floats(flatten(weights[at].clone()))?);
+            for (value, old) in values.iter_mut().zip(read_floats(flatten(old))?) {
+                if size(*value) > size(largest).max(size(old)) {
+                    (*value, record[DIVERGED_WORD], record[STATE_WORDS + 2 * at]) = (old, 1, 1);
+                }
+            }
+            weights[at] = unflatten(from_floats(values, &device), shape);
+        }
+        let narrow = |(weight, half): (&DispatchTensor, &Option<DType>)| {
+            Some(cast(weight.clone(), (*half)?))
+        };
+        Ok(AssignOut {
+            record: from_words(&record, &device),
             halves: weights
                 .iter()
-                .zip(&self.targets)
+                .zip(&self.halves)
                 .filter_map(narrow)
                 .collect(),
             weights,
-            memory,
         })
     }
 }

@@ -9,14 +9,15 @@ use burn::backend::{
     Remote, RemoteDevice, Scalar, TensorMetadata,
 };
 use burn::remote::CustomOpClient;
-use burn::tensor::{DType, Device, TensorData};
+use burn::tensor::{DType, Device, ExecutionError, Shape, TensorData};
 use burn_ir::{CustomOpIr, ScalarIr, TensorIr};
 use serde::{Deserialize, Serialize};
 
 use super::readback::Inbox;
 use super::tensor::cast;
+use super::validate::Validate;
 use super::wire::Wire;
-use super::{Check, Launch, Op, Portable, Spec, Unscale, Update};
+use super::{Assign, Check, Launch, Op, Portable, Spec, Unscale, Update};
 use crate::Precision;
 
 /// What a server says about one of its devices.
@@ -91,6 +92,26 @@ pub fn send(
     typed.map(lift).collect()
 }
 
+/// Gives a word that is read without waiting for the GPU, or the failure of one of its inputs.
+pub const VERIFY: &str = "burn_amp::verify";
+
+pub fn verify(tensors: Vec<DispatchTensor>, device: &RemoteDevice) -> Result<(), ExecutionError> {
+    let receipt = send(
+        device,
+        VERIFY,
+        &[],
+        tensors,
+        vec![(Shape::new([1]), DType::I32)],
+    )
+    .remove(0);
+    burn::backend::read_sync(burn::backend::Dispatch::int_into_data(receipt)).map(drop)
+}
+
+/// Whether the connection to a device of this crate's server has ended.
+pub fn is_lost(device: &Device) -> bool {
+    as_remote(device).is_some_and(|device| verify(Vec::new(), &device).is_err())
+}
+
 /// Changes how many f32 regions a tensor is inside. Its scalar is a [`Crossing`].
 pub const CROSS: &str = "burn_amp::cross";
 
@@ -121,7 +142,7 @@ impl Crossing {
 }
 
 /// An operation that a server can run.
-pub trait Hosted: Op<In<()>: Wire> + Wire {
+pub trait Hosted: Op<In<()>: Wire> + Wire + Validate {
     /// Where the inputs list their gradients, which alone may arrive in half.
     fn grads<T: super::Operand>(inputs: &mut Self::In<T>) -> &mut Vec<T>;
 }
@@ -139,6 +160,7 @@ macro_rules! hosted {
 hosted! {
     Unscale: grads;
     Check: grads;
+    Assign: proposed;
     Update: evidence.grads;
 }
 
@@ -163,7 +185,7 @@ pub fn run<O: Hosted>(
     })
 }
 
-/// The server's side of [`run`]. A panic is how a handler fails: it ends that client's connection.
+/// The server's side of [`run`]. A panic is how a handler fails: reading its outputs gives the message.
 pub fn handle<O: Hosted + Portable + Launch>(
     scalars: &[Scalar],
     tensors: Vec<DispatchTensor>,
@@ -181,6 +203,10 @@ pub fn handle<O: Hosted + Portable + Launch>(
         false => tensor,
     });
     *O::grads(&mut inputs) = grads;
+    let specs = O::map_in(inputs.clone(), |it| (it.shape(), it.dtype()));
+    if let Err(problem) = op.validate(&specs) {
+        panic!("{MALFORMED}: in `{}`, {problem}", O::NAME);
+    }
 
     let mut outputs = Vec::new();
     let results = super::run(op, inputs).unwrap_or_else(|error| panic!("{error}"));

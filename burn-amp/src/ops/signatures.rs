@@ -1,6 +1,6 @@
 //! What each operation takes and returns.
 
-use burn::tensor::{DType, Shape};
+use burn::tensor::{DType, Shape, bf16, f16};
 
 use super::method::{Hyper, Method};
 use super::{Op, Operand, Spec};
@@ -82,6 +82,10 @@ pub struct Check {
     pub settings: Settings,
     /// How many of the gradients make up the norm. The rest are only searched.
     pub counted: usize,
+    /// The bits of the largest of those that does not skip the step.
+    pub grad_limit: u32,
+    /// The latest step took another part of the same backward pass.
+    pub same_pass: bool,
 }
 
 operands!(
@@ -131,7 +135,7 @@ pub struct Update {
 }
 
 /// One parameter's part in an [`Update`].
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Target {
     pub place: Place,
     pub lr: f32,
@@ -141,7 +145,7 @@ pub struct Target {
 }
 
 /// Where a parameter's optimizer state is.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Place {
     /// Its index among the step counts.
     pub counter: usize,
@@ -182,16 +186,61 @@ impl Op for Update {
     layout!("burn_amp::update", UpdateIn => UpdateOut, anchor: evidence.scale);
 
     fn output_specs(&self, inputs: &UpdateIn<Spec>) -> UpdateOut<Spec> {
-        let halves = self.targets.iter().zip(&inputs.weights);
         UpdateOut {
             verdict: verdict_specs(inputs.evidence.grads.len()),
             weights: inputs.weights.clone(),
-            halves: halves
-                .filter_map(|(target, (shape, _))| Some((shape.clone(), target.half?)))
-                .collect(),
+            halves: narrowed(self.targets.iter().map(|it| it.half), &inputs.weights),
             memory: inputs.memory.clone(),
         }
     }
+}
+
+/// Takes the weights that one of Burn's optimizers proposes, as [`Update`] takes its own: a value that
+/// would leave its type's range stays as it was, and ends the run.
+#[derive(Clone)]
+pub struct Assign {
+    /// The record of the step, from [`Check`].
+    pub record: Vec<u32>,
+    /// The type of each weight's working copy.
+    pub halves: Vec<Option<DType>>,
+}
+
+operands!(AssignIn {
+    proposed: Many,
+    weights: Many,
+    /// Only tells the device.
+    scale: One,
+});
+operands!(AssignOut {
+    record: One,
+    weights: Many,
+    halves: Many,
+});
+
+impl Op for Assign {
+    layout!("burn_amp::assign", AssignIn => AssignOut, anchor: scale);
+
+    fn output_specs(&self, inputs: &AssignIn<Spec>) -> AssignOut<Spec> {
+        AssignOut {
+            record: (Shape::new([self.record.len()]), DType::I32),
+            weights: inputs.weights.clone(),
+            halves: narrowed(self.halves.iter().copied(), &inputs.weights),
+        }
+    }
+}
+
+/// The largest weight whose working copy is finite.
+pub fn largest_weight(half: Option<DType>) -> f32 {
+    match half {
+        Some(DType::F16) => f16::MAX.to_f32(),
+        Some(_) => bf16::MAX.to_f32(),
+        None => f32::MAX,
+    }
+}
+
+fn narrowed(halves: impl Iterator<Item = Option<DType>>, weights: &[Spec]) -> Vec<Spec> {
+    let narrow = |(half, (shape, _)): (Option<DType>, &Spec)| Some((shape.clone(), half?));
+    halves.zip(weights).filter_map(narrow).collect()
 }
 
 /// The length of the record of a step with this many gradient tensors.

@@ -78,10 +78,11 @@ pub fn read_error(device: &Device, error: impl ToString) -> ExecutionError {
     // Burn's own account of a server that is gone is "RecvError".
     #[cfg(feature = "serve")]
     if let Some(url) = super::remote::Host::of(device, |host| host.url.clone())
-        && device.sync().is_err()
+        && super::remote::is_lost(device)
     {
         return ExecutionError::with_context(format!(
-            "the server at {url} no longer answers. It has ended, or an operation failed there"
+            "the server at {url} no longer answers. It has ended, or was sent an operation that it lacks, \
+             such as one on quantized tensors or a cast between integer types"
         ));
     }
     ExecutionError::with_context(error.to_string())

@@ -58,7 +58,9 @@ impl<T: Wire> Wire for Vec<T> {
     }
 
     fn take(words: Words) -> Option<Self> {
-        (0..u32::take(words)?).map(|_| T::take(words)).collect()
+        // An item may take no words, so only this bounds the time.
+        let len = usize::take(words).filter(|len| *len <= 1 << 24)?;
+        (0..len).map(|_| T::take(words)).collect()
     }
 }
 
@@ -82,15 +84,17 @@ fields! {
         min_scale max_scale growth_factor backoff_factor growth_interval hysteresis patience
         max_grad_norm
     }
-    Method { moments nesterov decoupled cautious clamp }
+    Method { moments nesterov decoupled cautious clamp assign }
     Hyper { beta_1 beta_2 gain epsilon clip_value clip_norm }
     Place { counter bank offset }
     Target { place lr weight_decay half }
     Unscale {}
-    Check { settings counted }
+    Check { settings counted grad_limit same_pass }
+    Assign { record halves }
     Update { check method hyper targets }
     UnscaleIn<()> { grads sums scale }
     Evidence<()> { grads scale losses shared own }
+    AssignIn<()> { proposed weights scale }
     Memory<()> { moments counters }
     UpdateIn<()> { evidence weights memory }
 }

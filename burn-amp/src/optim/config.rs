@@ -1,7 +1,8 @@
 //! The configs. Their settings, defaults and arithmetic are those of Burn's optimizers.
 
+use burn::backend::DispatchTensor;
 use burn::grad_clipping::GradientClippingConfig;
-use burn::module::{ParamGroup, ParamId};
+use burn::module::{Module, ParamGroup, ParamId};
 use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
 
@@ -9,6 +10,7 @@ use super::FusedOptimizer;
 use crate::error::Result;
 use crate::ops::method::{Hyper, Method};
 use crate::settings::{checked, config, positive};
+use crate::{groups, walk};
 
 config! {
     /// Settings of a fused AdamW.
@@ -67,7 +69,7 @@ macro_rules! shared_methods {
     ($($name:ident),*) => {$(
         impl $name {
             /// Gives the parameters in `group` a weight decay of their own. The last group that
-            /// matches a parameter counts.
+            /// matches a parameter, by any of its paths, counts. One that matches none draws a warning.
             #[must_use]
             pub fn with_group_weight_decay(mut self, group: ParamGroup, weight_decay: f32) -> Self {
                 self.group_weight_decay.push((group, weight_decay));
@@ -172,10 +174,24 @@ impl Recipe {
         Ok(self)
     }
 
-    pub fn weight_decay(&self, id: ParamId, path: &str) -> f32 {
+    pub fn weight_decay(&self, id: ParamId, paths: &[String]) -> f32 {
         let mut groups = self.groups.iter().rev();
-        let own = groups.find(|(group, _)| group.matches(&id, Some(path)));
+        let own = groups.find(|(group, _)| groups::selects(group, id, paths));
         own.map_or(self.weight_decay, |(_, decay)| *decay)
+    }
+
+    pub fn unmatched_groups(&self, module: &impl Module) -> Vec<String> {
+        let mut places = Vec::new();
+        walk::visit(module, &mut |id, path: &str, _: DispatchTensor| {
+            places.push((id, path.to_owned()))
+        });
+        let places: Vec<_> = places
+            .iter()
+            .map(|(id, path)| (*id, path.as_str()))
+            .collect();
+        let unmatched =
+            |(group, _): &_| groups::unmatched("with_group_weight_decay", group, &places);
+        self.groups.iter().filter_map(unmatched).collect()
     }
 }
 

@@ -4,10 +4,8 @@ mod config;
 mod record;
 mod state;
 
-use std::collections::HashSet;
-
 use burn::backend::{DispatchTensor, StreamId};
-use burn::module::{Module, ParamId};
+use burn::module::Module;
 use burn::optim::OptimizerRecord;
 
 pub use config::{FusedAdamConfig, FusedAdamWConfig, FusedSgdConfig};
@@ -15,7 +13,7 @@ pub use config::{FusedAdamConfig, FusedAdamWConfig, FusedSgdConfig};
 use crate::error::{Error, Result};
 use crate::ops::{self, Target, Update, UpdateIn};
 use crate::scaler::{Done, Job, Trained, Updater};
-use crate::walk;
+use crate::{Warning, walk};
 use config::Recipe;
 use state::State;
 
@@ -73,17 +71,21 @@ impl FusedOptimizer {
         Ok(())
     }
 
+    /// Whether it has state, and none of it is for a parameter of `module`.
+    pub(crate) fn belongs_elsewhere(&self, module: &impl Module) -> bool {
+        let State {
+            residents, waiting, ..
+        } = &self.state;
+        let mut fits = residents.is_empty() && waiting.is_empty();
+        walk::visit(module, &mut |id, _: &str, _: DispatchTensor| {
+            fits |= residents.contains_key(&id) || waiting.contains_key(&id);
+        });
+        !fits
+    }
+
     /// A record that fits no parameter would otherwise restart the moments without a word.
     fn check_record_fits(&self, module: &impl Module) -> Result<()> {
-        let state = &self.state;
-        if state.waiting.is_empty() || !state.residents.is_empty() {
-            return Ok(());
-        }
-        let mut ids = HashSet::<ParamId>::new();
-        walk::visit(module, &mut |id, _: &str, _: DispatchTensor| {
-            ids.insert(id);
-        });
-        if state.waiting.keys().any(|id| ids.contains(id)) {
+        if !self.belongs_elsewhere(module) {
             return Ok(());
         }
         Err(Error::record(
@@ -94,9 +96,20 @@ impl FusedOptimizer {
 }
 
 impl Updater for FusedOptimizer {
+    fn squares(&self) -> bool {
+        let squares =
+            |it: &Recipe| it.method.moments >= 2 && !it.method.clamp && it.hyper.clip_norm == 0.0;
+        self.recipe.as_ref().is_ok_and(squares)
+    }
+
     fn update<M: Module>(&mut self, job: Job<'_>, module: &M) -> Result<Done> {
-        self.check_record_fits(module)?;
         let recipe = self.recipe.as_ref().map_err(Error::clone)?;
+        if self.state.residents.is_empty() {
+            self.check_record_fits(module)?;
+            for message in recipe.unmatched_groups(module) {
+                job.journal.raise(Warning::UnmatchedGroup, message);
+            }
+        }
         self.state.admit(&job.params, recipe, job.device)?;
 
         let target = |param: &Trained| {
@@ -130,12 +143,6 @@ impl Updater for FusedOptimizer {
         let out = ops::run(update, inputs)?;
         (self.state.memory, self.stream) = (Some(out.memory), StreamId::current());
 
-        let mut done = Done::new(out.verdict);
-        let narrowed = ids.iter().filter(|(_, half)| half.is_some());
-        done.halves
-            .extend(narrowed.map(|(id, _)| *id).zip(out.halves));
-        done.weights
-            .extend(ids.iter().map(|(id, _)| *id).zip(out.weights));
-        Ok(done)
+        Ok(Done::new(out.verdict).with(&ids, out.weights, out.halves))
     }
 }

@@ -57,7 +57,7 @@ impl State {
                 let (shape, known) = (shape.as_slice(), known.as_slice());
                 let problem =
                     format!("has shape {shape:?}, but optimizer state of shape {known:?}");
-                return Err(Error::parameter(&param.path, problem));
+                return Err(Error::parameter(&param.paths[0], problem));
             }
             if resident.is_none() {
                 new.push(param);
@@ -100,8 +100,8 @@ impl State {
                     bank: self.banks,
                     offset,
                 },
-                weight_decay: recipe.weight_decay(param.id, &param.path),
-                path: param.path.clone(),
+                weight_decay: recipe.weight_decay(param.id, &param.paths),
+                path: param.paths[0].clone(),
                 shape: param.weight.shape(),
             };
             self.residents.insert(param.id, resident);

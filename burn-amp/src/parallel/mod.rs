@@ -5,6 +5,7 @@ mod replica;
 use std::collections::HashSet;
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use burn::backend::{DispatchTensor, StreamId};
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
@@ -14,6 +15,7 @@ use burn::tensor::Device;
 pub use replica::Replica;
 
 use crate::error::{Error, Result, panic_text};
+use crate::norm_signal::Signal;
 use crate::notice::warn_once;
 use crate::ops::nccl::Communicator;
 use crate::ops::ordered;
@@ -78,6 +80,7 @@ impl<M: Module> DataParallel<M> {
     /// If the model is elsewhere, or a device lacks the precision, differs from the first in
     /// autocast, or has failed. To keep the model then, pass a clone, which copies no data.
     pub fn new(model: MixedPrecision<M>, devices: &[Device]) -> Result<Self> {
+        model.check_trainable()?;
         let home = model.scaler().device();
         let plain = devices.iter().map(|it| it.clone().without_autodiff());
         let plain: Vec<_> = plain.collect();
@@ -130,6 +133,7 @@ impl<M: Module> DataParallel<M> {
         let first = Placed {
             module: M::clone(&self.model),
             scale: self.model.scaler().scale(),
+            masters: self.model.leaves().clone(),
             device: self.device.clone(),
         };
         let dtype = self.model.stored_dtype();
@@ -140,9 +144,23 @@ impl<M: Module> DataParallel<M> {
 
         // Each stream has a memory pool of its own, so the new threads work on this one's.
         let stream = StreamId::current();
+        static CLOCK: AtomicU64 = AtomicU64::new(0);
+        let now = || CLOCK.fetch_add(1, Ordering::SeqCst);
+        let begin = Signal::Begin {
+            step: now(),
+            replicas: self.copies.len() + 1,
+        };
+        let several = !self.copies.is_empty();
         let run = |mut replica: Replica<M>| {
+            // Layers that share their statistics must not wait for a replica that has returned.
+            let shares = several && begin.send(&*replica);
             let output = catch_unwind(AssertUnwindSafe(|| stream.executes(|| work(&mut replica))));
-            (replica, output)
+            let ended = shares.then(now);
+            if shares {
+                let failed = !matches!(output, Ok(Ok(_)));
+                Signal::End { failed }.send(&*replica);
+            }
+            (replica, output, ended)
         };
         let finished: Vec<_> = std::thread::scope(|scope| {
             let first = replicas.next();
@@ -154,19 +172,23 @@ impl<M: Module> DataParallel<M> {
         });
 
         let (mut done, mut failures) = (Vec::new(), Vec::new());
-        for (replica, output) in finished {
+        for (replica, output, ended) in finished {
             let rank = replica.rank();
             match output {
                 Ok(Ok(output)) => done.push((replica, output)),
-                Ok(Err(error)) => failures.push((1, rank, error.to_string())),
-                // A panic is more likely the cause of the others' errors than their effect.
-                Err(panic) => {
-                    failures.push((0, rank, format!("it panicked: {}", panic_text(&*panic))))
-                }
+                Ok(Err(error)) => failures.push(((1, ended), rank, error.to_string())),
+                Err(panic) => failures.push((
+                    (0, None),
+                    rank,
+                    format!("it panicked: {}", panic_text(&*panic)),
+                )),
             }
         }
+        // A panic, or else the first error, is more likely the cause of the others than their effect.
         failures.sort();
         if let Some((_, rank, mut message)) = failures.first().cloned() {
+            let alike = failures.iter().filter(|(.., theirs)| *theirs == message);
+            let rank = alike.fold(rank, |lowest, (_, other, _)| lowest.min(*other));
             for (_, other, theirs) in &failures {
                 if !message.contains(theirs) {
                     message += &format!(". Replica {other} failed too: {theirs}");

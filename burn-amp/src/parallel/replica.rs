@@ -7,7 +7,8 @@ use burn::tensor::{DType, Device, Tensor};
 use crate::error::Result;
 use crate::ops::ordered;
 use crate::ops::transfer::Packed;
-use crate::scaler::ScaledLoss;
+use crate::scaler::{ScaledLoss, WithMasters};
+use crate::walk::Leaves;
 use crate::{MixedPrecision, ScaledGradients, walk};
 
 /// The working copy of the model on one device.
@@ -15,6 +16,8 @@ use crate::{MixedPrecision, ScaledGradients, walk};
 pub struct Placed<M> {
     pub module: M,
     pub scale: Tensor<1>,
+    /// Only the first device has masters.
+    pub masters: Leaves,
     /// With autodiff.
     pub device: Device,
 }
@@ -35,6 +38,7 @@ impl<M: Module> Placed<M> {
         let mut copy = Self {
             module,
             scale,
+            masters: Leaves::default(),
             device,
         };
         copy.receive(&ids, &Packed::new(values).to_device(&copy.plain_device())?);
@@ -111,12 +115,15 @@ impl<M: Module> Replica<M> {
             return Ok(());
         }
         // Weighing afterwards would be too late for a layer that mixes the replicas' gradients.
-        let mut loss = loss.cast(DType::F32);
+        let mut loss = ScaledLoss::widened(loss);
         if samples != self.total {
             loss = loss * (samples as f64 / self.total as f64);
         }
         let loss = ScaledLoss::new(loss, self.copy.scale.clone())?;
-        let grads = loss.collect(&self.copy.module, &mut loss.backward());
+        let grads = loss.collect(
+            &self.copy.module,
+            &mut WithMasters(&mut loss.backward(), &self.copy.masters),
+        );
         self.grads.accumulate(grads)?;
         self.samples += samples;
         Ok(())

@@ -4,10 +4,10 @@ use burn::module::{Module, ParamGroup};
 use serde::{Deserialize, Serialize};
 
 use super::survey::Survey;
-use super::{MixedPrecision, Policy};
+use super::{MixedPrecision, Policy, hazards};
 use crate::error::Result;
-use crate::settings::{Version, checked, saved_as_json};
-use crate::{LossScalerConfig, Precision};
+use crate::settings::{Version, saved_as_json};
+use crate::{LossScalerConfig, Precision, Warning};
 
 /// Settings of a [`MixedPrecision`] wrapper.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -43,15 +43,19 @@ impl MixedPrecisionConfig {
     }
 
     /// Keeps the parameters in `group` in f32. Burn never mixes types, so the module's `forward`
-    /// must cast what goes into those layers and what comes out. May be called more than once.
+    /// must cast what goes into those layers and what comes out. May be called more than once. A group that
+    /// names nothing draws a warning.
     #[must_use]
     pub fn with_f32_group(mut self, group: ParamGroup) -> Self {
         self.f32_groups.push(group);
         self
     }
 
-    /// Wraps `module`, which must be on an autodiff device. Clones of it keep their weights, and
-    /// cost next to nothing, so pass one if you want the module back after an error.
+    /// Wraps `module`. Clones of it keep their weights, and cost next to nothing, so pass one if you want
+    /// the module back after an error. It warns of layers that go wrong in the precision.
+    ///
+    /// A module without autodiff is wrapped for inference: only its half weights are kept, and `step`
+    /// is an error.
     ///
     /// On an autocast device the module stays in f32, since the device does the casting.
     ///
@@ -63,24 +67,23 @@ impl MixedPrecisionConfig {
         let precision = self.precision;
         let survey = Survey::of(&module, &self.f32_groups, &HashSet::new());
         let device = survey.device()?;
-        precision.check_on(&device)?;
         survey.check_parameters()?;
-        let autocast = crate::device::autocast(&device);
-        checked(
-            "precision",
-            precision,
-            "the one that the device casts to",
-            |it| autocast.is_none_or(|theirs| theirs == it),
-        )?;
-        let stored = autocast.map_or(precision, |_| Precision::F32);
-        survey.check_layers(stored, device.settings().float_dtype.into())?;
+        let stored = survey.check_on(&device, precision)?;
 
         let scaler = self.scaler.init_for(precision, &device)?;
+        for message in self.f32_groups.iter().filter_map(|it| survey.unmatched(it)) {
+            scaler.raise(Warning::UnmatchedGroup, message);
+        }
+        for (warning, message) in hazards::of(&module, &survey, stored, &device) {
+            scaler.raise(warning, message);
+        }
         let policy = Policy {
             precision,
             groups: self.f32_groups.clone(),
             kept: HashSet::new(),
+            inference: !survey.has_autodiff(),
+            refusal: None,
         };
-        Ok(MixedPrecision::narrow(module, survey, &policy, scaler))
+        Ok(MixedPrecision::narrow(module, survey, policy, scaler))
     }
 }

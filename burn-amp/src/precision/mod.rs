@@ -1,7 +1,9 @@
 //! A module in half precision, with f32 master weights.
 
 mod config;
+mod hazards;
 mod module;
+mod outline;
 mod shared;
 mod survey;
 
@@ -9,7 +11,7 @@ use std::collections::HashSet;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use burn::backend::TensorMetadata;
+use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{Module, ParamGroup, ParamId};
 use burn::tensor::{DType, Device, Tensor};
@@ -18,10 +20,11 @@ pub use config::MixedPrecisionConfig;
 pub use module::KeepF32;
 pub use shared::{Wrapped, backward_shared};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ops::tensor::cast;
 use crate::scaler::Values;
-use crate::{AmpOptimizer, LossScaler, Precision, ScaledGradients, StepReport, walk};
+use crate::walk::Leaves;
+use crate::{AmpOptimizer, LossScaler, Precision, ScaledGradients, StepReport, Warning, walk};
 use survey::Survey;
 
 /// A module that runs in half precision and is updated in f32. See the [crate] for a whole program.
@@ -35,29 +38,37 @@ pub struct MixedPrecision<M> {
     working: M,
     /// The f32 value of each parameter that is narrower in `working`.
     masters: Values,
+    leaves: Leaves,
     scaler: LossScaler,
     policy: Arc<Policy>,
 }
 
 /// Which parameters get which type.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Policy {
     precision: Precision,
     groups: Vec<ParamGroup>,
     /// The paths that have been kept in f32. Loading a record changes ids, and so what a group of
     /// ids matches.
     kept: HashSet<String>,
+    /// The module came without autodiff, so no masters are kept.
+    inference: bool,
+    /// Why the module cannot run on the device that it was moved to. It waits there in f32.
+    refusal: Option<Error>,
 }
 
 impl Policy {
     /// The type of the working copy.
     fn stored_on(&self, device: &Device) -> DType {
-        crate::device::autocast(device).map_or(self.precision.dtype(), |_| DType::F32)
+        match self.refusal.is_some() || crate::device::autocast(device).is_some() {
+            true => DType::F32,
+            false => self.precision.dtype(),
+        }
     }
 }
 
 impl<M: Module> MixedPrecision<M> {
-    fn narrow(module: M, survey: Survey, policy: &Policy, scaler: LossScaler) -> Self {
+    fn narrow(module: M, survey: Survey, policy: Policy, mut scaler: LossScaler) -> Self {
         let (mut masters, mut working) = (Values::new(), Values::new());
         let stored = policy.stored_on(scaler.device());
         for found in &survey.found {
@@ -75,17 +86,19 @@ impl<M: Module> MixedPrecision<M> {
                 working.insert(found.id, master);
             } else {
                 working.insert(found.id, cast(master.clone(), stored));
-                masters.insert(found.id, master);
+                masters.extend((!policy.inference).then_some((found.id, master)));
             }
         }
+        let working = walk::replace(module, &working);
+        scaler.remember_statistics(&working);
         Self {
-            working: walk::replace(module, &working),
+            working,
             masters,
+            leaves: Leaves::default(),
             scaler,
             policy: Arc::new(Policy {
-                precision: policy.precision,
-                groups: policy.groups.clone(),
                 kept: survey.into_kept(),
+                ..policy
             }),
         }
     }
@@ -117,23 +130,74 @@ impl<M: Module> MixedPrecision<M> {
         )
     }
 
-    /// Scales `loss` and runs the backward pass. Compute the loss in f32. For a loss that feeds
-    /// several wrappers, use [`backward_shared`].
+    pub(crate) fn leaves(&self) -> &Leaves {
+        &self.leaves
+    }
+
+    fn check_device(&self) -> Result<()> {
+        self.policy.refusal.clone().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn check_trainable(&self) -> Result<()> {
+        if self.policy.inference {
+            return Err(Error::untrainable(
+                "the module is not on an autodiff device, or was not when it was wrapped, so it has no f32 \
+                 masters. Build it on `device.autodiff()`, or call `train()` on it, before `init`",
+            ));
+        }
+        self.check_device()
+    }
+
+    /// Scales `loss` and runs the backward pass. Compute the loss in f32. A term that is computed from the
+    /// [`masters`](Self::masters), such as a weight penalty, counts too. For a loss that feeds several
+    /// wrappers, use [`backward_shared`].
     pub fn backward<const D: usize>(&self, loss: Tensor<D>) -> ScaledGradients {
-        self.scaler.backward(loss, &self.working)
+        self.backward_with_inputs::<D, 1, 0>(loss, []).0
+    }
+
+    /// As [`backward`](Self::backward), and also returns the gradients of `inputs`, unscaled and in f32, as
+    /// for an adversarial example. Call `require_grad` on each before the forward pass: any other gets `None`.
+    ///
+    /// Where the scale is too high for the batch they are not finite, as the parameters' gradients are.
+    /// Only a `step` lowers it, so without steps choose a static scale.
+    ///
+    /// ```
+    /// # use burn::nn::LinearConfig;
+    /// # use burn::tensor::{DType, Tensor};
+    /// # use burn_amp::*;
+    /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
+    /// # let model = MixedPrecisionConfig::new(Precision::F16).init(LinearConfig::new(2, 1).init(&device))?;
+    /// let x = Tensor::<2>::ones([1, 2], &device).require_grad();
+    /// let loss = model.forward(model.cast(x.clone())).cast(DType::F32).sum() * 1e-7;
+    /// let (_, [of_x]) = model.backward_with_inputs(loss, [&x]);
+    /// assert!(of_x.unwrap().abs().sum().into_scalar::<f32>() > 0.0);
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn backward_with_inputs<const D: usize, const E: usize, const N: usize>(
+        &self,
+        loss: Tensor<D>,
+        inputs: [&Tensor<E>; N],
+    ) -> (ScaledGradients, [Option<Tensor<E>>; N]) {
+        self.scaler
+            .backward_with_masters(loss, (&self.working, &self.leaves), inputs)
     }
 
     /// Updates the masters and the working copy, unless the step has to be skipped.
     ///
     /// # Errors
     ///
-    /// As [`LossScaler::step`].
+    /// As [`LossScaler::step`], or if the module was wrapped without autodiff or moved to a device that
+    /// `init` would refuse.
     pub fn step(
         &mut self,
         optim: &mut impl AmpOptimizer,
         lr: impl Into<ModuleLearningRate>,
         grads: impl Into<ScaledGradients>,
     ) -> Result<()> {
+        self.check_trainable()?;
+        self.leaves = Leaves::default();
         let weights = (&mut self.working, &mut self.masters);
         self.scaler
             .step_with_masters(optim, &lr.into(), weights, grads.into())
@@ -143,8 +207,9 @@ impl<M: Module> MixedPrecision<M> {
     ///
     /// # Errors
     ///
-    /// As [`LossScaler::report`].
+    /// As [`LossScaler::report`], or if the module was moved to a device that `init` would refuse.
     pub fn report(&self) -> Result<StepReport> {
+        self.check_device()?;
         self.scaler.report()
     }
 
@@ -160,20 +225,34 @@ impl<M: Module> MixedPrecision<M> {
 
     /// The plain f32 module as it is now, also after a divergence. Later steps do not change its
     /// weights, and no data is copied. It shares the running statistics, as any clone does: for a
-    /// snapshot, keep `masters().valid()`.
+    /// snapshot, keep `masters().valid()`. That also keeps a loss from sending gradients to this model.
+    ///
+    /// A module that was wrapped without autodiff has no masters, and gives its half weights widened.
     pub fn masters(&self) -> M {
-        walk::replace(self.working.clone(), &self.masters)
+        if !self.policy.inference {
+            return self.leaves.replace(self.working.clone(), &self.masters);
+        }
+        let (mut widened, half) = (Values::new(), self.stored_dtype());
+        walk::visit(&self.working, &mut |id, _: &str, value: DispatchTensor| {
+            widened.extend((value.dtype() == half).then(|| (id, cast(value, DType::F32))));
+        });
+        walk::replace(self.working.clone(), &widened)
     }
 
     /// Waits for the device, and returns the plain f32 module if training went well.
     ///
     /// # Errors
     ///
-    /// [`Error::Diverged`](crate::Error::Diverged) if training diverged, however recently.
-    /// [`masters`](Self::masters) then has the last good weights.
-    /// [`Error::Parameter`](crate::Error::Parameter) if a running statistic is not finite.
+    /// As [`report`](Self::report) and [`LossScaler::check`], [`Error::Untrainable`] if only Burn's own loop
+    /// was tried on it, and [`Error::Parameter`] if a running statistic is not finite.
+    /// [`masters`](Self::masters) still has the weights.
     pub fn finish(&self) -> Result<M> {
+        let report = self.report()?;
         self.scaler.check()?;
+        if report.outcome().is_none() && report.warnings().contains(&Warning::BypassedStep) {
+            return Err(Error::untrainable(Warning::BypassedStep.to_string()));
+        }
+        self.scaler.restore_statistics(&self.working);
         // `valid` takes in the updates that are still pending.
         Survey::of(&self.working.valid(), &[], &HashSet::new()).check_running_states()?;
         Ok(self.masters())

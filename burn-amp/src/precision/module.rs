@@ -1,5 +1,6 @@
 //! The wrapper as a Burn module, and the marker for layers that stay in f32.
 
+use std::any::type_name;
 use std::fmt;
 
 use burn::module::{
@@ -7,22 +8,34 @@ use burn::module::{
 };
 use burn::tensor::Device;
 
-use super::MixedPrecision;
 use super::survey::Survey;
+use super::{MixedPrecision, Policy};
+use crate::Warning;
 use crate::ops::ordered;
-use crate::walk::WRAPPER;
+use crate::walk::{self, Leaves, WRAPPER};
 
 /// Visitors, mappers and records see the f32 masters, exactly as in the module that was wrapped.
-/// After a mapper the working copy is made again.
+/// After a mapper the working copy is made again. Two of Burn's own need more, and only their names tell them.
 impl<M: Module> Module for MixedPrecision<M> {
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
+        // The gradients are the working copy's, and so Burn's loop would step with none.
+        if !self.masters.is_empty() && type_name::<V>().contains("::GradientsParamsConverter<") {
+            self.scaler
+                .raise(Warning::BypassedStep, Warning::BypassedStep.to_string());
+        }
         visitor.enter_module("", WRAPPER);
         visitor.exit_module("", WRAPPER);
         self.masters().visit(visitor);
     }
 
     fn map<Mapper: ModuleMapper>(self, mapper: &mut Mapper) -> Self {
-        self.through_masters(|masters| masters.map(mapper))
+        self.through_masters(|mut masters| {
+            // Loading a record must not reach the running statistics of clones.
+            if type_name::<Mapper>().ends_with("::ModuleRecordMapper") {
+                masters = walk::loadable(walk::with_own_states(&masters));
+            }
+            masters.map(mapper)
+        })
     }
 
     fn materialize(self) -> Self {
@@ -45,6 +58,7 @@ impl<M: Module> Module for MixedPrecision<M> {
     fn valid(&self) -> Self {
         Self {
             working: self.working.valid(),
+            leaves: Leaves::default(),
             ..self.clone()
         }
     }
@@ -52,6 +66,7 @@ impl<M: Module> Module for MixedPrecision<M> {
     fn train(self) -> Self {
         Self {
             working: self.working.train(),
+            leaves: Leaves::default(),
             ..self
         }
     }
@@ -61,9 +76,15 @@ impl<M: Module> MixedPrecision<M> {
     fn through_masters(self, change: impl FnOnce(M) -> M) -> Self {
         let module = change(self.masters());
         let survey = Survey::of(&module, &self.policy.groups, &self.policy.kept);
+        let mut policy = Policy::clone(&self.policy);
+        if let Ok(to) = survey.device()
+            && to != *self.scaler.device()
+        {
+            policy.refusal = survey.check_on(&to, policy.precision).err();
+        }
         // If the scaler cannot follow the module, the next step says that they are apart.
         let moved = survey.device().and_then(|to| self.scaler.moved_to(&to));
-        Self::narrow(module, survey, &self.policy, moved.unwrap_or(self.scaler))
+        Self::narrow(module, survey, policy, moved.unwrap_or(self.scaler))
     }
 }
 

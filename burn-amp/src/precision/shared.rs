@@ -5,7 +5,7 @@ use burn::tensor::{Gradients, Tensor};
 
 use super::MixedPrecision;
 use crate::error::Error;
-use crate::scaler::ScaledLoss;
+use crate::scaler::{ScaledLoss, WithMasters};
 use crate::{Precision, ScaledGradients};
 
 /// A [`MixedPrecision`] wrapper of any module, for [`backward_shared`]. It cannot be implemented
@@ -28,7 +28,7 @@ impl<M: Module> Member for MixedPrecision<M> {
     }
 
     fn collect(&self, loss: &ScaledLoss, grads: &mut Option<Gradients>) -> ScaledGradients {
-        loss.collect(&self.working, grads)
+        loss.collect(&self.working, &mut WithMasters(grads, &self.leaves))
     }
 }
 
@@ -84,7 +84,13 @@ pub fn backward_shared<const D: usize, const N: usize>(
     match loss {
         Ok(loss) => {
             let mut grads = loss.backward();
-            modules.map(|module| module.collect(&loss, &mut grads))
+            let mut parts = modules.map(|module| module.collect(&loss, &mut grads));
+            // A head that this loss does not use is not cut off from training.
+            let reached_any = parts.iter().any(|part| part.reached_any);
+            parts
+                .iter_mut()
+                .for_each(|part| part.reached_any = reached_any);
+            parts
         }
         Err(error) => modules.map(|_| ScaledGradients::failed(error.clone())),
     }

@@ -7,10 +7,11 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ModuleVisitor, Param, ParamGroup, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
-use crate::Precision;
 use crate::error::{Error, Result};
 use crate::ops::tensor::{flatten, read_floats};
+use crate::settings::checked;
 use crate::walk::{HALF_FROZEN, KEEP_F32, Path};
+use crate::{Precision, groups};
 
 /// Burn's layers that make or hold tensors of the device's default type, which no mapper reaches.
 const USE_DEFAULT_TYPE: [&str; 9] = [
@@ -131,7 +132,7 @@ impl Survey {
         let bare = survey
             .layers
             .iter()
-            .filter(|it| survey.below(it).next().is_none());
+            .filter(|it| survey.below(&it.path).next().is_none());
         let bare = bare.filter(|layer| in_group(ParamId::new(), &layer.path));
         paths.extend(bare.map(|layer| layer.path.clone()));
         survey
@@ -154,14 +155,27 @@ impl Survey {
             .any(|it| self.kept.contains(it))
     }
 
+    /// Whether the layer at `path`, or else each of its parameters, stays in f32.
+    pub fn keeps_layer(&self, path: &str) -> bool {
+        let mut params = self.below(path).peekable();
+        self.is_kept(path) || params.peek().is_some() && params.all(|it| self.is_kept(&it.path))
+    }
+
+    /// The type of the struct that has the field at `path`.
+    pub fn holder_of(&self, path: &str) -> Option<&str> {
+        let parent = path.rsplit_once('.').map_or("", |(parent, _)| parent);
+        let holder = self.layers.iter().find(|layer| layer.path == parent)?;
+        Some(&holder.name)
+    }
+
     pub fn into_kept(self) -> HashSet<String> {
         self.kept
     }
 
-    fn below<'a>(&'a self, layer: &'a Layer) -> impl Iterator<Item = &'a Found> {
-        self.found.iter().filter(|found| {
-            let rest = found.path.strip_prefix(&layer.path);
-            layer.path.is_empty() || rest.is_some_and(|rest| rest.starts_with('.'))
+    fn below<'a>(&'a self, path: &'a str) -> impl Iterator<Item = &'a Found> {
+        self.found.iter().filter(move |found| {
+            let rest = found.path.strip_prefix(path);
+            path.is_empty() || rest.is_some_and(|rest| rest.starts_with('.'))
         })
     }
 
@@ -184,13 +198,39 @@ impl Survey {
         Ok(Device::new(device))
     }
 
+    pub fn has_autodiff(&self) -> bool {
+        self.found.iter().any(|found| found.autodiff)
+    }
+
+    /// A warning if `group` keeps nothing in f32.
+    pub fn unmatched(&self, group: &ParamGroup) -> Option<String> {
+        let params = self.found.iter().map(|it| (it.id, it.path.as_str()));
+        let bare = self
+            .layers
+            .iter()
+            .filter(|it| self.below(&it.path).next().is_none());
+        let places: Vec<_> = params
+            .chain(bare.map(|it| (ParamId::new(), it.path.as_str())))
+            .collect();
+        groups::unmatched("with_f32_group", group, &places)
+    }
+
+    /// Whether the module can run in `precision` on `device`. Returns the precision of its working copy.
+    pub fn check_on(&self, device: &Device, precision: Precision) -> Result<Precision> {
+        precision.check_on(device)?;
+        let autocast = crate::device::autocast(device);
+        checked(
+            "precision",
+            precision,
+            "the one that the device casts to",
+            |it| autocast.is_none_or(|theirs| theirs == it),
+        )?;
+        let stored = autocast.map_or(precision, |_| Precision::F32);
+        self.check_layers(stored, device.settings().float_dtype.into())?;
+        Ok(stored)
+    }
+
     pub fn check_parameters(&self) -> Result<()> {
-        if !self.found.iter().any(|found| found.autodiff) {
-            return Err(Error::untrainable(
-                "the module is not on an autodiff device. Build it on `device.autodiff()`, or call \
-                 `train()` on it",
-            ));
-        }
         let mut firsts = HashMap::new();
         for found in self.found.iter().filter(|found| !found.is_running_state) {
             let first: &Found = firsts.entry(found.id).or_insert(found);
@@ -230,7 +270,7 @@ impl Survey {
     }
 
     /// `default` is the device's default float type.
-    pub fn check_layers(&self, precision: Precision, default: DType) -> Result<()> {
+    fn check_layers(&self, precision: Precision, default: DType) -> Result<()> {
         let states = self.found.iter().filter(|found| found.is_running_state);
         let stateful: HashSet<_> = states.filter_map(|found| found.owner).collect();
 
@@ -239,33 +279,26 @@ impl Survey {
             if !uses_default && !stateful.contains(&at) {
                 continue;
             }
-            let mut params = self.below(layer).peekable();
-            let all_kept = params.peek().is_some() && params.all(|it| self.is_kept(&it.path));
-            let precision = match all_kept || self.is_kept(&layer.path) {
+            let precision = match self.keeps_layer(&layer.path) {
                 true => Precision::F32,
                 false => precision,
             };
             let mut own = self.found.iter().filter(|found| found.owner == Some(at));
 
             let advice = if uses_default && precision.dtype() != default {
-                let dtype = format!("{:?}", precision.dtype());
+                let fix = match default {
+                    DType::F32 => format!(
+                        "Use `device.amp(..)`, or {KEEP_ADVICE}. `device.configure(FloatDType::{:?})` is a \
+                         poor way out: the module from `finish` and some losses then fail on that device",
+                        precision.dtype()
+                    ),
+                    _ => "Leave the device's default at f32".to_owned(),
+                };
                 format!(
-                    "it uses tensors of the device's default type, which is {}. Call \
-                     `device.configure(FloatDType::{dtype})` before making any tensor, use \
-                     `device.amp(..)`, or, on an f32 device, {KEEP_ADVICE}",
+                    "it uses tensors of the device's default type, which is {}. {fix}",
                     default.name()
                 )
-            } else if uses_default {
-                if layer.name == "RotaryEncoding" && precision != Precision::F32 {
-                    log::warn!(
-                        "Burn computes the angles of the RotaryEncoding at `{}` in {precision}, so \
-                         they are coarse for long sequences. Build its table on an f32 device and \
-                         cast it",
-                        layer.path
-                    );
-                }
-                continue;
-            } else if precision == Precision::F32 {
+            } else if uses_default || precision == Precision::F32 {
                 continue;
             } else if layer.name == "BatchNorm" {
                 format!(

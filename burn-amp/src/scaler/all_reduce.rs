@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device, Shape, Tensor};
 
-use super::gradients::{Entry, ScaledGradients};
+use super::gradients::ScaledGradients;
 use crate::error::Result;
 use crate::ops::nccl::Communicator;
 use crate::ops::tensor::unflatten;
@@ -33,6 +33,7 @@ impl ScaledGradients {
         let (mut losses, mut grads) = (Vec::new(), Vec::<Option<Term>>::new());
         for (rank, part) in parts.into_iter().enumerate() {
             let part = Self::from(part.unscale()?);
+            sum.reached_any |= part.reached_any;
             // Each loss has a place of its own, to which the other ranks add zeros.
             for loss in part.losses {
                 let mut own = term(loss.shape());
@@ -41,7 +42,7 @@ impl ScaledGradients {
             }
             for entry in part.entries {
                 let at = *places.entry(entry.id).or_insert_with(|| {
-                    sum.entries.push(Entry::new(entry.id, &entry.path));
+                    sum.entries.push(entry.blank());
                     grads.push(None);
                     grads.len() - 1
                 });

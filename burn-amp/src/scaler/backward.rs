@@ -9,9 +9,10 @@ use burn::tensor::{DType, Gradients, Tensor};
 
 use super::gradients::{Entry, ScaledGradients};
 use crate::error::{Error, Result};
+use crate::notice::warn_once;
 use crate::ops::MAX_ELEMENTS;
 use crate::ops::tensor::{device_of, flatten, unflatten};
-use crate::walk::{self, EachParam};
+use crate::walk::{self, EachParam, Leaves};
 
 /// A loss, and the scale that its gradients will carry.
 pub struct ScaledLoss {
@@ -32,8 +33,29 @@ impl ScaledLoss {
                 scale.device()
             )));
         }
-        let loss = loss.reshape([values]).cast(DType::F32);
+        let loss = Self::widened(loss.reshape([values]));
         Ok(Self { loss, scale })
+    }
+
+    pub fn widened<const D: usize>(loss: Tensor<D>) -> Tensor<D> {
+        if let dtype @ (DType::F16 | DType::BF16) = loss.dtype() {
+            warn_once(format!(
+                "the loss was computed in {}, where softmax, logarithms and means go wrong without a \
+                 sign. Cast the model's output to f32 first, and compute the loss from that",
+                dtype.name()
+            ));
+        }
+        loss.cast(DType::F32)
+    }
+
+    /// The gradient of `input` at its true size, in f32.
+    pub fn unscaled<const D: usize>(
+        &self,
+        input: &Tensor<D>,
+        grads: Option<&Gradients>,
+    ) -> Option<Tensor<D>> {
+        let grad = input.grad(grads.filter(|_| input.is_require_grad())?)?;
+        Some(grad.cast(DType::F32) / self.scale.clone().unsqueeze())
     }
 
     pub fn value(&self) -> Tensor<1> {
@@ -73,6 +95,23 @@ impl Source for Option<Gradients> {
     }
 }
 
+/// A backward pass's gradients, with those that reached the masters added to their working copies'.
+pub struct WithMasters<'a>(pub &'a mut Option<Gradients>, pub &'a Leaves);
+
+impl Source for WithMasters<'_> {
+    fn take<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
+        let own = Source::take(self.0, param);
+        let master = self.1.get::<D>(param.id).zip(self.0.as_mut());
+        match master.and_then(|(master, grads)| master.grad_remove(grads)) {
+            Some(grad) => Some(
+                own.into_iter()
+                    .fold(grad, |sum, own| sum + own.cast(DType::F32)),
+            ),
+            None => own,
+        }
+    }
+}
+
 impl Source for GradientsParams {
     fn take<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
         self.remove(param.id)
@@ -93,12 +132,17 @@ impl<S: Source> EachParam for Collector<'_, S> {
             let mut entry = Entry::new(param.id, path);
             let earlier = || param.val().without_autodiff().into_dispatch();
             entry.earlier = entry.is_statistic().then(earlier);
+            entry.trainable = param.is_require_grad() && param.shape().num_elements() > 0;
             entries.push(entry);
             entries.len() - 1
         });
+        if *entries[at].path != *path {
+            entries[at].aliases.push(path.into());
+        }
         let Some(grad) = self.source.take(param) else {
             return;
         };
+        self.grads.reached_any = true;
         if let Err(error) = self.add(at, grad.inner().into_dispatch()) {
             self.grads.fault.get_or_insert(error);
         }

@@ -2,13 +2,16 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Param, ParamGroup, ParamId};
 use burn::tensor::{DType, Device, Shape, Tensor};
 
-use super::repair::STATISTICS;
+use super::repair::is_statistic;
 use crate::error::{Error, Result};
+use crate::groups;
+use crate::notice::warn_once;
 use crate::ops::tensor::device_of;
 use crate::ops::transfer::Packed;
 use crate::ops::{self, Unscale, UnscaleIn};
@@ -27,12 +30,20 @@ pub struct ScaledGradients {
     pub(super) losses: Vec<Tensor<1>>,
     /// What went wrong in `backward`, kept for the first call that can return an error.
     pub(super) fault: Option<Error>,
+    /// The same in all the parts that `split_off` has made of one backward pass.
+    pub(super) pass: Option<u64>,
+    /// The loss gave gradients, if not to these parameters then to others that it was computed from.
+    pub(crate) reached_any: bool,
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Entry {
     pub id: ParamId,
     pub path: Arc<str>,
+    /// The other places of a tied parameter.
+    pub aliases: Vec<Arc<str>>,
+    /// It should have a gradient, if the loss depends on it.
+    pub trainable: bool,
     pub grad: Option<DispatchTensor>,
     /// Earlier values that the user replaced. They are still checked, since clipping by value, for
     /// one, makes an overflow look finite.
@@ -46,16 +57,31 @@ impl Entry {
         Self {
             id,
             path: path.into(),
+            aliases: Vec::new(),
+            trainable: false,
             grad: None,
             replaced: Vec::new(),
             earlier: None,
         }
     }
 
-    /// Whether it has the name of a BatchNorm's running state.
+    /// For the same parameter, with no tensors.
+    pub fn blank(&self) -> Self {
+        Self {
+            aliases: self.aliases.clone(),
+            trainable: self.trainable,
+            ..Self::new(self.id, &self.path)
+        }
+    }
+
+    fn paths(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.path)
+            .chain(&self.aliases)
+            .map(|path| &**path)
+    }
+
     pub fn is_statistic(&self) -> bool {
-        let name = self.path.rsplit('.').next();
-        STATISTICS.iter().any(|(field, _)| name == Some(field))
+        is_statistic(&self.path)
     }
 
     pub fn expect_shape(&self, grad: &DispatchTensor, shape: &Shape) -> Result<()> {
@@ -133,7 +159,7 @@ impl ScaledGradients {
         let (mut added, mut fresh) = (Vec::new(), Vec::new());
         for entry in other.entries {
             let at = known.get(&entry.id).copied().unwrap_or_else(|| {
-                sum.entries.push(Entry::new(entry.id, &entry.path));
+                sum.entries.push(entry.blank());
                 sum.entries.len() - 1
             });
             let target = &mut sum.entries[at];
@@ -151,6 +177,8 @@ impl ScaledGradients {
         sum.add_unscaled(added, &scale)?;
         sum.add_unscaled(fresh, &scale)?;
         sum.losses.extend(other.losses);
+        sum.pass = sum.pass.or(other.pass);
+        sum.reached_any |= other.reached_any;
         *self = sum;
         Ok(())
     }
@@ -184,11 +212,33 @@ impl ScaledGradients {
         Ok(self)
     }
 
-    /// Moves the gradients of `group` into a value of their own, for another optimizer.
+    /// Moves the gradients of `group` into a value of their own, for another optimizer. Any path of a
+    /// tied parameter selects it.
+    ///
+    /// Each part is skipped or applied by itself, and `max_grad_norm` clips its own norm. The scale moves
+    /// once for them all, if they are stepped one after another.
     pub fn split_off(&mut self, group: &ParamGroup) -> ScaledGradients {
-        let matches = |entry: &mut Entry| group.matches(&entry.id, Some(&entry.path));
+        static PASSES: AtomicU64 = AtomicU64::new(0);
+        let matches = |entry: &mut Entry| {
+            entry
+                .paths()
+                .any(|path| group.matches(&entry.id, Some(path)))
+        };
+        let entries: Vec<_> = self.entries.extract_if(.., matches).collect();
+        if entries.is_empty() && !self.entries.is_empty() {
+            let places: Vec<_> = self.entries.iter().map(|it| (it.id, &*it.path)).collect();
+            groups::unmatched("split_off", group, &places)
+                .into_iter()
+                .for_each(warn_once);
+        }
         ScaledGradients {
-            entries: self.entries.extract_if(.., matches).collect(),
+            entries,
+            pass: Some(
+                *self
+                    .pass
+                    .get_or_insert_with(|| PASSES.fetch_add(1, Ordering::Relaxed)),
+            ),
+            reached_any: self.reached_any,
             scale: self.scale.clone(),
             losses: self.losses.clone(),
             fault: self.fault.clone(),

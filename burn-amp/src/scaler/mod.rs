@@ -4,6 +4,8 @@ mod all_reduce;
 mod backward;
 mod config;
 mod gradients;
+mod health;
+mod journal;
 mod record;
 mod repair;
 mod report;
@@ -19,9 +21,9 @@ use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn::tensor::{Device, Tensor};
 
-pub(crate) use backward::ScaledLoss;
 #[cfg(feature = "train")]
 pub(crate) use backward::Source;
+pub(crate) use backward::{ScaledLoss, WithMasters};
 pub use config::LossScalerConfig;
 pub use gradients::{ScaledGradients, UnscaledGradients};
 pub use record::LossScalerRecord;
@@ -29,10 +31,12 @@ pub use report::{Outcome, StepReport, Warning};
 pub use step::AmpOptimizer;
 pub(crate) use step::{Done, Job, Trained, Updater, Values};
 
-use crate::Precision;
-use crate::error::{Divergence, Error, Result};
+use crate::error::{Error, Result};
 use crate::rule::{Settings, State};
-use report::Journal;
+use crate::walk::Leaves;
+use crate::{Divergence, Precision};
+use health::Health;
+use journal::Journal;
 use watch::{Step, Watch};
 
 /// Dynamic loss scaling between a floor and a ceiling, with its state on the device.
@@ -88,6 +92,9 @@ struct Trail {
     optimizers: BTreeMap<u64, Arc<Step>>,
     watch: Watch,
     no_gradients: bool,
+    health: Health,
+    /// The backward pass that the latest step took a part of, and the optimizers that have had theirs.
+    pass: Option<(u64, Vec<u64>)>,
     /// A divergence that came with a record, and so has no step to diagnose.
     divergence: Option<Divergence>,
 }
@@ -122,10 +129,36 @@ impl LossScaler {
         loss: Tensor<D>,
         module: &impl Module,
     ) -> ScaledGradients {
-        match ScaledLoss::new(loss, self.scale()) {
-            Ok(loss) => loss.collect(module, &mut loss.backward()),
-            Err(error) => ScaledGradients::failed(error),
-        }
+        self.backward_with_inputs::<D, 1, 0>(loss, module, []).0
+    }
+
+    /// As [`backward`](Self::backward), and also returns the gradients of `inputs`, unscaled and in f32.
+    /// See [`MixedPrecision::backward_with_inputs`](crate::MixedPrecision::backward_with_inputs).
+    pub fn backward_with_inputs<const D: usize, const E: usize, const N: usize>(
+        &self,
+        loss: Tensor<D>,
+        module: &impl Module,
+        inputs: [&Tensor<E>; N],
+    ) -> (ScaledGradients, [Option<Tensor<E>>; N]) {
+        self.backward_with_masters(loss, (module, &Leaves::default()), inputs)
+    }
+
+    pub(crate) fn backward_with_masters<const D: usize, const E: usize, const N: usize>(
+        &self,
+        loss: Tensor<D>,
+        (module, masters): (&impl Module, &Leaves),
+        inputs: [&Tensor<E>; N],
+    ) -> (ScaledGradients, [Option<Tensor<E>>; N]) {
+        let loss = match ScaledLoss::new(loss, self.scale()) {
+            Ok(loss) => loss,
+            Err(error) => return (ScaledGradients::failed(error), inputs.map(|_| None)),
+        };
+        let mut grads = loss.backward();
+        let of_inputs = inputs.map(|input| loss.unscaled(input, grads.as_ref()));
+        (
+            loss.collect(module, &mut WithMasters(&mut grads, masters)),
+            of_inputs,
+        )
     }
 
     /// As [`backward`](Self::backward), for a backward pass of your own: `differentiate` gets the
@@ -153,8 +186,15 @@ impl LossScaler {
     /// # Errors
     ///
     /// [`Error::Diverged`] once training is stuck: at once with one of Burn's optimizers, and within
-    /// [`DIVERGENCE_DELAY`](Self::DIVERGENCE_DELAY) steps with a fused one. Other errors mean that
-    /// the gradients, the module and the optimizer do not belong together.
+    /// [`DIVERGENCE_DELAY`](Self::DIVERGENCE_DELAY) steps with a fused one. A weight that
+    /// overflows may take that long with either.
+    ///
+    /// [`Error::Execution`] if the forward or backward pass failed on the device, as when memory runs out.
+    /// Nothing has changed then, and the next step can go ahead.
+    ///
+    /// Other errors mean that the learning rate is negative or not finite, that the loss has reached no
+    /// parameter for `patience` steps, or that the gradients, the module and the optimizer do not belong
+    /// together.
     pub fn step<M: Module>(
         &mut self,
         optim: &mut impl AmpOptimizer,
@@ -176,16 +216,24 @@ impl LossScaler {
     ///
     /// If the device has failed.
     pub fn report(&self) -> Result<StepReport> {
-        Ok(self.note(self.trail.latest.state()?))
+        let latest = &self.trail.latest;
+        Ok(self.note(latest.known_state().map_or_else(|| latest.state(), Ok)?))
     }
 
     /// Waits for the device and tells whether training has diverged. Call it after the last step.
     ///
     /// # Errors
     ///
-    /// [`Error::Diverged`] if it has, however recently.
+    /// [`Error::Diverged`] if it has, however recently, and [`Error::Untrainable`] if the loss has
+    /// reached no parameter for `patience` steps.
     pub fn check(&self) -> Result<()> {
-        self.fail_if_diverged(&self.report()?.state)
+        self.fail_if_diverged(&self.note(self.trail.latest.state()?).state)?;
+        self.trail.health.check(self.settings.patience)
+    }
+
+    /// Warns now, and in every report from here on.
+    pub(crate) fn raise(&self, warning: Warning, message: String) {
+        self.journal.raise(warning, message);
     }
 
     pub(crate) fn scale(&self) -> Tensor<1> {
@@ -199,14 +247,20 @@ impl LossScaler {
     /// Acts on what the host has learned since the last call.
     fn poll(&mut self) -> Result<()> {
         match self.trail.watch.poll()? {
-            Some(state) => self.fail_if_diverged(&self.note(state).state),
+            Some(state) => {
+                self.trail.health.note_state(&state);
+                self.fail_if_diverged(&self.note(state).state)
+            }
             None => self.fail_if_diverged(&State::default()),
         }
     }
 
     fn note(&self, state: State) -> StepReport {
+        let mut noticed = self.journal.standing();
+        noticed.extend(self.trail.health.warnings(&state));
         let report = StepReport {
             state,
+            noticed,
             no_gradients: self.trail.no_gradients,
         };
         self.journal.note(&report);

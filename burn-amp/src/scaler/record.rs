@@ -3,13 +3,14 @@
 use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
 
+use super::health::Health;
 use super::watch::{Step, Watch};
 use super::{LossScaler, Trail};
-use crate::Precision;
-use crate::error::{Divergence, Error, Result};
+use crate::error::{Error, Result};
 use crate::ops::tensor::from_floats;
 use crate::rule::{State, floor};
 use crate::settings::{Version, saved_as_json};
+use crate::{Divergence, Precision};
 
 /// The state of a [`LossScaler`], without its settings. Save and load it with any serde format, or
 /// as JSON through Burn's [`Config`](burn::config::Config) trait.
@@ -57,6 +58,8 @@ impl Trail {
             optimizers: Default::default(),
             watch: Watch::default(),
             no_gradients: false,
+            health: Health::starting_at(state),
+            pass: None,
             divergence: None,
         }
     }

@@ -1,24 +1,118 @@
-//! Repairs the running statistics of Burn's BatchNorm, which a batch that is not finite ruins in the
-//! forward pass, before any step can be skipped. It happens on the device, with no read.
+//! Repairs running statistics, which a forward pass changes before any step can be skipped. A batch that
+//! is not finite ruins those of Burn's BatchNorm, and a pass that fails on the device those of any.
+//! Neither repair needs a read.
 
 use std::collections::HashMap;
 
-use burn::backend::DispatchTensor;
+use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor};
 
 use super::gradients::Entry;
-use crate::ops::ordered;
-use crate::walk::{KEEP_F32, Path};
+use super::{LossScaler, ScaledGradients, Values};
+use crate::error::Result;
+use crate::norm_signal::Signal;
+use crate::ops::{self, ordered};
+use crate::walk::{self, KEEP_F32, Path};
 
 /// The fields of a BatchNorm that hold statistics, and the value that each starts from.
-pub const STATISTICS: [(&str, f32); 2] = [("running_mean", 0.0), ("running_var", 1.0)];
+const STATISTICS: [(&str, f32); 2] = [("running_mean", 0.0), ("running_var", 1.0)];
 
-/// The statistics after the latest step, by the id of their running state.
+/// Whether `path` ends in the name of a BatchNorm's running state.
+pub fn is_statistic(path: &str) -> bool {
+    let name = path.rsplit('.').next();
+    STATISTICS.iter().any(|(field, _)| name == Some(field))
+}
+
+/// By the id of their running state.
 #[derive(Clone, Debug, Default)]
-pub struct Statistics(HashMap<ParamId, Tensor<1>>);
+pub struct Statistics {
+    /// Those of Burn's layers after the latest step.
+    finite: HashMap<ParamId, Tensor<1>>,
+    /// The latest that the device is known to have.
+    written: Values,
+}
+
+impl LossScaler {
+    /// Takes the statistics that `module` has now as those to go back to.
+    pub(crate) fn remember_statistics(&mut self, module: &impl Module) {
+        self.statistics.written.clear();
+        walk::visit(module, &mut |id, path: &str, value: DispatchTensor| {
+            if is_statistic(path) && value.device() == *self.device.as_dispatch() {
+                self.statistics.written.insert(id, value);
+            }
+        });
+    }
+
+    /// Undoes what a failed forward pass has done to the statistics of `module`, and of its clones.
+    pub(crate) fn restore_statistics(&self, module: &impl Module) {
+        self.statistics.restore(module, &self.device);
+    }
+}
 
 impl Statistics {
+    /// An error if the passes that made `grads` failed on the device.
+    pub(super) fn verify(
+        &mut self,
+        module: &impl Module,
+        grads: &mut ScaledGradients,
+        device: &Device,
+    ) -> Result<()> {
+        let here = |tensor: &DispatchTensor| tensor.device() == *device.as_dispatch();
+        let needed = || {
+            let entries = grads
+                .entries
+                .iter()
+                .flat_map(|it| it.grad.iter().chain(&it.replaced))
+                .cloned();
+            let losses = grads.losses.iter().cloned().map(Tensor::into_dispatch);
+            entries.chain(losses).filter(here)
+        };
+        let statistics = grads
+            .entries
+            .iter()
+            .filter_map(|it| Some((it.id, it.earlier.clone().filter(here)?)));
+        let statistics: Values = statistics.collect();
+        if ops::verify(
+            needed().chain(statistics.values().cloned()).collect(),
+            device,
+        )
+        .is_ok()
+        {
+            self.written.extend(statistics);
+            return Ok(());
+        }
+
+        self.finite.clear();
+        self.restore(module, device);
+        // The failure may be that of an earlier batch, which never came to a step.
+        ops::verify(needed().collect(), device)?;
+        for entry in &mut grads.entries {
+            entry.earlier = self.written.get(&entry.id).cloned();
+        }
+        Ok(())
+    }
+
+    fn restore(&self, module: &impl Module, device: &Device) {
+        if self.written.is_empty() {
+            return;
+        }
+        let mut lost = Values::new();
+        // `valid` takes in the updates that are still pending.
+        walk::visit(
+            &module.valid(),
+            &mut |id, _: &str, value: DispatchTensor| {
+                if let Some(written) = self.written.get(&id)
+                    && value.device() == written.device()
+                    && ops::verify(vec![value], device).is_err()
+                {
+                    lost.insert(id, written.clone());
+                }
+            },
+        );
+        Signal::Recover.send(&walk::replace(module.clone(), &lost));
+    }
+
     /// Gives each channel that is not finite its last finite value. Clones share running states, so
     /// this changes `module`.
     pub(super) fn repair(&mut self, module: &impl Module, entries: &[Entry]) {
@@ -102,14 +196,14 @@ impl ModuleMapper for Mend<'_> {
             let now = Tensor::<1>::from_dispatch(now.without_autodiff().into_dispatch());
             // An earlier micro-batch of this step may have ruined `before` as well. `last` comes
             // last, because a record may have been loaded since.
-            let last = self.last.0.remove(&id);
+            let last = self.last.finite.remove(&id);
             let last = last.filter(|it| (it.dims(), it.dtype()) == (now.dims(), now.dtype()));
             let last = last.unwrap_or_else(|| now.full_like(start));
             let earlier = self.earlier.remove(&id).map(Tensor::<1>::from_dispatch);
             let values = earlier.into_iter().chain([before, now.clone()]);
             let here = |it: Tensor<1>| ordered::to_device(it, &now.device()).cast(now.dtype());
             let mended = values.fold(here(last), |older, it| finite_or(here(it), older));
-            self.last.0.insert(id, mended.clone());
+            self.last.finite.insert(id, mended.clone());
 
             let mended = Tensor::from_dispatch(mended.into_dispatch());
             match device.gradient_checkpointing_strategy() {

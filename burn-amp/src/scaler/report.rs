@@ -1,7 +1,6 @@
-//! What the user is told about steps: the report, the warnings and the log.
+//! What the user is told about steps: the report and its warnings.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::rule::{State, floor, outcome};
 
@@ -24,7 +23,8 @@ pub enum Outcome {
     Halted,
 }
 
-/// A state of training that looks healthy and is not. Each is also logged, once.
+/// A state of training that looks healthy and is not. [`StepReport::warning_messages`] has the details.
+/// Each is also logged once, or printed on standard error if no logger takes warnings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Warning {
@@ -32,6 +32,18 @@ pub enum Warning {
     TrainingAtFloor,
     /// The gradient norm has been exactly zero for ten applied steps or more.
     ZeroGradients,
+    /// One in five or more of the last 100 to 200 steps was skipped.
+    FrequentSkips,
+    /// A trainable parameter has had no gradient for 50 steps or more.
+    UnreachedParameters,
+    /// A `ParamGroup` in the settings names no parameter.
+    UnmatchedGroup,
+    /// The module has a layer that gives wrong results or gradients in its precision.
+    UnsoundLayer,
+    /// The device's default type is half, so some of Burn's layers and losses cannot take f32 tensors.
+    HalfDevice,
+    /// Gradients were collected from the wrapper by Burn's `GradientsParams`, which finds none there.
+    BypassedStep,
 }
 
 impl fmt::Display for Warning {
@@ -46,6 +58,21 @@ impl fmt::Display for Warning {
                 "the gradient norm stays exactly zero, so the model is not learning. Check that the \
                  loss depends on the weights; if gradients underflow, raise the loss scale"
             }
+            Self::FrequentSkips => "one in five or more of the latest steps was skipped",
+            Self::UnreachedParameters => "some trainable parameters get no gradient",
+            Self::UnmatchedGroup => "a parameter group names no parameter",
+            Self::UnsoundLayer => "a layer gives wrong results or gradients in half precision",
+            Self::HalfDevice => {
+                "this device's default type is half, for as long as the process runs. Losses with class \
+                 weights or label smoothing cannot take f32 logits on it, and the f32 module from `finish` \
+                 cannot run there if it has a recurrent layer or a positional encoding. Evaluate with \
+                 `valid()`, or leave the device in f32 and use `device.amp(..)`"
+            }
+            Self::BypassedStep => {
+                "`GradientsParams` finds no gradients in a `MixedPrecision`, so Burn's own training loop \
+                 does not train it. Call `let grads = model.backward(loss)`, and then \
+                 `model.step(&mut optim, lr, grads)`"
+            }
         })
     }
 }
@@ -55,6 +82,8 @@ impl fmt::Display for Warning {
 pub struct StepReport {
     pub(super) state: State,
     pub(super) no_gradients: bool,
+    /// The warnings that do not follow from `state`, with their messages.
+    pub(super) noticed: Vec<(Warning, String)>,
 }
 
 impl StepReport {
@@ -102,7 +131,18 @@ impl StepReport {
 
     /// The warnings that hold now.
     pub fn warnings(&self) -> Vec<Warning> {
-        let all = [
+        let mut warnings: Vec<_> = self.explained().map(|(warning, _)| warning).collect();
+        warnings.dedup();
+        warnings
+    }
+
+    /// The same in words, with the parameters, layers or groups concerned and what to do.
+    pub fn warning_messages(&self) -> Vec<String> {
+        self.explained().map(|(_, message)| message).collect()
+    }
+
+    pub(super) fn explained(&self) -> impl Iterator<Item = (Warning, String)> {
+        let of_state = [
             (
                 Warning::TrainingAtFloor,
                 self.state.floor == floor::TRAINING,
@@ -112,58 +152,8 @@ impl StepReport {
                 self.state.zero_norms >= ZERO_NORM_STEPS,
             ),
         ];
-        let holding = all.into_iter().filter(|(_, holds)| *holds);
-        holding.map(|(warning, _)| warning).collect()
+        let holding = of_state.into_iter().filter(|(_, holds)| *holds);
+        let holding = holding.map(|(warning, _)| (warning, warning.to_string()));
+        holding.chain(self.noticed.iter().cloned())
     }
-}
-
-/// Remembers what has been logged. Clones of a scaler share it, so that they do not repeat each other.
-#[derive(Clone, Debug, Default)]
-pub struct Journal(Arc<Mutex<Logged>>);
-
-#[derive(Debug, Default)]
-struct Logged {
-    overflows: u64,
-    bad_losses: u64,
-    no_gradients: bool,
-    warnings: Vec<Warning>,
-}
-
-impl Journal {
-    pub fn note(&self, report: &StepReport) {
-        let mut logged = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let steps = report.applied_steps() + report.skipped_steps();
-
-        if has_doubled(&mut logged.overflows, report.overflow_steps()) {
-            let (skipped, scale) = (logged.overflows, report.scale());
-            log::info!(
-                "skipped {skipped} of {steps} steps for overflow; the loss scale is {scale}"
-            );
-        }
-        if has_doubled(&mut logged.bad_losses, report.bad_loss_steps()) {
-            let skipped = logged.bad_losses;
-            log::warn!("skipped {skipped} of {steps} steps because the loss was not finite");
-        }
-        if report.no_gradients && !std::mem::replace(&mut logged.no_gradients, true) {
-            log::warn!(
-                "a step had no gradients and did nothing. Check that the module is not frozen, is \
-                 on an autodiff device, and is the one that the loss was computed with"
-            );
-        }
-        for warning in report.warnings() {
-            if !logged.warnings.contains(&warning) {
-                logged.warnings.push(warning);
-                log::warn!("{warning}");
-            }
-        }
-    }
-}
-
-/// A count is logged each time it doubles, so a million skips make twenty lines.
-fn has_doubled(logged: &mut u64, count: u64) -> bool {
-    let doubled = count > 0 && count >= 2 * *logged;
-    if doubled {
-        *logged = count;
-    }
-    doubled
 }

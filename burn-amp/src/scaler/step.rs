@@ -9,10 +9,11 @@ use burn::module::{Module, Param, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
 use super::watch::Step;
-use super::{LossScaler, ScaledGradients};
+use super::{Journal, LossScaler, ScaledGradients};
 use crate::error::{Error, Result};
 use crate::ops::tensor::{device_of, unshared};
 use crate::ops::{self, Check, Evidence, Readback, Verdict};
+use crate::rule::{FINITE_BITS, SQUARABLE_BITS, State};
 use crate::settings::checked;
 use crate::walk;
 
@@ -24,6 +25,9 @@ pub trait AmpOptimizer: Updater {}
 impl<O: Updater> AmpOptimizer for O {}
 
 pub trait Updater {
+    /// Whether it may square a gradient that it has not clipped.
+    fn squares(&self) -> bool;
+
     /// Judges the step, and updates the weights unless it is skipped. `module` is the one that the
     /// job was drawn from.
     fn update<M: Module>(&mut self, job: Job<'_>, module: &M) -> Result<Done>;
@@ -40,11 +44,13 @@ pub struct Job<'a> {
     pub(crate) params: Vec<Trained>,
     pub(crate) rates: &'a ModuleLearningRate,
     pub(crate) device: &'a Device,
+    pub(crate) journal: &'a Journal,
 }
 
 pub struct Trained {
     pub id: ParamId,
-    pub path: String,
+    /// One for each of its places.
+    pub paths: Vec<String>,
     /// In f32.
     pub weight: DispatchTensor,
     /// The type of its working copy, if it has one.
@@ -54,6 +60,8 @@ pub struct Trained {
 
 pub struct Done {
     pub(crate) record: Readback,
+    /// See [`Step::decided`].
+    pub(crate) decided: Option<State>,
     pub(crate) scale: DispatchTensor,
     /// New f32 weights. Empty if the step is known to be skipped.
     pub(crate) weights: Values,
@@ -65,10 +73,25 @@ impl Done {
     pub(crate) fn new(verdict: Verdict<DispatchTensor>) -> Self {
         Self {
             record: Readback::new(verdict.record),
+            decided: None,
             scale: verdict.scale,
             weights: Values::new(),
             halves: Values::new(),
         }
+    }
+
+    /// There is a half for each of `params` that has the type of one.
+    pub(crate) fn with(
+        mut self,
+        params: &[(ParamId, Option<DType>)],
+        weights: Vec<DispatchTensor>,
+        halves: Vec<DispatchTensor>,
+    ) -> Self {
+        let narrowed = params.iter().filter(|(_, half)| half.is_some());
+        self.halves.extend(narrowed.map(|(id, _)| *id).zip(halves));
+        self.weights
+            .extend(params.iter().map(|(id, _)| *id).zip(weights));
+        self
     }
 }
 
@@ -79,30 +102,53 @@ impl LossScaler {
         optim: &mut impl AmpOptimizer,
         rates: &ModuleLearningRate,
         (module, masters): (&mut M, &mut Values),
-        grads: ScaledGradients,
+        mut grads: ScaledGradients,
     ) -> Result<()> {
+        self.statistics.verify(module, &mut grads, &self.device)?;
         self.statistics.repair(module, &grads.entries);
         self.poll()?;
         grads.check_fault()?;
         if grads.entries.iter().all(|entry| entry.grad.is_none()) {
             self.trail.no_gradients = true;
+            self.trail.health.note_gradients(&grads);
             self.note(self.trail.start.state()?);
-            return Ok(());
+            return self.trail.health.check(self.settings.patience);
         }
 
         let params = self.match_weights(&grads, module, masters, rates)?;
         let key = grads.optimizer_key();
         let ids: Vec<_> = params.iter().map(|param| param.id).collect();
+        self.trail.health.note_gradients(&grads);
+        // Gradients that come to the same optimizer again are a clone, and count as a new pass.
+        let same_pass =
+            |(pass, keys): &&(u64, Vec<u64>)| grads.pass == Some(*pass) && !keys.contains(&key);
+        let earlier_parts = self
+            .trail
+            .pass
+            .as_ref()
+            .filter(same_pass)
+            .map_or(&[][..], |it| &it.1);
+        let pass = grads
+            .pass
+            .map(|pass| (pass, [earlier_parts, &[key]].concat()));
+        let clipped = (1..=SQUARABLE_BITS).contains(&self.settings.max_grad_norm.to_bits());
         let (evidence, paths) = self.evidence(grads, key);
         let job = Job {
             check: Check {
                 settings: self.settings,
                 counted: params.len(),
+                grad_limit: if optim.squares() && !clipped {
+                    SQUARABLE_BITS
+                } else {
+                    FINITE_BITS
+                },
+                same_pass: !earlier_parts.is_empty(),
             },
             evidence,
             params,
             rates,
             device: &self.device,
+            journal: &self.journal,
         };
         let done = optim.update(job, module)?;
 
@@ -125,10 +171,15 @@ impl LossScaler {
         old.retain(|tensor| tensor.device() == *self.device.as_dispatch());
         ops::release(old);
 
-        let words = done.record;
-        let step = Arc::new(Step { words, paths, ids });
+        let (words, decided) = (done.record, done.decided);
+        let step = Arc::new(Step {
+            words,
+            paths,
+            ids,
+            decided,
+        });
         self.trail.scale = Tensor::from_dispatch(done.scale);
-        self.trail.no_gradients = false;
+        (self.trail.no_gradients, self.trail.pass) = (false, pass);
         self.trail.optimizers.insert(key, step.clone());
         self.trail.watch.push(step.clone());
         self.trail.latest = step;
@@ -160,7 +211,7 @@ impl LossScaler {
         let with_grad = entries.filter_map(|entry| Some((entry, entry.grad.as_ref()?)));
         let trained = with_grad.map(|(entry, grad)| {
             let refuse = |problem: String| Err(Error::parameter(&entry.path, problem));
-            let Some((path, value, _)) = places.found.remove(&entry.id) else {
+            let Some((paths, value, _)) = places.found.remove(&entry.id) else {
                 return refuse(
                     "has a gradient but is not in the module given to `step`. Pass the module that \
                      `backward` was given, or use `split_off`"
@@ -185,11 +236,16 @@ impl LossScaler {
                     "is on {other:?}, but the loss scaler is on {ours:?}"
                 ));
             }
-            let lr = rates.lr_from_param(entry.id, Some(&path)) as f32;
+            // A group may name any place of a tied parameter.
+            let mut own = paths
+                .iter()
+                .map(|path| rates.lr_from_param(entry.id, Some(path)));
+            let lr = own.find(|lr| *lr != rates.base()).unwrap_or(rates.base()) as f32;
+            let valid = |lr: f32| lr.is_finite() && lr >= 0.0;
             Ok(Trained {
                 id: entry.id,
-                lr: checked("learning rate", lr, "finite", f32::is_finite)?,
-                path,
+                lr: checked("learning rate", lr, "finite and not negative", valid)?,
+                paths,
                 weight,
                 half,
             })
@@ -234,8 +290,8 @@ impl LossScaler {
 }
 
 struct FirstPlaces {
-    /// Each id's path and value, and whether it is trained.
-    found: HashMap<ParamId, (String, DispatchTensor, bool)>,
+    /// Each id's paths and value, and whether it is trained.
+    found: HashMap<ParamId, (Vec<String>, DispatchTensor, bool)>,
     half_frozen: Option<String>,
 }
 
@@ -243,8 +299,10 @@ impl walk::EachParam for FirstPlaces {
     fn param<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
         let value = param.base();
         let trained = value.is_tracked();
-        let place = || (path.to_owned(), value.inner().into_dispatch(), trained);
-        if self.found.entry(param.id).or_insert_with(place).2 != trained {
+        let first = || (Vec::new(), value.inner().into_dispatch(), trained);
+        let (paths, _, first_is_trained) = self.found.entry(param.id).or_insert_with(first);
+        paths.push(path.to_owned());
+        if *first_is_trained != trained {
             self.half_frozen.get_or_insert_with(|| path.to_owned());
         }
     }

@@ -1,18 +1,24 @@
 //! Drives Burn's own optimizers. They run on the host's say-so, which costs one read per step.
 
 use burn::backend::DispatchTensor;
-use burn::module::{Module, Param};
+use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
+use burn::module::{Module, Param, ParamGroup};
 use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::Tensor;
 
-use super::step::{Done, Job, Updater, Values};
+use super::step::{Done, Job, Trained, Updater, Values};
 use crate::error::Result;
-use crate::ops::{self, tensor::cast, tensor::times};
+use crate::ops::{self, Assign, AssignIn, Readback, tensor::times};
 use crate::rule::{self, outcome};
 use crate::walk::{self, EachParam};
 
 impl Updater for ModuleOptimizer {
+    fn squares(&self) -> bool {
+        !self.has_gradient_clipping()
+    }
+
     fn update<M: Module>(&mut self, job: Job<'_>, module: &M) -> Result<Done> {
+        let rates = rates(job.rates, &job.params);
         let checked = ops::run(job.check, job.evidence)?;
         let mut done = Done::new(checked.verdict);
         let words = done.record.get()?;
@@ -22,30 +28,70 @@ impl Updater for ModuleOptimizer {
         }
 
         let grads = job.params.iter().zip(checked.unscaled);
-        let grads = grads.map(|(param, grad)| (param.id, times(grad, state.clip)));
+        let grads = grads.map(|(param, grad)| (param.id, in_f32(times(grad, state.clip))));
         let grads = ranked(grads.collect(), module);
 
         let narrowed = job.params.iter().filter(|param| param.half.is_some());
         let masters = narrowed.map(|param| (param.id, param.weight.clone()));
         let masters = walk::replace(module.clone(), &masters.collect());
-        let stepped = self.step(job.rates.clone(), masters, grads);
+        let stepped = self.step(rates, masters, grads);
 
         // Burn updates only the first place of a tied parameter.
         let mut values = Values::new();
         walk::visit(&stepped, &mut |id, _: &str, value: DispatchTensor| {
             values.entry(id).or_insert(value);
         });
-        for param in job.params {
-            let Some(weight) = values.remove(&param.id) else {
-                continue;
-            };
-            if let Some(half) = param.half {
-                done.halves.insert(param.id, cast(weight.clone(), half));
-            }
-            done.weights.insert(param.id, weight);
-        }
-        Ok(done)
+        let assign = Assign {
+            record: words.to_vec(),
+            halves: job.params.iter().map(|param| param.half).collect(),
+        };
+        let proposed = |param: &Trained| {
+            values
+                .remove(&param.id)
+                .unwrap_or_else(|| param.weight.clone())
+        };
+        let inputs = AssignIn {
+            proposed: job.params.iter().map(proposed).collect(),
+            weights: job
+                .params
+                .iter()
+                .map(|param| param.weight.clone())
+                .collect(),
+            scale: done.scale.clone(),
+        };
+        let out = ops::run(assign, inputs)?;
+        // Reading this would be a second wait. The next step's record tells if a weight overflowed.
+        (done.record, done.decided) = (Readback::new(out.record), Some(state));
+        let ids: Vec<_> = job.params.iter().map(|it| (it.id, it.half)).collect();
+        Ok(done.with(&ids, out.weights, out.halves))
     }
+}
+
+/// On an autocast device, all that the optimizer computes from the gradient is then in f32, Muon's
+/// matrix products too. [`Assign`] ends the region.
+fn in_f32(grad: DispatchTensor) -> DispatchTensor {
+    #[cfg(feature = "serve")]
+    if crate::device::autocast(&ops::tensor::device_of(&grad)).is_some() {
+        return ops::remote::Crossing::Enter.of(grad);
+    }
+    grad
+}
+
+/// Burn asks for a tied parameter's rate by its first path alone.
+fn rates(given: &ModuleLearningRate, params: &[Trained]) -> ModuleLearningRate {
+    let by_first_path = |param: &Trained| given.lr_from_param(param.id, Some(&param.paths[0]));
+    let agrees =
+        |param: &Trained| param.paths.len() == 1 || by_first_path(param) as f32 == param.lr;
+    if params.iter().all(agrees) {
+        return given.clone();
+    }
+    let add = |all: ModuleLrScheduler, param: &Trained| {
+        all.with_group(ParamGroup::from_ids(vec![param.id]), f64::from(param.lr))
+    };
+    params
+        .iter()
+        .fold(ModuleLrScheduler::new(given.base()), add)
+        .step()
 }
 
 /// Gives each gradient its parameter's rank back.

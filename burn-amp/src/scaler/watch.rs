@@ -6,10 +6,11 @@ use std::sync::Arc;
 use burn::module::ParamId;
 use burn::tensor::Device;
 
-use crate::error::{Cause, Divergence, Result};
+use crate::divergence::{Cause, Divergence, History};
+use crate::error::Result;
 use crate::ops::Readback;
 use crate::ops::tensor::from_words;
-use crate::rule::{self, INFINITY_BITS, STATE_WORDS, State, outcome};
+use crate::rule::{self, HISTORY_WORD, INFINITY_BITS, STATE_WORDS, State, outcome};
 
 /// Every this many steps, a copy of the state starts and the one before it is collected. It is a
 /// prime, so that each of several optimizers that step in turn gets its state read.
@@ -23,6 +24,8 @@ pub struct Step {
     pub paths: Vec<Arc<str>>,
     /// The parameters that had a gradient.
     pub ids: Vec<ParamId>,
+    /// Its state as the host has read it before the update, which can still end the run.
+    pub decided: Option<State>,
 }
 
 impl Step {
@@ -34,6 +37,7 @@ impl Step {
             words: Readback::known(from_words(&words, device), words),
             paths: Vec::new(),
             ids: Vec::new(),
+            decided: None,
         })
     }
 
@@ -44,7 +48,10 @@ impl Step {
     }
 
     pub fn known_state(&self) -> Option<State> {
-        self.words.peek().map(|words| rule::load(words, words))
+        self.words
+            .peek()
+            .map(|words| rule::load(words, words))
+            .or(self.decided)
     }
 
     fn diagnose(&self) -> Result<Divergence> {
@@ -62,17 +69,35 @@ impl Step {
                 parameters.push(path.to_string());
             }
         }
+        let cause = match state.outcome {
+            outcome::APPLIED if !parameters.is_empty() => Cause::WeightOverflow,
+            outcome::BAD_LOSS if state.loss_peak > INFINITY_BITS => Cause::NanLoss,
+            outcome::BAD_LOSS => Cause::InfiniteLoss,
+            outcome::OVERFLOW if state.grad_peak < INFINITY_BITS => Cause::HugeGradient,
+            _ if any_nan => Cause::NanGradient,
+            _ => Cause::InfiniteGradient,
+        };
+        let applied = self.words.get()?[HISTORY_WORD..STATE_WORDS].rchunks_exact(2);
+        let applied = applied
+            .filter(|it| it[0] != 0)
+            .map(|it| (it[0], f32::from_bits(it[1])));
+        let step = state.applied + state.overflows + state.bad_losses;
         Ok(Divergence {
-            cause: match state.outcome {
-                outcome::BAD_LOSS if state.loss_peak > INFINITY_BITS => Cause::NanLoss,
-                outcome::BAD_LOSS => Cause::InfiniteLoss,
-                _ if any_nan => Cause::NanGradient,
-                _ => Cause::InfiniteGradient,
-            },
-            step: u64::from(state.applied + state.overflows + state.bad_losses),
-            first_step: state.trouble_began.into(),
+            cause,
+            step: step.into(),
+            first_step: if state.trouble_began == 0 {
+                step
+            } else {
+                state.trouble_began
+            }
+            .into(),
             scale: state.scale,
             parameters,
+            history: History {
+                losses: applied.collect(),
+                largest_gradient: (cause == Cause::HugeGradient)
+                    .then(|| f32::from_bits(state.grad_peak)),
+            },
         })
     }
 }
@@ -87,8 +112,8 @@ pub struct Watch {
 
 impl Watch {
     pub fn push(&mut self, step: Arc<Step>) {
+        self.since_copy += usize::from(step.decided.is_none());
         self.unconfirmed.push_back(step);
-        self.since_copy += 1;
     }
 
     /// The newest state that the host has not seen yet and can have without waiting for this step.
@@ -104,7 +129,8 @@ impl Watch {
         let mut newest_first = self.unconfirmed.iter().enumerate().rev();
         let known = newest_first.find_map(|(at, step)| Some((at, step.known_state()?)));
         if let Some((at, _)) = known.filter(|(_, state)| state.diverged == 0) {
-            self.unconfirmed.drain(..=at);
+            let is_final = self.unconfirmed[at].words.peek().is_some();
+            self.unconfirmed.drain(..at + usize::from(is_final));
         }
         Ok(known.map(|(_, state)| state))
     }

@@ -2,6 +2,7 @@
 
 mod metrics;
 mod module;
+mod schedule;
 
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -19,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::ops::ordered;
 use crate::scaler::{ScaledLoss, Source};
 use crate::walk::{self, EachParam};
-use crate::{MixedPrecision, ScaledGradients};
+use crate::{MixedPrecision, Outcome, ScaledGradients};
 
 /// What a module implements, in place of `TrainStep` and `InferenceStep`, to train under Burn's
 /// `Learner` in mixed precision. See [`Supervised`].
@@ -73,8 +74,8 @@ pub trait LossStep {
 /// checkpoints: its record is the module's, plus the scaler's state. The example `learner` is a whole
 /// program.
 ///
-/// `Learner` sums the gradients of devices and micro-batches, and advances its schedule on skipped
-/// steps too. Its DDP strategy is refused.
+/// `Learner` sums the gradients of devices and micro-batches. It advances a schedule on skipped steps too,
+/// unless that goes through [`on_applied_steps`](Self::on_applied_steps). Its DDP strategy is refused.
 #[derive(Clone)]
 pub struct Supervised<M> {
     model: MixedPrecision<M>,
@@ -92,6 +93,10 @@ struct Shared {
     /// What stopped the run.
     fault: Option<Error>,
     feed: metrics::Feed,
+    /// Optimizer steps in this process that changed the weights.
+    applied: u64,
+    /// Those of a schedule that follows them, for the next step.
+    rates: Option<ModuleLearningRate>,
 }
 
 fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
@@ -117,7 +122,7 @@ impl<M: Module> Supervised<M> {
     /// # Errors
     ///
     /// The error that stopped the run, or as [`MixedPrecision::finish`].
-    /// [`masters`](MixedPrecision::masters) then has the last good weights.
+    /// [`masters`](MixedPrecision::masters) still has the weights.
     pub fn finish(&self) -> Result<M> {
         let fault = lock(&self.shared).fault.clone();
         let message = self.interrupter.error().map(|error| error.to_string());
@@ -162,10 +167,13 @@ impl<M: Module> Supervised<M> {
         parts: Vec<GradientsParams>,
     ) -> Result<()> {
         let device = self.model.scaler().device().clone();
-        let losses = {
+        let (losses, rates) = {
             let mut shared = lock(&self.shared);
             shared.fault.clone().map_or(Ok(()), Err)?;
-            std::mem::take(&mut shared.losses)
+            (
+                std::mem::take(&mut shared.losses),
+                shared.rates.take().unwrap_or(rates),
+            )
         };
         let losses = losses
             .into_iter()
@@ -176,7 +184,9 @@ impl<M: Module> Supervised<M> {
         let grads: ScaledGradients = loss.collect(&*self.model, &mut Parts(parts, device));
 
         let stepped = self.model.step(optim, rates, grads);
-        lock(&self.shared).feed.report(self.model.report()?);
+        let (report, mut shared) = (self.model.report()?, lock(&self.shared));
+        shared.applied += u64::from(stepped.is_ok() && report.outcome() == Some(Outcome::Applied));
+        shared.feed.report(report);
         stepped
     }
 }

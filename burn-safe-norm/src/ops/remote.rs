@@ -28,6 +28,8 @@ use super::{Backward, Forward, Run, untyped};
 const FORWARD: &str = "burn_safe_norm::forward_1";
 const BACKWARD: &str = "burn_safe_norm::backward_1";
 
+const MALFORMED: &str = "the client sent a malformed operation";
+
 static REGISTERED: RwLock<Vec<Device>> = RwLock::new(Vec::new());
 
 /// An operation on a server: from its scalars and inputs to its outputs.
@@ -109,7 +111,8 @@ fn send<const IN: usize, const OUT: usize>(
 }
 
 /// Under autocast any tensor may arrive in half. The first `like_input` get the first one's type, and
-/// the others f32. A panic is how a handler fails: it ends that client's connection.
+/// the others f32. The rest are vectors over its channels, which the kernels take on trust.
+/// A panic is how a handler fails.
 fn received<const N: usize>(
     tensors: Vec<DispatchTensor>,
     like_input: usize,
@@ -117,7 +120,25 @@ fn received<const N: usize>(
     use burn::backend::Dispatch;
     use burn::backend::ops::FloatTensorOps;
 
-    let tensors: [DispatchTensor; N] = tensors.try_into().expect("the client sent other operands");
+    let tensors: [DispatchTensor; N] = tensors.try_into().expect(MALFORMED);
+    let shape = tensors[0].shape();
+    assert!(
+        shape.num_dims() >= 2 && shape.num_elements() > 0,
+        "{MALFORMED}: the input has the shape {shape:?}"
+    );
+    for (at, tensor) in tensors.iter().enumerate() {
+        let expected = if at < like_input {
+            shape.clone()
+        } else {
+            Shape::new([shape[1]])
+        };
+        let (actual, dtype) = (tensor.shape(), tensor.dtype());
+        assert!(
+            actual == expected && matches!(dtype, DType::F32 | DType::F16 | DType::BF16),
+            "{MALFORMED}: tensor {at} is {} of {actual:?}, and must be a float of {expected:?}",
+            dtype.name()
+        );
+    }
     let (dtype, mut places) = (tensors[0].dtype(), 0..like_input);
     tensors.map(|tensor| match places.next().map_or(DType::F32, |_| dtype) {
         dtype if dtype == tensor.dtype() => tensor,
@@ -126,7 +147,8 @@ fn received<const N: usize>(
 }
 
 fn forward(scalars: &[Scalar], tensors: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
-    let [epsilon, momentum, correction] = [0, 1, 2].map(|at| scalars[at].elem());
+    let scalars: &[Scalar; 3] = scalars.try_into().expect(MALFORMED);
+    let [epsilon, momentum, correction] = scalars.map(|it| it.elem());
     let op = Forward {
         epsilon,
         momentum,

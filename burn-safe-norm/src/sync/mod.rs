@@ -2,6 +2,7 @@
 
 mod batch;
 mod room;
+pub(crate) mod team;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -87,8 +88,9 @@ impl SyncGroup {
     /// the guard lives. Every replica enters every step; one without data passes an empty batch, or
     /// drops its guard at once and so misses that step's update of the running statistics.
     ///
-    /// Enter before anything that can fail. A replica that misses a step stays one behind, and the
-    /// others wait for it until the time limit. Make a new group then.
+    /// Under burn-amp's `DataParallel`, the others do not wait for a replica that has returned without
+    /// entering. On threads of your own, enter before anything that can fail: a replica that misses a step
+    /// stays one behind, and the others wait for it until the time limit. Make a new group then.
     ///
     /// # Errors
     ///

@@ -6,7 +6,11 @@ use std::time::{Duration, Instant};
 
 use burn::module::ParamId;
 
+use super::team::{self, Team};
 use crate::Error;
+
+/// How often a waiting replica looks at its team, which wakes nobody.
+const LOOK_EVERY: Duration = Duration::from_millis(20);
 
 /// One pass through one layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,6 +48,8 @@ pub struct Room {
 struct State {
     seats: Vec<Seat>,
     meetings: HashMap<Key, Meeting>,
+    /// The team that entered last, if it is large enough to fill the seats.
+    team: Option<Arc<Team>>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -69,7 +75,11 @@ impl Room {
     pub fn new(replicas: usize) -> Self {
         let (seats, meetings) = (vec![Seat::default(); replicas], HashMap::new());
         Self {
-            state: Mutex::new(State { seats, meetings }),
+            state: Mutex::new(State {
+                seats,
+                meetings,
+                team: None,
+            }),
             changed: Condvar::new(),
         }
     }
@@ -100,7 +110,12 @@ impl State {
 
     /// The absent replicas that may still come.
     fn awaited(&self, key: &Key) -> Vec<usize> {
-        let may_come = |seat: &Seat| seat.ended <= key.0 && (seat.inside || !seat.left);
+        let inside = self.seats.iter().filter(|seat| seat.inside).count();
+        let is_settled =
+            |team: &Arc<Team>| !team.has_failed() && inside + team.returned() >= team.size;
+        let anyone_outside = !self.team.as_ref().is_some_and(is_settled);
+        let may_come =
+            |seat: &Seat| seat.ended <= key.0 && (seat.inside || !seat.left && anyone_outside);
         let absent = self.absent(key);
         absent.filter(|rank| may_come(&self.seats[*rank])).collect()
     }
@@ -135,6 +150,14 @@ impl Place {
     pub fn enter(room: &Arc<Room>, rank: usize, time_limit: Duration) -> Result<Self, Error> {
         let mut state = room.lock();
         let replicas = state.seats.len();
+        let team = team::own().filter(|team| team.size >= replicas);
+        let step_of = |team: &Option<Arc<Team>>| team.as_ref().map(|team| team.step);
+        if step_of(&team) != step_of(&state.team) && !state.seats.iter().any(|seat| seat.inside) {
+            // Whoever missed the last team's step catches up.
+            let next = state.seats.iter().map(|seat| seat.ended).max().unwrap_or(0);
+            state.seats.iter_mut().for_each(|seat| seat.ended = next);
+            state.team = team;
+        }
         let problem = match state.seats.get_mut(rank) {
             None => format!("is not in a group of {replicas}"),
             Some(Seat { left: true, .. }) => "has left the group".to_owned(),
@@ -200,7 +223,8 @@ impl Place {
             if let Some(outcome) = self.outcome(&state, &key, left.is_zero()) {
                 break outcome;
             }
-            let woken = self.room.changed.wait_timeout(state, left);
+            let nap = state.team.as_ref().map_or(left, |_| left.min(LOOK_EVERY));
+            let woken = self.room.changed.wait_timeout(state, nap);
             state = woken.unwrap_or_else(PoisonError::into_inner).0;
         };
 
@@ -245,6 +269,12 @@ impl Place {
                 self.rank
             );
             return Some(Err(Error::replica(*other, problem)));
+        }
+        if state.team.as_ref().is_some_and(|team| team.has_failed()) {
+            return Some(Err(Error::replica(
+                *first,
+                "did not reach the layer, because the step has failed",
+            )));
         }
         let problem = || format!("did not reach the layer within {:?}", self.time_limit);
         late.then(|| Err(Error::replica(*first, problem())))

@@ -16,7 +16,7 @@ use crate::ops::tensor::read_words;
 pub const DESCRIBE: &str = "burn_amp::describe";
 pub const DESCRIPTION_BYTES: usize = 8192;
 /// Changes whenever an operation's scalars or tensors do.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 
@@ -26,11 +26,25 @@ const TIME_LIMIT: Duration = Duration::from_secs(30);
 /// For any other Burn server use Burn's `Device::remote_options`. This crate then works with plain
 /// tensor operations, and waits for the device at every step.
 ///
+/// If the server stops answering and the connection stays open, as when its process is suspended, the
+/// program waits. It warns within 15 seconds.
+///
 /// # Errors
 ///
 /// [`DeviceError::Connection`] if nothing listens there, the token is wrong, the server is of another
 /// kind or release, or it does not answer within 30 seconds.
 pub fn connect(url: &str, token: Option<&str>) -> Result<Vec<Device>, DeviceError> {
+    let devices = connect_unwatched(url, token)?;
+    if let Some(url) = devices
+        .first()
+        .and_then(|it| Host::of(it, |host| host.url.clone()))
+    {
+        super::heartbeat::start(url);
+    }
+    Ok(devices)
+}
+
+pub fn connect_unwatched(url: &str, token: Option<&str>) -> Result<Vec<Device>, DeviceError> {
     let (sender, answer) = mpsc::channel();
     let (owned_url, token) = (url.to_owned(), token.map(str::to_owned));
     // Burn's handshake has no time limit of its own.

@@ -6,14 +6,17 @@ use std::sync::Arc;
 use burn::backend::DispatchKindConversion as Converts;
 use burn::backend::{BackendTensor, DispatchDevice, DispatchTensor, Scalar, TensorMetadata};
 use burn::tensor::{DType, TensorData};
-use burn_ir::{BackendIr, CustomOpIr, HandleContainer};
+use burn_ir::{BackendIr, CustomOpIr, HandleContainer, HandleKind, TensorIr};
 use burn_remote::server::BackendServer;
 
 use super::connect::{DESCRIBE, DESCRIPTION_BYTES, PROTOCOL};
 use super::server::{RemoteOp, Server, cannot_serve};
-use crate::backend::{Carried, Form, Mark};
-use crate::ops::remote::{CROSS, Crossing, Host, handle};
-use crate::ops::{Check, Op, Unscale, Update};
+use crate::backend::failure::{Failure, Slot, attempt, contain_on_this_thread};
+use crate::backend::handle::Handle;
+use crate::backend::tensor::{Carried, Form, Mark};
+use crate::ops::remote::{CROSS, Crossing, Host, VERIFY, handle};
+use crate::ops::tensor::device_of;
+use crate::ops::{self, Assign, Check, Op, Unscale, Update};
 use crate::{Amp, AmpDevice, AmpTensor, DeviceError, Precision};
 
 /// One of Burn's own backends.
@@ -49,7 +52,8 @@ macro_rules! hostable {
 hostable!("kernels", Cube);
 hostable!("flex", Flex);
 
-type Handles<B> = HandleContainer<<Amp<B> as BackendIr>::Handle>;
+type Handles<B> = HandleContainer<Handle<B>>;
+type Operand<B> = HandleKind<Amp<B>>;
 
 /// `devices` come with the names of their adapters.
 pub fn server<B: Hostable>(
@@ -57,9 +61,10 @@ pub fn server<B: Hostable>(
     devices: Vec<(AmpDevice<B::Device>, String)>,
 ) -> Result<BackendServer<Amp<B>>, DeviceError> {
     let mut server = BackendServer::<Amp<B>>::new(devices.iter().map(|it| it.0.clone()));
-    let ours: [(&str, RemoteOp); 3] = [
+    let ours: [(&str, RemoteOp); 4] = [
         (Unscale::NAME, Arc::new(handle::<Unscale>)),
         (Check::NAME, Arc::new(handle::<Check>)),
+        (Assign::NAME, Arc::new(handle::<Assign>)),
         (Update::NAME, Arc::new(handle::<Update>)),
     ];
     let theirs = settings.ops.iter().map(|op| (op.clone(), true));
@@ -93,95 +98,147 @@ pub fn server<B: Hostable>(
     if settings.private {
         let lend: RemoteOp = Arc::new(crate::ops::nccl::lend);
         server = server.with_custom_op(crate::ops::nccl::LEND, move |handles, ir, device| {
-            run::<B>(&lend, false, handles, ir, device.precision);
+            answer::<B>(handles, ir, |inputs| {
+                run::<B>(&lend, false, ir, inputs, device.precision)
+            });
         });
     }
     for ((name, op), follows_region) in ops {
         server = server.with_custom_op(name, move |handles, ir, device| {
-            run::<B>(&op, follows_region, handles, ir, device.precision);
+            answer::<B>(handles, ir, |inputs| {
+                run::<B>(&op, follows_region, ir, inputs, device.precision)
+            });
         });
     }
     let server = server.with_custom_op(DESCRIBE, move |handles, ir, device| {
+        // It is the first operation of every connection.
+        contain_on_this_thread();
         let found = descriptions.iter().find(|(known, _)| known == device);
         let text = found.map(|(_, text)| text.clone()).unwrap_or_default();
         let data = TensorData::new(text, [DESCRIPTION_BYTES]);
         let inner = B::int_from_data(data, &device.inner);
-        let precision = device.precision;
-        handles.register_int_tensor::<Amp<B>>(&ir.outputs[0].id, Carried { inner, precision });
+        answer::<B>(handles, ir, |_| {
+            vec![HandleKind::Int(Carried::new(inner, device.precision))]
+        });
+    });
+    let server = server.with_custom_op(VERIFY, |handles, ir, _| {
+        answer::<B>(handles, ir, |inputs| {
+            let tensors: Vec<_> = inputs.into_iter().map(|it| stored::<B>(it, 0)).collect();
+            let device = tensors.first().map(device_of);
+            if let Some(Err(error)) = device.map(|device| ops::verify(tensors, &device)) {
+                return vec![HandleKind::Int(Carried::lacking(Slot::Failed(
+                    error.reason().into(),
+                )))];
+            }
+            vec![HandleKind::Int(Carried::lacking(Slot::Receipt))]
+        });
     });
     Ok(server.with_custom_op(CROSS, |handles, ir, device| {
-        let tensor = handles.get_float_tensor::<Amp<B>>(&ir.inputs[0]);
-        let depth = Crossing::apply(ir.scalars[0].elem(), tensor.mark.depth);
-        let mark = Mark::new(device.precision, Form::Plain, depth);
-        let stored = tensor.into_inner();
-        handles.register_float_tensor::<Amp<B>>(&ir.outputs[0].id, AmpTensor { stored, mark });
+        answer::<B>(handles, ir, |inputs| {
+            let (Ok([HandleKind::Float(tensor)]), [word]) =
+                (<[_; 1]>::try_from(inputs), &ir.scalars[..])
+            else {
+                panic!("`{CROSS}` takes one float tensor and one scalar");
+            };
+            let depth = Crossing::apply(word.elem(), tensor.mark.depth);
+            let mark = Mark::new(device.precision, Form::Plain, depth);
+            vec![HandleKind::Float(AmpTensor::new(tensor.into_inner(), mark))]
+        });
     }))
 }
 
-/// Runs `op` on the inner backend, with the tensors as they are stored. The scaler's operations do
-/// not follow an f32 region, which would spread from one gradient to every weight.
+/// Gives the operation's outputs what `work` makes of its inputs, or the reason why it could not.
+fn answer<B: Hostable>(
+    handles: &mut Handles<B>,
+    ir: &CustomOpIr,
+    work: impl FnOnce(Vec<Operand<B>>) -> Vec<Operand<B>>,
+) {
+    let fetch = |input: &TensorIr| handles.get_handle(&input.id, &input.status).0;
+    let inputs = ir.inputs.iter().map(fetch).collect();
+    let failed = |failure: Failure| {
+        let one = |output: &TensorIr| match output.dtype {
+            dtype if dtype.is_float() => {
+                HandleKind::Float(AmpTensor::lacking(Slot::Failed(failure.clone())))
+            }
+            DType::Bool(_) => HandleKind::Bool(Carried::lacking(Slot::Failed(failure.clone()))),
+            _ => HandleKind::Int(Carried::lacking(Slot::Failed(failure.clone()))),
+        };
+        ir.outputs.iter().map(one).collect()
+    };
+    let outputs = attempt(|| {
+        let outputs = work(inputs);
+        expect_count(ir, outputs.len());
+        outputs
+    });
+    for (declared, output) in ir.outputs.iter().zip(outputs.unwrap_or_else(failed)) {
+        handles.register_handle(declared.id, Handle(output));
+    }
+}
+
+fn expect_count(ir: &CustomOpIr, returned: usize) {
+    let (name, declared) = (&ir.id, ir.outputs.len());
+    assert!(
+        returned == declared,
+        "`{name}` returned {returned} tensors, and the client expects {declared}"
+    );
+}
+
+/// As the inner backend holds it, unless the operation is inside an f32 region.
+fn stored<B: Hostable>(operand: Operand<B>, depth: u8) -> DispatchTensor {
+    B::lift(match operand {
+        HandleKind::Float(tensor) if depth > 0 => BackendTensor::Float(tensor.into_inner()),
+        HandleKind::Float(tensor) => BackendTensor::Float(tensor.stored.take()),
+        HandleKind::Int(tensor) => BackendTensor::Int(tensor.inner.take()),
+        HandleKind::Bool(tensor) => BackendTensor::Bool(tensor.inner.take()),
+        HandleKind::Quantized(tensor) => BackendTensor::Quantized(tensor.inner.take()),
+    })
+}
+
+/// Runs `op` on the inner backend. The scaler's operations do not follow an f32 region, which would
+/// spread from one gradient to every weight.
 fn run<B: Hostable>(
     op: &RemoteOp,
     follows_region: bool,
-    handles: &mut Handles<B>,
     ir: &CustomOpIr,
+    inputs: Vec<Operand<B>>,
     precision: Precision,
-) {
-    let fetch = |input: &burn_ir::TensorIr| match input.dtype {
-        dtype if dtype.is_float() => {
-            BackendTensor::Float(handles.get_float_tensor::<Amp<B>>(input))
-        }
-        DType::Bool(_) => BackendTensor::Bool(handles.get_bool_tensor::<Amp<B>>(input)),
-        _ => BackendTensor::Int(handles.get_int_tensor::<Amp<B>>(input)),
-    };
-    let inputs: Vec<BackendTensor<Amp<B>>> = ir.inputs.iter().map(fetch).collect();
+) -> Vec<Operand<B>> {
     let depths = inputs.iter().filter_map(|input| match input {
-        BackendTensor::Float(tensor) if follows_region => Some(tensor.mark.depth),
+        HandleKind::Float(tensor) if follows_region => Some(tensor.mark.depth),
         _ => None,
     });
     let depth = depths.max().unwrap_or(0);
-    let inputs = inputs.into_iter().map(|input| {
-        B::lift(match input {
-            BackendTensor::Int(tensor) => BackendTensor::Int(tensor.inner),
-            BackendTensor::Bool(tensor) => BackendTensor::Bool(tensor.inner),
-            float if depth > 0 => BackendTensor::Float(float.float().into_inner()),
-            float => BackendTensor::Float(float.float().stored),
-        })
-    });
-
     let scalars: Vec<Scalar> = ir.scalars.iter().map(|it| (*it).into()).collect();
-    let outputs = op(&scalars, inputs.collect());
-    let (returned, declared) = (outputs.len(), ir.outputs.len());
-    // The client would wait for ever for a missing one.
-    assert!(
-        returned == declared,
-        "`{}` returned {returned} tensors, and the client expects {declared}",
-        ir.id
+    let outputs = op(
+        &scalars,
+        inputs
+            .into_iter()
+            .map(|it| stored::<B>(it, depth))
+            .collect(),
     );
-    for (declared, output) in ir.outputs.iter().zip(outputs) {
-        let id = &declared.id;
+    expect_count(ir, outputs.len());
+
+    let label = |(declared, output): (&TensorIr, DispatchTensor)| {
+        let (name, shape) = (&ir.id, output.shape());
+        assert!(
+            shape == declared.shape,
+            "`{name}` returned a tensor of {shape:?}, and the client expects {:?}",
+            declared.shape
+        );
         match B::lower(output) {
-            BackendTensor::Int(inner) => {
-                handles.register_int_tensor::<Amp<B>>(id, Carried { inner, precision });
-            }
-            BackendTensor::Bool(inner) => {
-                handles.register_bool_tensor::<Amp<B>>(id, Carried { inner, precision });
-            }
+            BackendTensor::Int(inner) => HandleKind::Int(Carried::new(inner, precision)),
+            BackendTensor::Bool(inner) => HandleKind::Bool(Carried::new(inner, precision)),
             float => {
-                let mut stored = float.float();
-                let mut form = Form::Plain;
-                if declared.dtype == DType::F32 && stored.dtype() == precision.dtype() {
-                    form = if precision == Precision::F32 {
-                        form
-                    } else {
-                        Form::Half
-                    };
-                } else if declared.dtype != stored.dtype() {
-                    stored = B::float_cast(stored, declared.dtype.into());
+                let (mut stored, mut form) = (float.float(), Form::Plain);
+                if declared.dtype != stored.dtype() {
+                    match (declared.dtype, stored.dtype() == precision.dtype()) {
+                        (DType::F32, true) => form = Form::Half,
+                        (dtype, _) => stored = B::float_cast(stored, dtype.into()),
+                    }
                 }
-                let mark = Mark::new(precision, form, depth);
-                handles.register_float_tensor::<Amp<B>>(id, AmpTensor { stored, mark });
+                HandleKind::Float(AmpTensor::new(stored, Mark::new(precision, form, depth)))
             }
         }
-    }
+    };
+    ir.outputs.iter().zip(outputs).map(label).collect()
 }

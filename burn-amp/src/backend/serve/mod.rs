@@ -2,6 +2,7 @@
 
 mod connect;
 mod handlers;
+mod heartbeat;
 mod region;
 mod server;
 
@@ -13,7 +14,7 @@ pub use connect::connect;
 pub use region::{enter_f32, leave_f32};
 pub use server::Server;
 
-use crate::ops::remote::Host;
+use crate::ops::remote::{Host, is_lost};
 use crate::{DeviceError, Precision};
 
 /// Mixed precision as a property of the device. It cannot be implemented outside this crate.
@@ -35,7 +36,7 @@ use crate::{DeviceError, Precision};
 /// ```
 pub trait Autocast: Sealed {
     /// A device that computes on this one through [`Amp`](crate::Amp), with autodiff if this one has
-    /// it. Asking again gives the same device.
+    /// it. Asking again gives the same device, or a new one if its connection has ended.
     ///
     /// It is served from inside this process, over a loopback socket with a random token, until the
     /// process ends. Quantized tensors cannot pass, and neither can other crates' own operations:
@@ -51,6 +52,10 @@ pub trait Autocast: Sealed {
 
     /// Whether this device is served by a [`Server`] that has the custom operation `name`.
     fn hosts_op(&self, name: &str) -> bool;
+
+    /// Whether this device is from [`connect`], and its server has not answered for ten seconds. Work on
+    /// it then waits until the server goes on. This call never waits.
+    fn is_unresponsive(&self) -> bool;
 }
 
 pub trait Sealed {}
@@ -62,6 +67,7 @@ impl Autocast for Device {
         static HOSTED: Mutex<Vec<((Device, Precision), Device)>> = Mutex::new(Vec::new());
         let mut hosted = HOSTED.lock().unwrap_or_else(PoisonError::into_inner);
         let key = (self.clone().without_autodiff(), precision);
+        hosted.retain(|(known, device)| *known != key || !is_lost(device));
         let device = match hosted.iter().find(|(known, _)| *known == key) {
             Some((_, device)) => device.clone(),
             None => {
@@ -80,5 +86,9 @@ impl Autocast for Device {
 
     fn hosts_op(&self, name: &str) -> bool {
         Host::of(self, |host| host.ops.iter().any(|op| op == name)).unwrap_or(false)
+    }
+
+    fn is_unresponsive(&self) -> bool {
+        Host::of(self, |host| heartbeat::is_silent(&host.url)).unwrap_or(false)
     }
 }

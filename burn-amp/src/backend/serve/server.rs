@@ -1,6 +1,7 @@
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use burn::backend::{DispatchDevice, DispatchTensor, Scalar};
 use burn::tensor::Device;
@@ -85,7 +86,7 @@ impl Server {
     /// is a function from its scalars and inputs to its outputs.
     ///
     /// Under autocast, a tensor that the client sees as f32 may arrive in half, and may be returned in
-    /// half. A panic ends that client's connection.
+    /// half. After a panic, reading its outputs gives the message as an error.
     #[must_use]
     pub fn with_ops<F>(mut self, ops: impl IntoIterator<Item = (&'static str, F)>) -> Self
     where
@@ -98,18 +99,27 @@ impl Server {
     }
 
     /// Serves this process alone, on loopback with a random token, and returns the hosted devices.
+    /// They keep their threads until the process ends, so call it once and keep them.
     ///
     /// # Errors
     ///
     /// As [`listen`](Self::listen).
     pub fn host(&self) -> Result<Vec<Device>, DeviceError> {
+        const MANY: usize = 16;
+        static CALLS: AtomicUsize = AtomicUsize::new(0);
+        if CALLS.fetch_add(1, Ordering::Relaxed) == MANY {
+            crate::notice::warn(&format!(
+                "this process has hosted more than {MANY} servers, and each keeps its threads until the \
+                 end. Call `Server::host` once and keep its devices, or use `device.amp(..)`"
+            ));
+        }
         let mut secret = [0; 32];
         getrandom::fill(&mut secret).map_err(cannot_serve)?;
         let token = secret.map(|byte| format!("{byte:02x}")).concat();
         let mut server = self.clone().with_token(&token);
         server.private = true;
         let address = server.listen((Ipv4Addr::LOCALHOST, 0).into())?;
-        let hosted = super::connect(&format!("ws://{address}"), Some(&token))?;
+        let hosted = super::connect::connect_unwatched(&format!("ws://{address}"), Some(&token))?;
         for (device, behind) in hosted.iter().zip(&self.devices) {
             if let Some((remote, host)) = as_remote(device).zip(Host::of(device, Host::clone)) {
                 let local = Some(behind.clone());

@@ -8,7 +8,7 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
         float_full (a: Shape, b: Scalar, c: &D<B>, d: FloatDType) -> F<B>;
         float_into_int (a: F<B>, b: IntDType) -> I<B>;
         float_repeat_dim float_swap_dims float_topk (a: F<B>, b: usize, c: usize) -> F<B>;
-        float_add float_sub float_mul float_div float_remainder float_matmul float_powf float_hypot
+        float_add float_sub float_mul float_div float_remainder float_powf float_hypot
         float_atan2
             (a: F<B>, b: F<B>) -> F<B>;
         float_add_scalar float_clamp_min float_clamp_max float_sub_scalar float_mul_scalar
@@ -60,41 +60,45 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
         float_pad (a: F<B>, b: &[(usize, usize)], c: PadMode) -> F<B>;
     }
 
+    fn float_matmul(a: F<B>, b: F<B>) -> F<B> {
+        match [&a, &b].map(|it| Handle::<B>::under(&it.stored)) {
+            [Some(HandleKind::Int(a)), Some(HandleKind::Int(b))] => {
+                AmpTensor::lacking(disguised::<B, _>(HandleKind::Int(Self::int_matmul(a, b))))
+            }
+            _ => delegate!(@call float_matmul(a, b)),
+        }
+    }
+
     fn float_into_data(tensor: F<B>) -> impl Future<Output = Read> + Send {
-        on_this_stream(B::float_into_data(tensor.into_inner()))
+        on_this_stream(|| B::float_into_data(tensor.into_inner()))
     }
 
     fn float_cast(tensor: F<B>, dtype: FloatDType) -> F<B> {
         let mark = Mark::new(tensor.mark.precision, Form::Plain, tensor.mark.depth);
-        let stored = tensor.stored_as(dtype.into());
-        AmpTensor { stored, mark }
+        guarded::<B, _>(|| AmpTensor::new(tensor.stored_as(dtype.into()), mark))
     }
 
     fn float_to_device(tensor: F<B>, device: &D<B>) -> F<B> {
-        let (stored, mark) = match tensor.mark {
-            mark if mark.precision == device.precision => (tensor.stored, mark),
-            mark => (
-                tensor.into_inner(),
-                Mark::new(device.precision, Form::Plain, mark.depth),
-            ),
-        };
-        let stored = B::float_to_device(stored, &device.inner);
-        AmpTensor { stored, mark }
+        guarded::<B, _>(|| {
+            let (stored, mark) = match tensor.mark {
+                mark if mark.precision == device.precision => (tensor.stored.take(), mark),
+                mark => (
+                    tensor.into_inner(),
+                    Mark::new(device.precision, Form::Plain, mark.depth),
+                ),
+            };
+            AmpTensor::new(B::float_to_device(stored, &device.inner), mark)
+        })
     }
 
     fn float_mask_select(tensor: F<B>, mask: M<B>) -> impl Future<Output = F<B>> + Send + 'static {
         let mark = Mark::new(tensor.mark.precision, tensor.mark.form, tensor.mark.depth);
-        let selected = B::float_mask_select(tensor.stored, mask.inner);
-        async move {
-            AmpTensor {
-                stored: selected.await,
-                mark,
-            }
-        }
+        let selected = B::float_mask_select(tensor.stored.take(), mask.inner.take());
+        async move { AmpTensor::new(selected.await, mark) }
     }
 
     fn float_is_require_grad(tensor: &F<B>) -> bool {
-        B::float_is_require_grad(&tensor.stored)
+        B::float_is_require_grad(tensor.stored.get())
     }
 }
 

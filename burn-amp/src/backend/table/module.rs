@@ -87,7 +87,9 @@ impl<B: Backend> ModuleOps<Self> for Amp<B> {
     ) -> F<B> {
         // A bias often holds a mask, such as -1e9, that half cannot. In parts, it is added in f32.
         if bias.is_some() && query.mark.precision != Precision::F32 {
-            return attention::attention_fallback::<Self>(query, key, value, mask, bias, options);
+            return guarded::<B, _>(|| {
+                attention::attention_fallback::<Self>(query, key, value, mask, bias, options)
+            });
         }
         delegate!(@call attention(query, key, value, mask, bias, options))
     }

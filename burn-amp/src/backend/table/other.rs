@@ -40,7 +40,6 @@ impl<B: Backend> IntTensorOps<Self> for Amp<B> {
             (a: I<B>, b: usize) -> I<B>;
         int_topk_with_indices (a: I<B>, b: usize, c: usize) -> (I<B>, I<B>);
         int_max_dim_with_indices int_min_dim_with_indices (a: I<B>, b: usize) -> (I<B>, I<B>);
-        int_permute int_flip (a: I<B>, b: &[usize]) -> I<B>;
         int_random (a: Shape, b: Distribution, c: &D<B>, d: IntDType) -> I<B>;
         int_arange_step (a: Range<i64>, b: usize, c: &D<B>, d: IntDType) -> I<B>;
         int_arange (a: Range<i64>, b: &D<B>, c: IntDType) -> I<B>;
@@ -53,19 +52,38 @@ impl<B: Backend> IntTensorOps<Self> for Amp<B> {
         int_pad (a: I<B>, b: &[(usize, usize)], c: PadMode) -> I<B>;
     }
 
+    fn int_permute(a: I<B>, axes: &[usize]) -> I<B> {
+        Carried::lacking(disguised::<B, _>(match Handle::<B>::under(&a.inner) {
+            Some(HandleKind::Float(a)) => HandleKind::Float(Self::float_permute(a, axes)),
+            Some(HandleKind::Bool(a)) => HandleKind::Bool(Self::bool_permute(a, axes)),
+            _ => return delegate!(@call int_permute(a, axes)),
+        }))
+    }
+
+    fn int_flip(a: I<B>, axes: &[usize]) -> I<B> {
+        Carried::lacking(disguised::<B, _>(match Handle::<B>::under(&a.inner) {
+            Some(HandleKind::Float(a)) => HandleKind::Float(Self::float_flip(a, axes)),
+            _ => return delegate!(@call int_flip(a, axes)),
+        }))
+    }
+
     fn int_into_data(tensor: I<B>) -> impl Future<Output = Read> + Send {
-        on_this_stream(B::int_into_data(tensor.inner))
+        let read = match tensor.inner {
+            Slot::Receipt => None,
+            slot => Some(on_this_stream(|| B::int_into_data(slot.take()))),
+        };
+        async {
+            match read {
+                Some(read) => read.await,
+                None => Ok(TensorData::from([0])),
+            }
+        }
     }
 
     fn int_mask_select(tensor: I<B>, mask: M<B>) -> impl Future<Output = I<B>> + Send + 'static {
         let precision = tensor.precision;
-        let selected = B::int_mask_select(tensor.inner, mask.inner);
-        async move {
-            Carried {
-                inner: selected.await,
-                precision,
-            }
-        }
+        let selected = B::int_mask_select(tensor.inner.take(), mask.inner.take());
+        async move { Carried::new(selected.await, precision) }
     }
 }
 
@@ -96,29 +114,19 @@ impl<B: Backend> BoolTensorOps<Self> for Amp<B> {
     }
 
     fn bool_into_data(tensor: M<B>) -> impl Future<Output = Read> + Send {
-        on_this_stream(B::bool_into_data(tensor.inner))
+        on_this_stream(|| B::bool_into_data(tensor.inner.take()))
     }
 
     fn bool_mask_select(tensor: M<B>, mask: M<B>) -> impl Future<Output = M<B>> + Send + 'static {
         let precision = tensor.precision;
-        let selected = B::bool_mask_select(tensor.inner, mask.inner);
-        async move {
-            Carried {
-                inner: selected.await,
-                precision,
-            }
-        }
+        let selected = B::bool_mask_select(tensor.inner.take(), mask.inner.take());
+        async move { Carried::new(selected.await, precision) }
     }
 
     fn bool_argwhere(tensor: M<B>, dtype: IntDType) -> impl Future<Output = I<B>> + Send + 'static {
         let precision = tensor.precision;
-        let found = B::bool_argwhere(tensor.inner, dtype);
-        async move {
-            Carried {
-                inner: found.await,
-                precision,
-            }
-        }
+        let found = B::bool_argwhere(tensor.inner.take(), dtype);
+        async move { Carried::new(found.await, precision) }
     }
 }
 
@@ -164,11 +172,11 @@ impl<B: Backend> QTensorOps<Self> for Amp<B> {
     }
 
     fn q_into_data(tensor: Q<B>) -> impl Future<Output = Read> + Send {
-        on_this_stream(B::q_into_data(tensor.inner))
+        on_this_stream(|| B::q_into_data(tensor.inner.take()))
     }
 
     fn q_is_require_grad(tensor: &Q<B>) -> bool {
-        B::q_is_require_grad(&tensor.inner)
+        B::q_is_require_grad(tensor.inner.get())
     }
 }
 
@@ -177,11 +185,25 @@ impl<B: Backend> TransactionOps<Self> for Amp<B> {
         reads: TransactionPrimitive<Self>,
     ) -> impl Future<Output = Result<TransactionPrimitiveData, ExecutionError>> + Send {
         let floats = reads.read_floats.into_iter().map(AmpTensor::into_inner);
-        on_this_stream(B::tr_execute(TransactionPrimitive::new(
-            floats.collect(),
-            reads.read_qfloats.into_iter().map(|it| it.inner).collect(),
-            reads.read_ints.into_iter().map(|it| it.inner).collect(),
-            reads.read_bools.into_iter().map(|it| it.inner).collect(),
-        )))
+        on_this_stream(|| {
+            B::tr_execute(TransactionPrimitive::new(
+                floats.collect(),
+                reads
+                    .read_qfloats
+                    .into_iter()
+                    .map(|it| it.inner.take())
+                    .collect(),
+                reads
+                    .read_ints
+                    .into_iter()
+                    .map(|it| it.inner.take())
+                    .collect(),
+                reads
+                    .read_bools
+                    .into_iter()
+                    .map(|it| it.inner.take())
+                    .collect(),
+            ))
+        })
     }
 }

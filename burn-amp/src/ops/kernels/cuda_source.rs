@@ -84,8 +84,16 @@ fn the_update_becomes_cuda_for_every_type_width_and_branch_of_the_formula() {
         decoupled: moments >= 2,
         cautious: options && moments == 3,
         clamp: options,
+        assign: moments == 0 && !options,
     };
-    let methods = [(0, true), (1, false), (1, true), (2, false), (3, true)];
+    let methods = [
+        (0, true),
+        (1, false),
+        (1, true),
+        (2, false),
+        (3, true),
+        (0, false),
+    ];
     let device = device();
     for dtype in FLOATS {
         for (at, (moments, options)) in methods.into_iter().enumerate() {
@@ -105,6 +113,8 @@ fn the_update_becomes_cuda_for_every_type_width_and_branch_of_the_formula() {
                     layouts(count, strided),
                     BUFFER,
                     described::<Hyper>(prepare::hyper_arg(Hyper::default())),
+                    (),
+                    (),
                     width,
                     read,
                     width,
@@ -135,7 +145,7 @@ fn the_two_small_kernels_become_cuda() {
         BUFFER,
         BUFFER,
         described::<Settings>(SettingsLaunch::new(0.0, 0.0, 0.0, 0.0, 0, 0, 0, 0.0)),
-        described::<Counts>(CountsLaunch::new(0, 0, 0, 0)),
+        described::<Counts>(CountsLaunch::new(0, 0, 0, 0, 0, 0)),
         (),
     );
     emit("decide", kernel, DType::F32);
@@ -149,8 +159,8 @@ fn the_two_small_kernels_become_cuda() {
         BUFFER,
         BUFFER,
         BUFFER,
-        BUFFER,
         described::<Hyper>(prepare::hyper_arg(Hyper::default())),
+        (),
         (),
         (),
         (),

@@ -9,10 +9,12 @@ use cubecl::prelude::*;
 use super::batch::{self, bind};
 use super::reduce::{self, Partial, SHRINK};
 use super::scan::Partials;
+use super::table::Table;
 use super::tuning::UNITS;
 use crate::ops::{Check, Evidence, Verdict, record_words};
 use crate::rule::{
-    self, Findings, INFINITY_BITS, MAGNITUDE_MASK, STATE_WORDS, Settings, SettingsLaunch,
+    self, FINITE_BITS, Findings, INFINITY_BITS, MAGNITUDE_MASK, STATE_WORDS, Settings,
+    SettingsLaunch,
 };
 
 /// Six buffers and the scalars.
@@ -25,6 +27,8 @@ pub struct Counts {
     words: u32,
     /// Tensors that make up the norm.
     counted: u32,
+    grad_limit: u32,
+    same_pass: u32,
 }
 
 #[cube(launch_unchecked)]
@@ -50,11 +54,13 @@ pub fn decide(
         let partial = partials[p as usize];
         let peak = partial.extract(2usize);
         let tensor = partial.extract(3usize);
+        let mut limit = FINITE_BITS.runtime();
         if tensor < counts.counted {
             reduce::absorb(&mut summary, partial);
+            limit = counts.grad_limit;
         }
-        if peak >= INFINITY_BITS {
-            summary.peak = peak;
+        if peak > limit {
+            summary.peak = summary.peak.max(peak);
             // Threads that meet here all write the same value.
             record[STATE_WORDS + 2 * tensor as usize + usize::cast_from(peak > INFINITY_BITS)] = 1;
         }
@@ -69,29 +75,32 @@ pub fn decide(
         let found = Findings {
             loss_peak,
             grad_peak: total.peak,
+            grad_limit: counts.grad_limit,
+            same_pass: counts.same_pass != 0,
             norm: reduce::norm(&total, shrink),
         };
         let mut state = rule::load(shared, own);
         rule::advance(&mut state, &limits, &found);
         rule::store(&state, record);
+        rule::extend_history(&state, own, record);
         scale[0] = state.scale;
     }
 }
 
+/// Leaves room for `rows` rows after the record.
 pub fn launch(
     check: &Check,
     evidence: &Evidence<CubeTensor>,
     partials: &Partials,
-) -> Verdict<CubeTensor> {
+    rows: usize,
+) -> (Verdict<CubeTensor>, Table) {
     let client = &evidence.scale.client;
-    let vector = |len: usize, dtype: DType| {
-        let handle = client.empty(len * dtype.size());
-        batch::wrap(&evidence.scale, handle, Shape::new([len]), dtype)
-    };
     let words = record_words(evidence.grads.len());
+    let table = Table::empty(client, words, rows);
+    let scale = client.empty(size_of::<f32>());
     let verdict = Verdict {
-        record: vector(words, DType::I32),
-        scale: vector(1, DType::F32),
+        record: table.record(&evidence.scale),
+        scale: batch::wrap(&evidence.scale, scale, Shape::new([1]), DType::F32),
     };
     let losses = batch::packed(evidence.losses.clone());
     let settings = check.settings;
@@ -124,9 +133,11 @@ pub fn launch(
                 losses.meta.num_elements() as u32,
                 words as u32,
                 check.counted as u32,
+                check.grad_limit,
+                check.same_pass.into(),
             ),
             SHRINK,
         );
     }
-    verdict
+    (verdict, table)
 }

@@ -20,22 +20,26 @@ mod prepare;
 mod reduce;
 mod scan;
 mod slots;
+mod table;
 mod tuning;
 mod update;
 mod words;
 
 use burn::backend::BackendTensor;
+use burn::tensor::ExecutionError;
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::HardwareProperties;
 use cubecl::prelude::CubeElement;
 
+use super::method::{Hyper, Method};
 use super::readback::Inbox;
 use super::{
-    AmpOps, Check, CheckOut, Evidence, Memory, Op, Unscale, UnscaleIn, UnscaleOut, Update,
-    UpdateIn, UpdateOut,
+    AmpOps, Assign, AssignIn, AssignOut, Check, CheckOut, Evidence, Memory, Op, Target, Unscale,
+    UnscaleIn, UnscaleOut, Update, UpdateIn, UpdateOut,
 };
 use scan::Output;
+use table::Table;
 #[cfg(test)]
 use tuning::UNITS;
 
@@ -64,6 +68,14 @@ impl AmpOps for CubeBackend {
     #[cfg(feature = "cuda")]
     fn resolve(tensor: CubeTensor) -> CubeTensor {
         tensor
+    }
+
+    fn verify(tensors: Vec<CubeTensor>) -> Result<(), ExecutionError> {
+        let Some(first) = tensors.first() else {
+            return Ok(());
+        };
+        let checked = first.client.check(tensors.iter().map(|it| &it.handle));
+        checked.map_err(|error| ExecutionError::with_context(error.to_string()))
     }
 
     fn start_read(tensor: CubeTensor, inbox: Inbox) {
@@ -104,7 +116,7 @@ impl Launch for Check {
     fn launch(&self, inputs: Evidence<CubeTensor>) -> CheckOut<CubeTensor> {
         let scanned = scan::launch(&inputs.grads, &[], &inputs.scale, Output::Unscaled);
         CheckOut {
-            verdict: decide::launch(self, &inputs, &scanned.partials),
+            verdict: decide::launch(self, &inputs, &scanned.partials, 0).0,
             unscaled: scanned.outputs,
         }
     }
@@ -129,15 +141,60 @@ impl Launch for Update {
         };
 
         let partials = scan::launch(&evidence.grads, &[], &evidence.scale, Output::None).partials;
-        let verdict = decide::launch(&self.check, &evidence, &partials);
-        let rows = prepare::launch(self, &evidence.scale, &verdict, &partials, &memory.counters);
-        let (weights, halves) =
-            update::launch(self, evidence.grads, inputs.weights, &memory.moments, &rows);
+        let (verdict, table) =
+            decide::launch(&self.check, &evidence, &partials, self.targets.len());
+        prepare::launch(self, &evidence.scale, &table, &partials, &memory.counters);
+        let (weights, halves) = update::launch(
+            (self.method, self.hyper),
+            &self.targets,
+            evidence.grads,
+            inputs.weights,
+            &memory.moments,
+            &table,
+        );
         UpdateOut {
             verdict,
             weights,
             halves,
             memory,
+        }
+    }
+}
+
+const ASSIGN: Method = Method {
+    moments: 0,
+    nesterov: false,
+    decoupled: false,
+    cautious: false,
+    clamp: false,
+    assign: true,
+};
+
+impl Launch for Assign {
+    fn fits(&self, hardware: &HardwareProperties) -> bool {
+        update::slots(hardware, ASSIGN, false) > 0
+    }
+
+    fn launch(&self, inputs: AssignIn<CubeTensor>) -> AssignOut<CubeTensor> {
+        let table = Table::applying(&inputs.scale.client, &self.record, self.halves.len());
+        let target = |&half| Target {
+            half,
+            ..Target::default()
+        };
+        let targets: Vec<_> = self.halves.iter().map(target).collect();
+        let formula = (ASSIGN, Hyper::default());
+        let (weights, halves) = update::launch(
+            formula,
+            &targets,
+            inputs.proposed,
+            inputs.weights,
+            &[],
+            &table,
+        );
+        AssignOut {
+            record: table.record(&inputs.scale),
+            weights,
+            halves,
         }
     }
 }

@@ -10,15 +10,16 @@ use burn_cubecl::kernel::cast;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
-use cubecl::server::Handle;
 
 use super::batch::{self, Slot, Source, Strides, bind, bind_handle, write};
-use super::prepare::{Row, hyper_arg, read_row};
+use super::prepare::hyper_arg;
 use super::slots::{Span, fetch, read};
+use super::table::{Row, Table, read_row};
 use super::tuning;
 use super::words::{pack, unpack};
-use crate::ops::Update;
 use crate::ops::method::{Hyper, Method};
+use crate::ops::{Target, largest_weight};
+use crate::rule::{DIVERGED_WORD, MAGNITUDE_MASK, STATE_WORDS};
 
 /// Elements per cube.
 const CHUNK: usize = 8192;
@@ -37,8 +38,10 @@ pub fn update<G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M: Size>(
     halves: &mut Sequence<Box<[Vector<H, N>]>>,
     slots: Sequence<Slot>,
     layouts: Sequence<Strides>,
-    rows: &[f32],
+    table: &mut [u32],
     hyper: Hyper,
+    first_row: u32,
+    largest: u32,
     #[comptime] method: Method,
     #[comptime] per_loop: usize,
     #[define(G, H, W)] _types: [ElemType; 3],
@@ -46,7 +49,8 @@ pub fn update<G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M: Size>(
     let width = N::value();
     let strided = comptime!(layouts.len() > 0);
     let share = batch::locate(&slots, &layouts, comptime!((CHUNK / width) as u32));
-    let row = read_row(rows, share.index);
+    let row = read_row(&*table, first_row, share.index);
+    let mut strayed = 0u32;
 
     #[unroll]
     for copy in 0..comptime!(grads.len() / per_loop) {
@@ -57,8 +61,19 @@ pub fn update<G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M: Size>(
                 let mut weight = unpack::<W, M, N>(stored);
                 if row.apply {
                     let grad = read::<G, K, N>(&grads, &share, i, strided, span);
-                    let place = (share.moments + i) as usize;
-                    weight = apply(weight, grad, moments, place, &row, &hyper, method);
+                    let mut proposed = grad;
+                    if comptime!(!method.assign) {
+                        let place = (share.moments + i) as usize;
+                        proposed = apply(weight, grad, moments, place, &row, &hyper, method);
+                    }
+                    #[unroll]
+                    for lane in 0..width {
+                        let (old, new) = (weight.extract(lane), proposed.extract(lane));
+                        let bound = largest.max(old.to_bits() & MAGNITUDE_MASK);
+                        let strays = new.to_bits() & MAGNITUDE_MASK > bound;
+                        weight.insert(lane, select(strays, old, new));
+                        strayed |= u32::cast_from(strays);
+                    }
                 }
                 let to = (share.output + i) as usize;
                 output[to] = pack::<W, M, N>(weight);
@@ -67,6 +82,11 @@ pub fn update<G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M: Size>(
                 }
             }
         }
+    }
+    // Threads that meet here all write the same value.
+    if strayed != 0 {
+        table[DIVERGED_WORD] = 1;
+        table[STATE_WORDS + 2 * share.index as usize] = 1;
     }
 }
 
@@ -132,20 +152,21 @@ fn apply<W: Numeric, M: Size, N: Size>(
 
 /// Returns the new weights, and the working copies of those that have one.
 pub fn launch(
-    op: &Update,
+    (method, hyper): (Method, Hyper),
+    targets: &[Target],
     grads: Vec<CubeTensor>,
     weights: Vec<CubeTensor>,
     moments: &[CubeTensor],
-    rows: &Handle,
+    table: &Table,
 ) -> (Vec<CubeTensor>, Vec<CubeTensor>) {
     let client = weights[0].client.clone();
     let hardware = &client.properties().hardware;
     // At WebGPU's default limit there is no binding left for the working copy.
-    let writes_halves = slots(hardware, op.method, true) > 0;
-    let target = |source: &Source| op.targets[source.index];
+    let writes_halves = slots(hardware, method, true) > 0;
+    let target = |source: &Source| targets[source.index];
 
     let source = |(index, grad): (usize, CubeTensor)| {
-        let width = tuning::width(hardware, op.targets[index].half.unwrap_or(grad.dtype));
+        let width = tuning::width(hardware, targets[index].half.unwrap_or(grad.dtype));
         Source::new(index, grad, width, false)
     };
     let batches = batch::batches(
@@ -158,7 +179,7 @@ pub fn launch(
         |source| {
             slots(
                 hardware,
-                op.method,
+                method,
                 writes_halves && target(source).half.is_some(),
             )
         },
@@ -169,7 +190,7 @@ pub fn launch(
     let (mut updated, mut halves) = (Vec::new(), Vec::new());
     for batch in batches {
         let shared = target(batch.first());
-        let bank = &moments[shared.place.bank * op.method.moments..][..op.method.moments];
+        let bank = &moments[shared.place.bank * method.moments..][..method.moments];
         let (output, views) = batch.allocate(DType::F32);
         updated.extend(views);
         let mut narrowed = SequenceArg::new();
@@ -185,7 +206,7 @@ pub fn launch(
 
         // SAFETY: a thread stays below its slot's length. That is the length of the gradient, of
         // the weight, and of their parts of the outputs and of the bank, and `read` maps it into
-        // the gradient's own layout. `rows` has an entry per weight.
+        // the gradient's own layout. `table` has flags and a row per weight.
         unsafe {
             update::launch_unchecked(
                 &client,
@@ -201,9 +222,11 @@ pub fn launch(
                 narrowed,
                 batch.slots(CHUNK, |source| target(source).place.offset),
                 batch.layouts(),
-                bind_handle(rows, size_of::<f32>()),
-                hyper_arg(op.hyper),
-                op.method,
+                table.bind(),
+                hyper_arg(hyper),
+                table.first_row,
+                largest_weight(shared.half).to_bits(),
+                method,
                 batch.slots_per_loop(),
                 [grad, half, weight],
             );
@@ -212,7 +235,7 @@ pub fn launch(
 
     if !writes_halves {
         let narrow = |(index, weight): &(usize, CubeTensor)| {
-            Some((*index, cast(weight.clone(), op.targets[*index].half?)))
+            Some((*index, cast(weight.clone(), targets[*index].half?)))
         };
         halves.extend(updated.iter().filter_map(narrow));
     }

@@ -12,10 +12,13 @@
 //! | `burn_amp.scaler` | metadata | the scaler's record, as JSON |
 //! | `burn_amp.moments` | metadata | how many moments the optimizer has for each weight |
 
-use std::collections::BTreeMap;
+mod file;
+
+use std::collections::{BTreeMap, HashMap};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
+use burn::backend::DispatchTensor;
 use burn::module::Module;
 use burn::optim::OptimizerRecord;
 use burn::store::ModuleRecord;
@@ -26,7 +29,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result, panic_text};
 use crate::settings::Version;
-use crate::{FusedOptimizer, MixedPrecision};
+use crate::{FusedOptimizer, MixedPrecision, walk};
 
 const VERSION: &str = "burn_amp.checkpoint";
 const CHECKSUM: &str = "burn_amp.crc32";
@@ -43,7 +46,8 @@ impl<M: Module> MixedPrecision<M> {
     /// Saves the masters, running statistics, scaler and optimizer in one file, with `state`, which is
     /// anything else that the run needs to go on, such as its place in the data. Waits for the device.
     ///
-    /// The file is replaced in one step, so a crash leaves either the old one or the new.
+    /// The file is replaced in one step, so a crash leaves either the old one or the new. A symbolic link
+    /// stays, and its target is replaced.
     ///
     /// ```
     /// # use burn::nn::LinearConfig;
@@ -64,8 +68,8 @@ impl<M: Module> MixedPrecision<M> {
     ///
     /// # Errors
     ///
-    /// [`Error::Checkpoint`] if the file cannot be written or the device has failed. An earlier file
-    /// is then as it was.
+    /// [`Error::Checkpoint`] if the file cannot be written, the device has failed, or `optim` has
+    /// stepped only another model. An earlier file is then as it was.
     pub fn save_checkpoint(
         &self,
         path: impl AsRef<Path>,
@@ -74,6 +78,10 @@ impl<M: Module> MixedPrecision<M> {
     ) -> Result<()> {
         let path = path.as_ref();
         guarded("write", path, || {
+            if optim.belongs_elsewhere(&**self) {
+                return Err("the optimizer's state belongs to none of this model's parameters. Pass the optimizer that steps it".into());
+            }
+            self.scaler().restore_statistics(&**self);
             let metadata = BTreeMap::from([
                 (
                     SCALER.to_owned(),
@@ -98,20 +106,20 @@ impl<M: Module> MixedPrecision<M> {
             for (key, value) in &metadata {
                 writer = writer.with_metadata(key, value);
             }
-            remove_stranded(path);
-            Ok(writer.write_to_file(path)?)
+            file::replace(path, writer)
         })
     }
 
     /// Continues from [`save_checkpoint`](Self::save_checkpoint), and returns the `state` that was
     /// saved. The device and the precision may differ from those of the run that saved it.
     ///
+    /// Clones of the model and of the optimizer stay as they are.
     /// The parameters take the saved ids, so make a `ParamGroup` of ids only afterwards.
     ///
     /// # Errors
     ///
     /// [`Error::Checkpoint`] if the file is missing, damaged, from a newer release, or from another
-    /// model or kind of optimizer. The model and the optimizer are then unchanged.
+    /// model, one with other tied weights, or another kind of optimizer. The model and the optimizer are then unchanged.
     pub fn load_checkpoint<S: DeserializeOwned>(
         &mut self,
         path: impl AsRef<Path>,
@@ -124,26 +132,52 @@ impl<M: Module> MixedPrecision<M> {
             let optimizer = take_joined(OPTIMIZER, &mut weights)?;
             let state = take_joined(STATE, &mut weights)?;
 
+            let ties = check_ties(&**self, &weights);
             let record = ModuleRecord::from_bytes(Writer::new(weights).into_bytes()?)?;
-            // Loading changes shared running states even when it fails, so it is tried on a copy.
-            let trial = self.masters().valid().try_load_record(record.clone());
-            trial.map_err(|error| format!("it is from another model. {error}"))?;
+            let model = self.clone().try_load_record(record);
+            let mut model = model.map_err(|error| format!("it is from another model. {error}"))?;
+            ties?;
             let state = ciborium::from_reader(&*state)
                 .map_err(|error| format!("it is from another program: {error}"))?;
             if entry(MOMENTS) != optim.moments()?.to_string() {
                 return Err("it is from another kind of optimizer".into());
             }
 
-            let (mut model, mut loaded) = (self.clone(), optim.clone());
+            let mut loaded = optim.clone();
             loaded.load_record(OptimizerRecord::from_bytes(Bytes::from_elems(optimizer))?)?;
             let scaler = serde_json::from_str(entry(SCALER))?;
             model.scaler_mut().load_record(scaler)?;
 
-            *self = model.try_load_record(record)?;
-            *optim = loaded;
+            (*self, *optim) = (model, loaded);
             Ok(state)
         })
     }
+}
+
+/// Loading gives each parameter its saved id, and an id is what ties two places.
+fn check_ties(module: &impl Module, saved: &[Tensor]) -> Result<(), String> {
+    let saved: HashMap<_, _> = saved
+        .iter()
+        .map(|it| (it.name.as_str(), it.param_id))
+        .collect();
+    let (mut firsts_here, mut firsts_there, mut result) = (HashMap::new(), HashMap::new(), Ok(()));
+    walk::visit(module, &mut |id, path: &str, _: DispatchTensor| {
+        let Some((&path, saved_id)) = saved.get_key_value(path) else {
+            return;
+        };
+        let here = *firsts_here.entry(id).or_insert(path);
+        let there = *firsts_there.entry(saved_id).or_insert(path);
+        if here != there && result.is_ok() {
+            let (other, tied, untied) = match here == path {
+                true => (there, "the file", "this model"),
+                false => (here, "this model", "the file"),
+            };
+            result = Err(format!(
+                "`{other}` and `{path}` are tied in {tied}, and not in {untied}"
+            ));
+        }
+    });
+    result
 }
 
 fn pieces(prefix: &str, bytes: &[u8]) -> impl Iterator<Item = Tensor> {
@@ -188,7 +222,10 @@ fn read(path: &Path) -> Result<(BTreeMap<String, String>, Vec<Tensor>), Problem>
         return Err("it is not a file".into());
     }
     let damaged = |error| format!("it is cut short, damaged or not a checkpoint ({error})");
-    let reader = Reader::from_file_exact(path).map_err(damaged)?;
+    // This refuses a foreign file by its header. Its tensors would be read later and by the path, which
+    // may be that of a newer file by then.
+    Reader::from_file_exact(path).map_err(damaged)?;
+    let reader = Reader::from_bytes(Bytes::from_elems(std::fs::read(path)?)).map_err(damaged)?;
     let number = |name: &str| u64::try_from(*reader.scalars().get(name)?).ok();
     Version::accept(number(VERSION).ok_or("it is one of Burn's records, but not a checkpoint")?)?;
 
@@ -221,24 +258,4 @@ fn checksum(
         hasher.update(text.as_bytes());
     }
     Ok(hasher.finalize().into())
-}
-
-/// A kill during a write strands Burn's scratch file, `NAME.PID-N.tmp`, which is as large as the
-/// checkpoint. One that cannot be removed costs only space.
-fn remove_stranded(path: &Path) {
-    let folder = path.parent().filter(|it| !it.as_os_str().is_empty());
-    let entries = std::fs::read_dir(folder.unwrap_or(Path::new(".")));
-    let is_scratch = |name: &str| {
-        let rest = name.strip_prefix(path.file_name()?.to_str()?)?;
-        let (pid, count) = rest
-            .strip_prefix('.')?
-            .strip_suffix(".tmp")?
-            .split_once('-')?;
-        pid.parse::<u32>().and(count.parse::<u64>()).ok()
-    };
-    for entry in entries.into_iter().flatten().flatten() {
-        if entry.file_name().to_str().and_then(is_scratch).is_some() {
-            let _ = std::fs::remove_file(entry.path());
-        }
-    }
 }

@@ -1,0 +1,45 @@
+//! Burn's `ParamGroup`, for parameters that may have several paths.
+
+use burn::module::{ParamGroup, ParamId};
+use serde_json::Value;
+
+/// A tied parameter is in a group that names any of its places.
+pub fn selects(group: &ParamGroup, id: ParamId, paths: &[impl AsRef<str>]) -> bool {
+    paths
+        .iter()
+        .any(|path| group.matches(&id, Some(path.as_ref())))
+}
+
+/// A warning if `group`, or one of the exact paths that it lists, names none of `places`.
+pub fn unmatched(setting: &str, group: &ParamGroup, places: &[(ParamId, &str)]) -> Option<String> {
+    // A group shows what it was made from only to serde.
+    let described = serde_json::to_value(group).unwrap_or_default();
+    let mut missing = exact_paths(&described);
+    missing.retain(|path| places.iter().all(|(_, known)| known != path));
+    let what = match missing.is_empty() {
+        false => format!(
+            "names `{}`, which is no parameter's path",
+            missing.join("`, `")
+        ),
+        true if places
+            .iter()
+            .any(|(id, path)| group.matches(id, Some(path))) =>
+        {
+            return None;
+        }
+        true => format!("matches no parameter: {}", described["matcher"]),
+    };
+    let example = places.first().map_or(String::new(), |(_, path)| {
+        format!(". A path is like `{path}`")
+    });
+    Some(format!("the group given to `{setting}` {what}{example}"))
+}
+
+fn exact_paths(group: &Value) -> Vec<&str> {
+    match (group, &group["Exact"]) {
+        (_, Value::Array(paths)) => paths.iter().filter_map(Value::as_str).collect(),
+        (Value::Object(fields), _) => fields.values().flat_map(exact_paths).collect(),
+        (Value::Array(parts), _) => parts.iter().flat_map(exact_paths).collect(),
+        _ => Vec::new(),
+    }
+}
