@@ -100,7 +100,7 @@ impl Hardware {
         let mut servers = self.devices.iter().zip(&self.urls);
         match servers.find(|(device, _)| device.sync().is_err()) {
             Some((_, url)) => anyhow!(
-                "the server at {url} no longer answers. It has ended, or an operation failed there. \
+                "the server at {url} no longer answers. It has ended, or its connection has. \
                  With --checkpoint, --resume continues the run"
             ),
             None => error,

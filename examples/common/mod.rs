@@ -13,10 +13,11 @@ mod program;
 mod progress;
 mod report;
 mod resume;
+mod signals;
 mod trainer;
 
 pub use classifier::{Classifier, Classify};
 pub use flags::Flags;
 pub use hardware::Hardware;
-pub use program::run;
+pub use program::{run, say};
 pub use trainer::{Batch, Part, Task, train};

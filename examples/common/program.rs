@@ -1,5 +1,7 @@
 //! A program's exit code, its one message, and its log.
 
+use std::fmt::Display;
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 use std::sync::{LazyLock, OnceLock};
@@ -11,6 +13,11 @@ use log::{Level, LevelFilter, Log, Metadata, Record};
 /// Burn reports some failures of the device, such as running out of memory, by panicking on a thread
 /// of its own. The first message is the cause of the others.
 static FIRST_PANIC: OnceLock<String> = OnceLock::new();
+
+/// A line on standard error. Unlike `eprintln!`, this does not end the run once nobody reads there.
+pub fn say(line: impl Display) {
+    _ = writeln!(std::io::stderr(), "{line}");
+}
 
 /// Wrong flags exit with 2, and any other failure with 1 and one message.
 pub fn run<F: clap::Parser>(
@@ -25,7 +32,7 @@ pub fn run<F: clap::Parser>(
     match without_panic(|| work(flags)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            say(format_args!("error: {error:#}"));
             ExitCode::FAILURE
         }
     }
@@ -62,7 +69,7 @@ impl Log for Logger {
             } else {
                 "note"
             };
-            SCREEN.suspend(|| eprintln!("{label}: {}", record.args()));
+            SCREEN.suspend(|| say(format_args!("{label}: {}", record.args())));
         }
     }
 

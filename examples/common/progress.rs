@@ -8,7 +8,7 @@ use burn::tensor::Tensor;
 use burn_amp::LossScaler;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::program::SCREEN;
+use super::program::{SCREEN, say};
 
 /// Reading the loss waits for the device, so it is done only this often.
 const STEPS_PER_READ: usize = 20;
@@ -77,7 +77,7 @@ impl Progress {
         let (done, all) = (self.steps.start, self.steps.end);
         let lines = done * LINES / all;
         if self.bar.is_hidden() && std::mem::replace(&mut self.lines, lines) < lines {
-            eprintln!("step {done}/{all}  {message}");
+            say(format_args!("step {done}/{all}  {message}"));
         }
         self.bar.set_message(message);
         if self.steps.is_empty() {

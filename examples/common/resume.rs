@@ -1,20 +1,22 @@
 //! The checkpoint folder, and what the trainers save beside the model.
 
+use std::cell::Cell;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use burn::module::Module;
+use burn::tensor::Device;
 use burn_amp::{Error, FusedOptimizer, MixedPrecision};
 use serde::{Deserialize, Serialize};
 
 use super::Flags;
 use super::batches::Position;
+use super::program::say;
+use super::signals;
 
 const FILE: &str = "checkpoint.bpk";
+const BEFORE_DIVERGENCE: &str = "before-divergence.bpk";
 const VERSION: u32 = 1;
-
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// How far a run has come in its data.
 #[derive(Clone, Serialize, Deserialize)]
@@ -41,11 +43,13 @@ impl Place {
 pub struct Checkpoints {
     pub path: PathBuf,
     exists: bool,
+    /// The file is that of a run that has diverged.
+    spoiled: Cell<bool>,
 }
 
 impl Checkpoints {
-    /// From here on, Ctrl-C asks the run to save and stop, and a second one ends it at once.
-    pub fn open(flags: &Flags) -> Result<Option<Self>> {
+    /// From here on, a signal asks the run to save and stop.
+    pub fn open(flags: &Flags, devices: &[Device]) -> Result<Option<Self>> {
         let Some(folder) = &flags.checkpoint else {
             return Ok(None);
         };
@@ -62,21 +66,31 @@ impl Checkpoints {
             path.display()
         );
         if flags.resume && !exists {
-            eprintln!(
+            say(format_args!(
                 "warning: there is nothing to resume, since {} does not exist. Starting at step 0",
                 path.display()
-            );
+            ));
         }
-        ctrlc::set_handler(|| {
-            if INTERRUPTED.swap(true, Ordering::Relaxed) {
-                std::process::exit(1);
-            }
-        })?;
-        Ok(Some(Self { path, exists }))
+        signals::handle(devices)?;
+        Ok(Some(Self {
+            path,
+            exists,
+            spoiled: Cell::new(false),
+        }))
     }
 
-    pub fn interrupted(&self) -> bool {
-        INTERRUPTED.load(Ordering::Relaxed)
+    /// The weights of a run that diverged may be spoiled, so they must not be the only ones left.
+    pub fn before_saving(&self, diverged: bool) -> Result<()> {
+        let kept = self.path.with_file_name(BEFORE_DIVERGENCE);
+        if !self.spoiled.replace(diverged) && diverged && self.path.exists() {
+            std::fs::copy(&self.path, &kept)
+                .with_context(|| format!("cannot write {}", kept.display()))?;
+            say(format_args!(
+                "note: the previous checkpoint is kept as {}",
+                kept.display()
+            ));
+        }
+        Ok(())
     }
 
     /// Loads the checkpoint if there is one, and moves `place` from the beginning to where it was saved.
@@ -109,13 +123,14 @@ impl Checkpoints {
         );
 
         if let Err(Error::Diverged(divergence)) = model.scaler().check() {
-            eprintln!(
-                "warning: that run diverged at step {}. Going on from its last good weights",
+            say(format_args!(
+                "warning: that run diverged at step {}. Going on from the weights that it had then",
                 divergence.step()
-            );
+            ));
+            self.spoiled.set(true);
             model.scaler_mut().clear_divergence()?;
         }
-        eprintln!("resuming from {file}");
+        say(format_args!("resuming from {file}"));
         *place = saved;
         Ok(())
     }

@@ -14,10 +14,11 @@ use burn_safe_norm::SyncGroup;
 use super::batches::{Batches, derived_seed};
 use super::flags::Mode;
 use super::plot::Plot;
-use super::program::without_panic;
+use super::program::{say, without_panic};
 use super::progress::Progress;
 use super::report::{Evaluation, Report};
 use super::resume::{Checkpoints, Place};
+use super::signals::interrupted;
 use super::{Flags, Hardware};
 
 #[derive(Clone, Copy)]
@@ -90,7 +91,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         let mut optim = FusedAdamWConfig::new().init();
         let (samples, devices) = (task.samples(Part::Train), hardware.devices.len());
 
-        let checkpoints = Checkpoints::open(flags)?;
+        let checkpoints = Checkpoints::open(flags, &hardware.devices)?;
         let mut start = Place::beginning(task.describe(), flags.seed);
         if let Some(checkpoints) = &checkpoints {
             checkpoints.resume(&mut start, samples, &mut model, &mut optim)?;
@@ -100,7 +101,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         let batches = Batches::new(samples, size, flags.seed, (first, start.position));
         let by_epochs = batches.steps_in(flags.epochs.get());
 
-        eprintln!(
+        say(format_args!(
             "training on {} in {}, with backend {} on {}{}",
             start.data,
             flags.precision,
@@ -111,7 +112,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             } else {
                 String::new()
             }
-        );
+        ));
         Ok(Self {
             model: DataParallel::new(model, &hardware.devices)?,
             group: task
@@ -140,7 +141,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         }
         let drawn = plot.map_or(Ok(()), Plot::draw);
         trained.and(drawn)?;
-        if let Some(checkpoints) = self.checkpoints.as_ref().filter(|it| it.interrupted()) {
+        if let Some(checkpoints) = self.checkpoints.as_ref().filter(|_| interrupted()) {
             bail!(
                 "interrupted after {} steps, which are saved in {}. --resume continues the run",
                 steps_taken(&self.model)?,
@@ -167,8 +168,11 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             }
             progress.step(losses, samples, self.model.scaler())?;
             match &self.checkpoints {
-                Some(checkpoints) if checkpoints.interrupted() => break,
-                Some(_) if (step + 1) % self.flags.save_every == 0 => self.save()?,
+                Some(_) if interrupted() => break,
+                Some(_) if (step + 1) % self.flags.save_every == 0 => {
+                    self.model.scaler().check()?;
+                    self.save()?;
+                }
                 _ => {}
             }
         }
@@ -226,6 +230,10 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         let Some(checkpoints) = &self.checkpoints else {
             return Ok(());
         };
+        checkpoints.before_saving(matches!(
+            self.model.scaler().check(),
+            Err(Error::Diverged(_))
+        ))?;
         // The steps after a divergence were not taken, so the scaler's count is the one to go by.
         let place = Place {
             position: self.batches.position(steps_taken(&self.model)?),

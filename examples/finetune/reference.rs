@@ -7,6 +7,7 @@ use burn::tensor::{Device, Tensor, TensorData};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
+use super::common::say;
 use super::resnet::ResNet;
 
 const SIDE: usize = 224;
@@ -22,7 +23,7 @@ struct Reference {
 pub fn check(net: &ResNet, checkpoint: &Path, device: &Device) -> Result<()> {
     let reference: Reference = serde_json::from_str(include_str!("reference.json"))?;
     if format!("{:x}", Sha256::digest(std::fs::read(checkpoint)?)) != reference.sha256 {
-        eprintln!("PyTorch's logits are not on record for these weights, so they are not compared");
+        say("PyTorch's logits are not on record for these weights, so they are not compared");
         return Ok(());
     }
 
@@ -41,6 +42,8 @@ pub fn check(net: &ResNet, checkpoint: &Path, device: &Device) -> Result<()> {
         gap <= TOLERANCE,
         "the logits differ from PyTorch's by {gap:e}"
     );
-    eprintln!("in f32 the logits are within {gap:.1e} of PyTorch's");
+    say(format_args!(
+        "in f32 the logits are within {gap:.1e} of PyTorch's"
+    ));
     Ok(())
 }

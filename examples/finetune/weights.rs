@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use burn_store::{ModuleSnapshot, PyTorchToBurnAdapter, PytorchStore, SafetensorsStore};
 use ureq::tls::{RootCerts, TlsConfig};
 
+use super::common::say;
 use super::resnet::ResNet;
 
 const MODEL: &str = "timm/resnet18.a1_in1k";
@@ -28,7 +29,7 @@ pub fn download() -> Result<PathBuf> {
             "{}/{MODEL}/resolve/main/model.safetensors",
             hub.trim_end_matches('/')
         );
-        eprintln!("downloading {url} to {}", path.display());
+        say(format_args!("downloading {url} to {}", path.display()));
         fetch(&url, &folder, &path)
             .with_context(|| format!("cannot download {url}; name a local copy with --weights"))?;
     }

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::common::Part;
+use super::common::{Part, say};
 use super::net::CONTEXT;
 
 const MAX_BYTES: u64 = 1 << 30;
@@ -52,7 +52,9 @@ impl Text {
             alphabet = counts.keys().copied().collect();
             alphabet.sort_by_key(|it| (Reverse(counts[it]), *it));
             alphabet.truncate(MAX_ALPHABET);
-            eprintln!("note: only the {MAX_ALPHABET} most common characters are told apart");
+            say(format_args!(
+                "note: only the {MAX_ALPHABET} most common characters are told apart"
+            ));
         }
         alphabet.sort_unstable();
         let find = |it: char| alphabet.binary_search(&it);

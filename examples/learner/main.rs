@@ -7,6 +7,7 @@ mod backend;
 mod images;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -106,7 +107,7 @@ fn main() -> ExitCode {
 pub fn run(args: Vec<OsString>) -> ExitCode {
     let trained = train(Args::parse_from(args));
     trained
-        .inspect_err(|error| eprintln!("error: {error:#}"))
+        .inspect_err(|error| _ = writeln!(std::io::stderr(), "error: {error:#}"))
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
@@ -159,11 +160,12 @@ fn train(args: Args) -> Result<()> {
     let result = training.launch(Learner::new(model, AdamWConfig::new().init(), 3e-3));
     drop(result.renderer);
     let (net, report): (Net, _) = (result.model.finish()?, result.model.report()?);
-    println!(
+    writeln!(
+        std::io::stdout(),
         "trained {} weights: {} steps applied, {} skipped",
         net.num_params(),
         report.applied_steps(),
         report.skipped_steps()
-    );
+    )?;
     Ok(())
 }

@@ -66,11 +66,11 @@ fn serve(args: Args) -> Result<()> {
         server = server.with_token(token);
     }
     let address = server.listen(args.listen)?;
-    eprintln!(
+    program::say(format_args!(
         "serving {} with backend {}",
         names.join(", "),
         found.backend()
-    );
+    ));
     writeln!(std::io::stdout(), "ws://{address}")?;
     loop {
         std::thread::park();
