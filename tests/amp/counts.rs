@@ -1,5 +1,6 @@
 //! Launches, reads and bytes.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use burn::tensor::{DType, Device};
@@ -48,7 +49,14 @@ fn for_160_tensors_checking_takes_16_launches_at_most_and_a_fused_step_40() {
         let names = launches(&gpu(), || {
             stock.step(&mut model, 0.1, grads.clone()).unwrap()
         });
-        assert!((2..=16).contains(&ours(&names)), "{names:#?}");
+        // The others take the new weights from Burn's optimizer, and write their working copies.
+        let checking = names
+            .iter()
+            .filter(|it| it.ends_with("Scan") || it.ends_with("Decide"));
+        assert!(
+            (2..=16).contains(&checking.count()) && ours(&names) <= 40,
+            "{names:#?}"
+        );
 
         let mut fused = Kind::Fused.adamw();
         fused.step(&mut model, 0.1, grads.clone()).unwrap();
@@ -59,8 +67,47 @@ fn for_160_tensors_checking_takes_16_launches_at_most_and_a_fused_step_40() {
     });
 }
 
+/// Counts the buffers that wgpu maps for reading, on any thread, from wgpu's own log.
+struct Reads(AtomicUsize);
+
+impl log::Log for Reads {
+    fn enabled(&self, metadata: &log::Metadata) -> bool {
+        metadata.target().starts_with("wgpu_core")
+    }
+
+    fn log(&self, record: &log::Record) {
+        if self.enabled(record.metadata())
+            && record.args().to_string().starts_with("Buffer::map_async")
+        {
+            self.0.fetch_add(1, Ordering::SeqCst);
+        }
+    }
+
+    fn flush(&self) {}
+}
+
 #[test]
-fn a_stock_optimizer_waits_for_the_device_once_a_step_and_a_fused_one_never() {
+fn on_wgpu_a_stock_optimizer_reads_once_a_step_and_a_fused_one_once_in_seven() {
+    alone(&[], || {
+        static READS: Reads = Reads(AtomicUsize::new(0));
+        log::set_logger(&READS).unwrap();
+        log::set_max_level(log::LevelFilter::Trace);
+        for (kind, expected) in [(Kind::Stock, 42), (Kind::Fused, 6)] {
+            let ((mut model, _), mut optim) = (many([4, 8].into_iter()), kind.adamw());
+            READS.0.store(0, Ordering::SeqCst);
+            for _ in 0..42 {
+                let grads = model.backward(model.sum());
+                optim.step(&mut model, 0.1, grads).unwrap();
+            }
+            // This collects the copy that the last step began, and so reads nothing more.
+            assert_eq!(model.report().unwrap().applied_steps(), 42);
+            assert_eq!(READS.0.load(Ordering::SeqCst), expected, "{kind:?}");
+        }
+    });
+}
+
+#[test]
+fn a_stock_optimizer_waits_for_a_read_once_a_step_and_a_fused_one_only_for_an_earlier_steps() {
     for (kind, expected) in [(Kind::Stock, 40), (Kind::Fused, 0)] {
         let ((mut model, _), mut optim) = (many([4, 8].into_iter()), kind.adamw());
         let waits = logged(Level::Trace, || {
@@ -109,9 +156,8 @@ mod failure {
         Tensor::from_primitive::<Cube>(outputs.remove(0))
     }
 
-    /// This needs no help from the library: a step that read anything would fail.
     #[test]
-    fn a_fused_step_reads_nothing_and_a_failure_of_the_device_still_surfaces() {
+    fn a_gradient_that_the_device_failed_to_write_is_an_error_at_once() {
         alone(&[], || {
             let first_failure = |kind: Kind| {
                 let ((mut model, _), mut optim) = (many([4].into_iter()), kind.adamw());
@@ -127,10 +173,7 @@ mod failure {
                 })
             };
             assert_eq!(first_failure(Kind::Stock), Some(0));
-            assert_eq!(
-                first_failure(Kind::Fused),
-                Some(LossScaler::DIVERGENCE_DELAY)
-            );
+            assert_eq!(first_failure(Kind::Fused), Some(0));
         });
     }
 }

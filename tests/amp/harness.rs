@@ -1,6 +1,7 @@
 //! Ways to try the library from outside: its log, a process of its own, and damaged files.
 
 use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 
 use burn::tensor::Device;
@@ -47,6 +48,28 @@ pub fn logged(level: Level, work: impl FnOnce()) -> Vec<String> {
     lines.map(|(_, line)| line).collect()
 }
 
+/// What `work` returns, or the message of its panic.
+pub fn panic_of<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| match panic.downcast::<String>() {
+        Ok(text) => *text,
+        Err(panic) => panic
+            .downcast_ref::<&str>()
+            .unwrap_or(&"no message")
+            .to_string(),
+    })
+}
+
+#[track_caller]
+pub fn assert_says(text: &impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    assert!(parts.iter().all(|part| text.contains(part)), "{text}");
+}
+
+/// The warnings that are logged while `work` runs, as one text.
+pub fn warned(work: impl FnOnce()) -> String {
+    logged(Level::Warn, work).join("\n")
+}
+
 /// Runs the calling test's `body` in a new process, for what is global or permanent in one. That
 /// includes a device: Burn polls for each until the process ends, which slows every later test.
 pub fn alone(env: &[(&str, &str)], body: impl FnOnce()) {
@@ -66,9 +89,15 @@ pub fn with_little_memory(body: impl FnOnce()) {
     in_child(child, body);
 }
 
-fn in_child(mut child: Command, body: impl FnOnce()) {
+/// As [`alone`], and returns what `body` wrote to standard error. `None` in that process itself.
+pub fn stderr_of(body: impl FnOnce()) -> Option<String> {
+    in_child(Command::new(std::env::current_exe().unwrap()), body)
+}
+
+fn in_child(mut child: Command, body: impl FnOnce()) -> Option<String> {
     if std::env::var_os(CHILD).is_some() {
-        return body();
+        body();
+        return None;
     }
     let test = std::thread::current().name().unwrap().to_owned();
     child.args(["--exact", &test]).env(CHILD, "1");
@@ -78,6 +107,7 @@ fn in_child(mut child: Command, body: impl FnOnce()) {
         output.status.success() && text.contains(" 1 passed"),
         "{text}"
     );
+    Some(String::from_utf8_lossy(&output.stderr).into())
 }
 
 /// `count` devices on the CPU, and then on the GPU.

@@ -135,7 +135,7 @@ fn norms_embeddings_and_layers_with_weights_in_their_activation_train() {
                 InstanceNormConfig::new(4) => m.forward(x),
                 PReluConfig::new() => m.forward(x),
                 SwiGluConfig::new(8, 4) => m.forward(x),
-                EmbeddingConfig::new(5, 8) => m.forward(Tensor::<2, Int>::from_ints([[0, 3, 3]], &x.device())),
+                burn::nn::EmbeddingConfig::new(5, 8) => m.forward(Tensor::<2, Int>::from_ints([[0, 3, 3]], &x.device())),
             }
         }
     }

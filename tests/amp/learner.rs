@@ -5,7 +5,9 @@ use std::path::Path;
 use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
-use burn::module::{Module, ModuleMapper, Param};
+use burn::lr_scheduler::exponential::ExponentialLrSchedulerConfig;
+use burn::lr_scheduler::module_lr_scheduler::{ModuleLrScheduler, ModuleLrSchedulerConfig};
+use burn::module::{Module, ModuleMapper, Param, ParamGroup};
 use burn::nn::LinearConfig;
 use burn::optim::{RmsPropConfig, SgdConfig};
 use burn::store::ModuleRecord;
@@ -64,6 +66,15 @@ fn learn(
     (device, folder): (&Device, &Path),
     adjust: impl FnOnce(Training) -> Training,
 ) -> LearningResult<Supervised<Slope>> {
+    learn_at(|_| 1.0.into(), slopes, (device, folder), adjust)
+}
+
+fn learn_at(
+    rates: impl FnOnce(&Supervised<Slope>) -> ModuleLrScheduler,
+    slopes: &[f32],
+    (device, folder): (&Device, &Path),
+    adjust: impl FnOnce(Training) -> Training,
+) -> LearningResult<Supervised<Slope>> {
     let loader = |items: &[f32]| {
         let builder = DataLoaderBuilder::new(Numbers)
             .batch_size(1)
@@ -80,7 +91,8 @@ fn learn(
         .with_application_logger(None)
         .renderer(Box::new(renderer::CliMetricsRenderer::new()))
         .with_default_checkpointers();
-    let result = adjust(training).launch(Learner::new(model, SgdConfig::new().init(), 1.0));
+    let rates = rates(&model);
+    let result = adjust(training).launch(Learner::new(model, SgdConfig::new().init(), rates));
     assert!(result.error.is_none(), "{:?}", result.error);
     result
 }
@@ -116,6 +128,33 @@ fn it_skips_bad_steps_logs_its_metrics_and_resumes_with_its_scale() {
 
         let resumed = learn(&[4.0], place, |it| it.checkpoint(1).num_epochs(2));
         assert_eq!(outcome(&resumed), (-7.0, 512.0, 2));
+    }
+}
+
+#[test]
+fn a_schedule_can_follow_the_applied_steps_also_across_a_checkpoint() {
+    let halving = |model: &Supervised<Slope>| {
+        let schedule = ModuleLrSchedulerConfig::new(0.125.into());
+        let own = ExponentialLrSchedulerConfig::new(1.0, 0.5);
+        model.on_applied_steps(
+            schedule
+                .with_group(ParamGroup::from_path("weight"), own)
+                .init()
+                .unwrap(),
+        )
+    };
+    for device in devices() {
+        let folder = tempfile::tempdir().unwrap();
+        let place = (&device, folder.path());
+        let first = learn_at(
+            halving,
+            &[1.0, f32::NAN, f32::NAN, 1.0, f32::NAN],
+            place,
+            |it| it,
+        );
+        assert_eq!(outcome(&first).0, -1.5);
+        let resumed = learn_at(halving, &[1.0], place, |it| it.checkpoint(1).num_epochs(2));
+        assert_eq!(outcome(&resumed).0, -1.75);
     }
 }
 

@@ -55,9 +55,11 @@ fn the_norm_reaches_every_value_of_a_long_channel_and_every_one_of_many_channels
     for device in devices() {
         const SIZE: usize = (1 << 24) + 3;
         let norm = layer(1, &device);
-        let input = Tensor::<3>::zeros([1, 1, SIZE], &device).slice_fill(s![.., .., -1..], 4096.0);
+        let input =
+            Tensor::<3>::zeros([1, 1, SIZE], &device).slice_fill(s![.., .., -1..], 16_777_216.0);
         let output = norm.forward(input);
-        assert_close(&statistics(&norm), &[0.0, 1.0], 1e-4);
+        // That value alone gives the batch a mean of 1 and a variance of 2^24.
+        assert_close(&statistics(&norm), &[0.1, 1_677_722.0], 1e-4);
         let last = output.slice(s![.., .., -1..]);
         assert_close(&values(last.clone()), &[4096.0], 1e-4);
         let gamma_grad = norm.gamma.grad(&last.backward()).unwrap();
@@ -95,14 +97,21 @@ fn each_of_5000_tensors_gets_its_own_update_and_a_bad_one_is_named() {
         );
         let mut grads: Vec<&[f32]> = slopes.iter().map(Vec::as_slice).collect();
         let given = model.given(model.scaler(), 1.0, &grads, DType::F16);
-        optim.step(&mut model, -1.0, given).unwrap();
+        optim.step(&mut model, 1.0, given).unwrap();
 
         grads[4995] = &[f32::NAN];
         let given = model.given(model.scaler(), 1.0, &grads, DType::F16);
-        let stepped = optim.step(&mut model, -1.0, given);
+        let stepped = optim.step(&mut model, 1.0, given);
         let error = stepped.and(model.scaler().check()).unwrap_err();
         assert!(matches!(error, Error::Diverged(it) if it.parameters() == ["w.4995"]));
-        assert!(model.masters().values() == slopes);
+        assert!(
+            model
+                .masters()
+                .values()
+                .concat()
+                .into_iter()
+                .eq(slopes.iter().flatten().map(|it| -it))
+        );
     }
 }
 

@@ -48,6 +48,12 @@ pub fn program(name: &str, args: &str) -> Command {
     command
 }
 
+#[cfg(unix)]
+pub fn signal(child: u32, signal: libc::c_int) {
+    // SAFETY: it takes no pointers.
+    assert_eq!(unsafe { libc::kill(child.try_into().unwrap(), signal) }, 0);
+}
+
 pub struct Run {
     pub code: Option<i32>,
     pub out: String,
@@ -120,6 +126,10 @@ impl Served {
             .next();
         let url = line.unwrap().unwrap();
         Self { process, url }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.process.id()
     }
 }
 

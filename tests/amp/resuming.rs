@@ -11,18 +11,18 @@ use rand::{RngExt, SeedableRng};
 use super::harness::NO_ADAPTER;
 use super::programs::{Run, Served, program};
 
-fn classify(flags: &str, folder: &Path) -> Command {
+pub fn classify(flags: &str, folder: &Path) -> Command {
     let mut command = program("classify", &format!("--json {flags}"));
     command.arg("--checkpoint").arg(folder);
     command
 }
 
-fn saved(folder: &Path) -> Option<Vec<u8>> {
+pub fn saved(folder: &Path) -> Option<Vec<u8>> {
     fs::read(folder.join("checkpoint.bpk")).ok()
 }
 
 /// Starts a run, and returns once it has written a checkpoint.
-fn under_way(command: &mut Command, folder: &Path) -> Child {
+pub fn under_way(command: &mut Command, folder: &Path) -> Child {
     let (before, started) = (saved(folder), Instant::now());
     let mut child = command.spawn().unwrap();
     while saved(folder) == before && child.try_wait().unwrap().is_none() {
@@ -145,6 +145,24 @@ fn a_run_that_diverged_is_saved_and_goes_on_with_other_settings_and_no_adapter()
     );
     // The first weights differ between backends, and some give only 0.85.
     assert!(report["test_accuracy"].as_f64().unwrap() >= 0.8, "{report}");
+}
+
+#[test]
+fn a_divergence_does_not_replace_the_only_checkpoint_from_before_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |flags: &str| {
+        Run::of(&mut classify(
+            &format!("--backend cpu --resume {flags}"),
+            folder.path(),
+        ))
+    };
+    run("--steps 5").report();
+    let before = saved(folder.path());
+    for _ in 0..2 {
+        run("--steps 999 --save-every 999 --corrupt-steps 8..999").assert_fails(1, &["diverged"]);
+        assert!(saved(folder.path()) != before);
+        assert!(fs::read(folder.path().join("before-divergence.bpk")).ok() == before);
+    }
 }
 
 #[test]

@@ -145,17 +145,17 @@ fn on_burns_own_server_the_scaler_is_portable_and_the_norm_can_be_registered() {
 fn with_its_operations_registered_the_norm_runs_as_kernels_on_half_activations() {
     alone(&[], || {
         let device = hosted(gpu(), true);
-        let x = column(&[-300.0, 300.0], &device).require_grad();
+        let x = column(&[-300.0, 0.0, 300.0], &device).require_grad();
         let names = launches(&device, || {
             let output = layer(1, &device).forward(x.clone().matmul(Tensor::ones([1, 1], &device)));
             // A sum in f16 has no room for the second term.
-            let other = column(&[2048.0; 2], &device).matmul(Tensor::ones([1, 1], &device));
-            assert_eq!(values(output.clone() + other), [2047.0, 2048.0]);
-            assert_close(
-                &values(x.grad(&output.sum().backward()).unwrap()),
-                &[0.0; 2],
-                1e-6,
-            );
+            let other = column(&[2048.0; 3], &device).matmul(Tensor::ones([1, 1], &device));
+            assert_eq!(values(output.clone() + other), [2047.0, 2048.0, 2050.0]);
+            // The middle value's own gradient less the mean one, over a deviation of 244.95.
+            let grads = (output * column(&[0.0, 734.85, 0.0], &device))
+                .sum()
+                .backward();
+            assert_close(&values(x.grad(&grads).unwrap()), &[-1.0, 2.0, -1.0], 2e-3);
         });
         assert_eq!(
             names

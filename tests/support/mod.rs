@@ -16,6 +16,14 @@ pub fn cpu() -> Device {
     Device::flex().autodiff()
 }
 
+pub fn backend() -> BackendChoice {
+    match std::env::var("BURN_AMP_TEST_BACKEND").as_deref() {
+        Ok("cuda") => BackendChoice::Cuda,
+        Ok("wgpu") | Err(_) => BackendChoice::Wgpu,
+        Ok(other) => panic!("BURN_AMP_TEST_BACKEND is {other:?}, not cuda or wgpu"),
+    }
+}
+
 /// wgpu, or CUDA if `BURN_AMP_TEST_BACKEND` says so. Without an adapter the test fails.
 pub fn gpu() -> Device {
     gpus()[0].clone()
@@ -30,12 +38,7 @@ pub fn gpus() -> &'static [Device] {
                 .map(|_| with_bindings(limit.parse().unwrap()))
                 .collect();
         }
-        let backend = match std::env::var("BURN_AMP_TEST_BACKEND").as_deref() {
-            Ok("cuda") => BackendChoice::Cuda,
-            Ok("wgpu") | Err(_) => BackendChoice::Wgpu,
-            Ok(other) => panic!("BURN_AMP_TEST_BACKEND is {other:?}, not cuda or wgpu"),
-        };
-        let found = DeviceSet::find(backend).and_then(|devices| match devices.count() {
+        let found = DeviceSet::find(backend()).and_then(|devices| match devices.count() {
             4.. => devices.take(4),
             _ => devices.share_first(4),
         });

@@ -1,4 +1,4 @@
-//! `Amp<B>` on primitives: every operation, and composing with `Autodiff`.
+//! `Amp<B>`: every operation, on primitives and through the socket, and composing with `Autodiff`.
 
 use std::collections::BTreeSet;
 
@@ -8,79 +8,17 @@ use burn::backend::tensor::{BoolTensor, FloatTensor, IntTensor, QuantizedTensor}
 use burn::backend::{
     Autodiff, AutodiffBackend, Backend, BoolDType, Device as _, Distribution, Flex, FlexDevice,
     FloatDType, IntDType, Scalar, Shape, Slice, TensorData, TensorMetadata, TensorPrimitive,
-    read_sync,
+    get_or_init_device_settings, read_sync,
 };
 use burn::tensor::{DType, IndexingUpdateOp::Add};
 use burn_amp::{Amp, AmpDevice, Precision};
 
-use super::harness::alone;
+use super::harness::{alone, panic_of};
 use super::support::assert_close;
+use bench::Bench;
 
-type Row = (&'static str, Vec<TensorData>);
-
-/// Makes operands, and reads results.
-struct Bench<B: Backend>(B::Device);
-
-impl<B: Backend> Bench<B> {
-    /// Distinct values between 0 and 1 that bf16 holds. They come out of a product, so that the
-    /// decorator stores them in half.
-    fn x(&self, shape: &[usize], salt: usize) -> FloatTensor<B> {
-        let len = shape.iter().product();
-        let column = B::float_reshape(self.w(&[len], salt), Shape::new([len, 1]));
-        let one = B::float_ones(Shape::new([1, 1]), &self.0, FloatDType::F32);
-        B::float_reshape(B::float_matmul(column, one), shape.to_vec().into())
-    }
-
-    /// The same values, stored in f32.
-    fn w(&self, shape: &[usize], salt: usize) -> FloatTensor<B> {
-        let value = |at: usize| ((at * 37 + salt * 11) % 101 + 13) as f32 / 128.0;
-        let values = (0..shape.iter().product()).map(value).collect();
-        B::float_from_data(TensorData::new(values, shape.to_vec()), &self.0)
-    }
-
-    fn ints(&self, values: &[i32], shape: &[usize]) -> IntTensor<B> {
-        B::int_from_data(TensorData::new(values.to_vec(), shape.to_vec()), &self.0)
-    }
-
-    fn f(&self, tensor: FloatTensor<B>) -> Vec<TensorData> {
-        let dtype = tensor.dtype();
-        let data = read_sync(B::float_into_data(tensor)).unwrap();
-        assert_eq!(data.dtype(), dtype);
-        vec![data]
-    }
-
-    fn i(&self, tensor: IntTensor<B>) -> Vec<TensorData> {
-        vec![read_sync(B::int_into_data(tensor)).unwrap()]
-    }
-
-    fn m(&self, tensor: BoolTensor<B>) -> Vec<TensorData> {
-        vec![read_sync(B::bool_into_data(tensor)).unwrap()]
-    }
-
-    fn q(&self, tensor: QuantizedTensor<B>) -> Vec<TensorData> {
-        self.f(B::dequantize(tensor, FloatDType::F32))
-    }
-
-    fn p(&self, tensor: TensorPrimitive<B>) -> Vec<TensorData> {
-        self.f(tensor.tensor())
-    }
-
-    fn fi(&self, (values, indices): (FloatTensor<B>, IntTensor<B>)) -> Vec<TensorData> {
-        [self.f(values), self.i(indices)].concat()
-    }
-
-    fn ii(&self, (values, indices): (IntTensor<B>, IntTensor<B>)) -> Vec<TensorData> {
-        [self.i(values), self.i(indices)].concat()
-    }
-
-    fn qi(&self, (values, indices): (QuantizedTensor<B>, IntTensor<B>)) -> Vec<TensorData> {
-        [self.q(values), self.i(indices)].concat()
-    }
-
-    fn all(&self, tensors: impl IntoIterator<Item = FloatTensor<B>>) -> Vec<TensorData> {
-        tensors.into_iter().flat_map(|it| self.f(it)).collect()
-    }
-}
+/// An operation's results, or the message of its panic.
+type Row = (&'static str, Result<Vec<TensorData>, String>);
 
 /// Each row is operations, their arguments, and a function that reads the result.
 macro_rules! rows {
@@ -88,17 +26,19 @@ macro_rules! rows {
         [$(rows!(@row [$($op)+] ($($args)*) $read)),+].concat()
     };
     (@row [$($op:ident)+] $args:tt $read:expr) => {
-        vec![$((stringify!($op), apply(B::$op $args, $read))),+]
+        vec![$((stringify!($op), apply(|| B::$op $args, $read))),+]
     };
 }
 
-fn apply<T>(result: T, read: impl FnOnce(T) -> Vec<TensorData>) -> Vec<TensorData> {
-    read(result)
+fn apply<T>(
+    op: impl FnOnce() -> T,
+    read: impl FnOnce(T) -> Vec<TensorData>,
+) -> Result<Vec<TensorData>, String> {
+    panic_of(|| read(op()))
 }
 
 const I32: IntDType = IntDType::I32;
 const F32: FloatDType = FloatDType::F32;
-const BOOL: BoolDType = BoolDType::Native;
 
 fn shape_of(tensor: impl TensorMetadata) -> Vec<TensorData> {
     vec![TensorData::from([tensor.shape().num_elements() as i32])]
@@ -108,16 +48,21 @@ fn flag(value: bool) -> Vec<TensorData> {
     vec![TensorData::from([value])]
 }
 
+mod bench;
 mod rows;
+mod socket;
 
-fn table<B: Backend>(device: B::Device) -> Vec<Row> {
-    let bench = Bench::<B>(device);
+fn table<B: Backend>(device: B::Device) -> Vec<(&'static str, Vec<TensorData>)> {
+    let bench = Bench::<B>::on(device);
     [
         rows::tensor_rows(&bench),
-        rows::quantized_rows(&bench),
+        rows::local_rows(&bench),
         rows::module_rows(&bench),
     ]
     .concat()
+    .into_iter()
+    .map(|(op, results)| (op, results.expect(op)))
+    .collect()
 }
 
 #[test]

@@ -4,11 +4,12 @@ use super::*;
 
 pub(super) fn tensor_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
     let (f, i, m) = (|it| b.f(it), |it| b.i(it), |it| b.m(it));
-    let (x, y, d) = (|| b.x(&[3, 3], 0), || b.x(&[3, 3], 5), &b.0);
+    let masks = get_or_init_device_settings::<B>(&b.device).bool_dtype;
+    let (x, y, d) = (|| b.x(&[3, 3], 0), || b.x(&[3, 3], 5), &b.device);
     let n = || b.ints(&[4, -2, 7, 1, 9, 3, -5, 8, 6], &[3, 3]);
     let k = || b.ints(&[1, 2, 3, 2, 1, 3, 3, 1, 2], &[3, 3]);
-    let t = || B::int_greater_elem(n(), 3.into(), BOOL);
-    let u = || B::int_greater_elem(k(), 1.into(), BOOL);
+    let t = || B::int_greater_elem(n(), 3.into(), masks);
+    let u = || B::int_greater_elem(k(), 1.into(), masks);
     let at = || b.ints(&[0, 1, 2, 2, 0, 1, 1, 2, 0], &[3, 3]);
     let (pick, cells) = (
         || b.ints(&[2, 0, 1], &[3]),
@@ -71,11 +72,11 @@ pub(super) fn tensor_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
         float_mask_fill (x(), t(), 1e30.into()) => f;
         float_mask_select (x(), t()) => |it| b.f(read_sync(it));
         float_equal float_not_equal float_greater float_greater_equal float_lower float_lower_equal
-            (x(), y(), BOOL) => m;
+            (x(), y(), masks) => m;
         float_equal_elem float_not_equal_elem float_greater_elem float_greater_equal_elem
-        float_lower_elem float_lower_equal_elem (x(), 0.390_63.into(), BOOL) => m;
-        float_set_require_grad (x(), true) => f;
-        float_is_require_grad (&x()) => flag;
+        float_lower_elem float_lower_equal_elem (x(), 0.390_63.into(), masks) => m;
+        float_set_require_grad (b.w(&[3], 0), true) => f;
+        float_is_require_grad (&b.w(&[3], 0)) => |it| b.flag(it);
         float_sum_dim float_prod_dim float_mean_dim float_cumsum float_cumprod float_cummin
         float_cummax float_max_dim float_min_dim float_max_abs_dim softmax log_softmax softmin
             (x(), 1) => f;
@@ -84,8 +85,8 @@ pub(super) fn tensor_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
         float_argtopk (x(), 1, 2, I32) => i;
         float_topk_with_indices (x(), 1, 2, I32) => |it| b.fi(it);
         float_max_dim_with_indices float_min_dim_with_indices (x(), 1, I32) => |it| b.fi(it);
-        float_any float_all float_is_nan float_is_inf (x(), BOOL) => m;
-        float_any_dim float_all_dim (x(), 1, BOOL) => m;
+        float_any float_all float_is_nan float_is_inf (x(), masks) => m;
+        float_any_dim float_all_dim (x(), 1, masks) => m;
         float_sort (x(), 1, true) => f;
         float_sort_with_indices (x(), 1, true, I32) => |it| b.fi(it);
         float_argsort (x(), 1, true, I32) => i;
@@ -101,7 +102,6 @@ pub(super) fn tensor_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
         int_from_data ([3].into(), d) => i;
         int_into_data (n()) => |it| vec![read_sync(it).unwrap()];
         int_to_device (n(), d) => i;
-        int_cast (n(), IntDType::I64) => i;
         int_into_float (n(), F32) => f;
         int_reshape (n(), flat()) => i;
         int_expand (n(), tall()) => i;
@@ -120,9 +120,9 @@ pub(super) fn tensor_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
         int_swap_dims (n(), 0, 1) => i;
         int_cat (vec![n(), k()], 0) => i;
         int_equal int_not_equal int_greater int_greater_equal int_lower int_lower_equal
-            (n(), k(), BOOL) => m;
+            (n(), k(), masks) => m;
         int_equal_elem int_not_equal_elem int_greater_elem int_greater_equal_elem int_lower_elem
-        int_lower_equal_elem (k(), two, BOOL) => m;
+        int_lower_equal_elem (k(), two, masks) => m;
         int_add int_sub int_mul int_div int_remainder int_powi int_matmul bitwise_and bitwise_or
         bitwise_xor bitwise_left_shift bitwise_right_shift (n(), k()) => i;
         int_add_scalar int_sub_scalar int_mul_scalar int_div_scalar int_remainder_scalar
@@ -137,16 +137,16 @@ pub(super) fn tensor_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
         int_topk_with_indices (n(), 1, 2) => |it| b.ii(it);
         int_max_dim_with_indices int_min_dim_with_indices (n(), 1) => |it| b.ii(it);
         int_permute int_flip (n(), &[1, 0]) => i;
-        int_any int_all (n(), BOOL) => m;
-        int_any_dim int_all_dim (n(), 1, BOOL) => m;
+        int_any int_all (n(), masks) => m;
+        int_any_dim int_all_dim (n(), 1, masks) => m;
         int_sort int_argsort (n(), 1, true) => i;
         int_sort_with_indices (n(), 1, true) => |it| b.ii(it);
         int_unfold (n(), 1, 2, 1) => i;
         int_pad (n(), &pad, PadMode::Edge) => i;
 
-        bool_empty (size(), d, BOOL) => shape_of;
-        bool_zeros bool_ones (size(), d, BOOL) => m;
-        bool_from_data ([true, false].into(), d) => m;
+        bool_empty (size(), d, masks) => shape_of;
+        bool_zeros bool_ones (size(), d, masks) => m;
+        bool_from_data (TensorData::from([true, false]).convert_dtype(masks.into()), d) => m;
         bool_into_data (t()) => |it| vec![read_sync(it).unwrap()];
         bool_into_int (t(), I32) => i;
         bool_into_float (t(), F32) => f;
@@ -180,8 +180,10 @@ pub(super) fn tensor_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
     }
 }
 
-pub(super) fn quantized_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
-    let (q, p, i, d) = (|it| b.q(it), |it| b.p(it), |it| b.i(it), &b.0);
+/// Those that Burn's server cannot run.
+pub(super) fn local_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
+    let (q, p, i, d) = (|it| b.q(it), |it| b.p(it), |it| b.i(it), &b.device);
+    let masks = BoolDType::Native;
     let scheme = QuantScheme::default();
     let [x, y] = [0, 5].map(|salt| move || B::quantize_dynamic(b.x(&[4, 4], salt), &scheme));
     let scales = QuantizationParametersPrimitive {
@@ -192,6 +194,7 @@ pub(super) fn quantized_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
         b.ints(&[1, 3, 2, 0].repeat(4), &[4, 4])
     });
     rows! {
+        int_cast (at(), IntDType::I64) => i;
         quantize (b.x(&[4, 4], 0), &scheme, scales) => q;
         quantize_dynamic (b.x(&[4, 4], 0), &scheme) => q;
         dequantize (x(), F32) => |it| b.f(it);
@@ -225,8 +228,8 @@ pub(super) fn quantized_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
         q_topk_with_indices (x(), 0, 2, I32) => |it| b.qi(it);
         q_max_dim q_min_dim q_max_abs_dim (x(), 0) => q;
         q_max_dim_with_indices q_min_dim_with_indices (x(), 0, I32) => |it| b.qi(it);
-        q_any q_all (x(), BOOL) => |it| b.m(it);
-        q_any_dim q_all_dim (x(), 1, BOOL) => |it| b.m(it);
+        q_any q_all (x(), masks) => |it| b.m(it);
+        q_any_dim q_all_dim (x(), 1, masks) => |it| b.m(it);
         q_sort (x(), 1, true) => q;
         q_sort_with_indices (x(), 1, true, I32) => |it| b.qi(it);
         q_argsort (x(), 1, true, I32) => i;
@@ -255,7 +258,7 @@ pub(super) fn module_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
     let (twos, zeros, ones) = ([2, 2], [0, 0], [1, 1]);
     let found_2d = B::max_pool2d_with_indices(x(2), twos, twos, zeros, ones, false, I32).indices;
     let lengths = |len| b.ints(&[len, len], &[2]);
-    let log_odds = B::log_softmax(b.x(&[4, 2, 3], 0), 2);
+    let log_odds = || B::log_softmax(b.x(&[4, 2, 3], 0), 2);
     rows! {
         batch_norm (x(2), v(1), v(2), v(3), v(4), 1e-5) => f;
         batch_norm_train (x(2), v(1), v(2), 1e-5) => |it| b.all([it.output, it.mean, it.variance]);
@@ -315,7 +318,7 @@ pub(super) fn module_rows<B: Backend>(b: &Bench<B>) -> Vec<Row> {
         interpolate_backward (x(2), g(6, 2), [6, 6], nearest()) => f;
         float_grid_sample_2d (x(2), g(2, 2), GridSampleOptions::default()) => f;
         attention (x(2), g(4, 2), x(2), None, Some(b.w(&dims(4, 2), 2)), Default::default()) => f;
-        ctc_loss (log_odds, b.ints(&[1, 2, 2, 1], &[2, 2]), lengths(4), lengths(2), 0) => f;
+        ctc_loss (log_odds(), b.ints(&[1, 2, 2, 1], &[2, 2]), lengths(4), lengths(2), 0) => f;
         has_ctc_loss_backward () => flag;
     }
 }
