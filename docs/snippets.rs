@@ -13,3 +13,6 @@ mod normalization {}
 
 #[doc = include_str!("several-devices.md")]
 mod several_devices {}
+
+#[doc = include_str!("recipes.md")]
+mod recipes {}
