@@ -99,6 +99,7 @@ fn on_wgpu_a_stock_optimizer_reads_once_a_step_and_a_fused_one_once_in_seven() {
                 let grads = model.backward(model.sum());
                 optim.step(&mut model, 0.1, grads).unwrap();
             }
+            gpu().sync().unwrap();
             // This collects the copy that the last step began, and so reads nothing more.
             assert_eq!(model.report().unwrap().applied_steps(), 42);
             assert_eq!(READS.0.load(Ordering::SeqCst), expected, "{kind:?}");

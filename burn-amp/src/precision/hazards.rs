@@ -22,7 +22,7 @@ struct Hazard {
 const SWAP: &str = "Use the layer of that name in `burn_amp::activations`";
 const WIDEN: &str = "Use `device.amp(..)`, or keep it in f32 and cast its input and output";
 
-const HAZARDS: [Hazard; 8] = [
+const HAZARDS: [Hazard; 9] = [
     Hazard {
         layers: &["Embedding"],
         in_bf16: true,
@@ -79,6 +79,17 @@ const HAZARDS: [Hazard; 8] = [
         problem: "sums its weight's gradient in half, which in f16 is off by 1% over 10,000 positions in a batch, and \
             by a third over 100,000",
         advice: "That is Burn's kernel without its feature `autotune`. Turn that on, or use `device.amp(..)`",
+    },
+    Hazard {
+        layers: &[
+            "AdaptiveAvgPool1d",
+            "AdaptiveAvgPool2d",
+            "AdaptiveAvgPool3d",
+        ],
+        in_bf16: false,
+        in_inference: true,
+        problem: "sums in half on the CPU, and is off by some percent over thousands of positions",
+        advice: "Use `mean_dim`, which is sound",
     },
     Hazard {
         layers: &["RotaryEncoding"],
@@ -158,6 +169,7 @@ fn is_spared(layer: &Layer, survey: &Survey, device: &Device) -> bool {
         name if name.starts_with("Conv") => {
             crate::device::is_cpu(device) || !crate::device::convolves_directly()
         }
+        name if name.starts_with("AdaptiveAvgPool") => !crate::device::is_cpu(device),
         // It has one, and never calls it.
         "Gelu" if survey.holder_of(&layer.path) == Some("MultiHeadAttention") => true,
         // The CPU backend has a backward pass of its own for the exact form.

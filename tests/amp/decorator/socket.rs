@@ -147,7 +147,7 @@ fn sweep(host: Device) {
             .filter(|it| *it != Precision::F32)
         {
             let (storage, tolerance) = match (way, precision) {
-                (Way::InRegion, _) => (&[false][..], 5e-5),
+                (Way::InRegion, _) => (&[false][..], 5e-5f32),
                 (_, Precision::F16) => (&[false, true][..], 4e-3),
                 _ => (&[false, true][..], 3e-2),
             };

@@ -188,6 +188,14 @@ fn sweep(device: Device, cases: fn(&mut Sweep)) {
                             Verdict::Warned
                         }
                 }
+                (Some("warns on the CPU"), _) => {
+                    verdict
+                        == if device == cpu() {
+                            Verdict::Warned
+                        } else {
+                            Verdict::Agrees
+                        }
+                }
                 (Some("unsound"), Verdict::Unseen | Verdict::Agrees) => true,
                 _ => false,
             };
