@@ -3,11 +3,16 @@
 use burn::module::{ParamGroup, ParamId};
 use serde_json::Value;
 
-/// A tied parameter is in a group that names any of its places.
+/// A tied parameter is in a group that names any of its places, and excludes none.
 pub fn selects(group: &ParamGroup, id: ParamId, paths: &[impl AsRef<str>]) -> bool {
-    paths
-        .iter()
-        .any(|path| group.matches(&id, Some(path.as_ref())))
+    let any =
+        |test: &dyn Fn(Option<&str>) -> bool| paths.iter().any(|path| test(Some(path.as_ref())));
+    if !any(&|path| group.matches(&id, path)) {
+        return false;
+    }
+    // `exclude` takes what a group names, and ignores what that group excludes.
+    let unnamed = ParamGroup::all().exclude(group.clone());
+    !any(&|path| !unnamed.matches(&id, path) && !group.matches(&id, path))
 }
 
 /// A warning if `group`, or one of the exact paths that it lists, names none of `places`.

@@ -122,6 +122,10 @@ impl Leaves {
         })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.lock().is_empty()
+    }
+
     pub fn get<const D: usize>(&self, id: ParamId) -> Option<Tensor<D>> {
         self.lock().get(&id).cloned().map(Tensor::from_dispatch)
     }

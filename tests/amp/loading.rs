@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use burn::module::Module;
+use burn::module::{Module, ModuleMapper, Param};
 use burn::nn::{Linear, LinearConfig, LinearLayout};
 use burn::tensor::{DType, Device, Tensor};
 use burn_amp::*;
@@ -13,6 +13,14 @@ use super::support::*;
 
 fn adamw() -> FusedOptimizer {
     FusedAdamWConfig::new().init()
+}
+
+struct NewIds;
+
+impl ModuleMapper for NewIds {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        Param::from_tensor(param.val())
+    }
 }
 
 fn stepped(values: &[&[f32]], device: &Device) -> (MixedPrecision<Weights>, FusedOptimizer) {
@@ -136,6 +144,14 @@ fn another_models_optimizer_is_refused_at_the_save() {
             .unwrap_err();
         assert_says(&error, &["cannot write", "none of this model's parameters"]);
         assert!(!path.exists());
+
+        // Its own is accepted, also once the parameters that it stepped are gone, as LoRA's are by a merge.
+        let (model, optim) = stepped(&[&[1.0]], &device);
+        model
+            .map(&mut NewIds)
+            .save_checkpoint(&path, &optim, &())
+            .unwrap();
+        fs::remove_file(&path).unwrap();
     }
 }
 
@@ -163,6 +179,19 @@ fn a_symbolic_link_stays_and_its_target_is_written() {
         &model.save_checkpoint(&circle, &optim, &()).unwrap_err(),
         &["loop"],
     );
+}
+
+#[test]
+#[cfg(unix)]
+fn a_folder_that_someone_else_has_locked_is_saved_to() {
+    let folder = tempfile::tempdir().unwrap();
+    let lock = fs::File::open(folder.path()).unwrap();
+    lock.lock().unwrap();
+    let (model, optim) = stepped(&[&[1.0]], &cpu());
+    model
+        .save_checkpoint(folder.path().join("run"), &optim, &())
+        .unwrap();
+    assert!(folder.path().join("run").exists());
 }
 
 /// Locks and scratch files tell threads apart as they do processes.

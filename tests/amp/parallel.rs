@@ -63,9 +63,9 @@ fn gradients_are_averaged_by_sample_count_and_every_replica_gets_the_new_weights
 fn halves_are_summed_in_f32() {
     for devices in device_sets(2) {
         let scaler = LossScalerConfig::new().with_static_scale(1.0);
-        let mut model = spread(Weights::new(&[&[0.0]], &devices[0]), scaler, &devices);
+        let mut model = spread(Weights::new(&[&[60_000.0]], &devices[0]), scaler, &devices);
         step(&mut model, &[&[(120_000.0, 1)], &[(120_000.0, 1)]]);
-        assert_eq!(model.masters().values(), [[-120_000.0]]);
+        assert_eq!(model.masters().values(), [[-60_000.0]]);
     }
 }
 

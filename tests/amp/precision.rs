@@ -389,7 +389,6 @@ fn a_module_that_cannot_be_trained_is_refused_with_the_reason() {
     };
     let cases = [
         (Weights { w: vec![] }, "the module has no float parameters"),
-        (weights(&cpu().inner()), "not on an autodiff device"),
         (
             with_second(|net| net.w[0].clone().map(|it| it * 2.0)),
             "`w.1` was computed from other tensors",

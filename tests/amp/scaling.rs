@@ -78,9 +78,9 @@ fn nan_gradients_take_the_scale_to_its_floor_and_end_in_an_error_that_names_the_
             found.to_string(),
             "training diverged at step 66: the loss is finite but gradients are NaN at the lowest \
              loss scale. The trouble began at step 1, and the loss scale is 1. Gradients not \
-             finite: w.1. Look for a square root, logarithm or division at zero, or for GELU inputs \
-             beyond ±40 in f16. Keep that part of the model in f32, or use bf16. The weights are \
-             those of the last good step."
+             finite: w.1. Look for a square root, logarithm or division at zero, or for inputs of \
+             GELU beyond ±40 or of ELU beyond 11 in f16. Keep that part of the model in f32, or use \
+             bf16. No skipped step has changed the weights."
         );
         assert_eq!(model.masters().values(), [vec![1.0, 2.0], vec![3.0]]);
         assert_eq!(model.values(), [vec![1.0, 2.0], vec![3.0]]);

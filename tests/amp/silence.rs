@@ -112,6 +112,17 @@ fn burns_own_loop_on_the_wrapper_is_told_what_to_call() {
         let grads = model.backward(model.sum());
         model.step(&mut optim, 0.5, grads).unwrap();
         assert_eq!(model.finish().unwrap().values(), [[0.5]]);
+
+        // A frozen wrapper may be part of a model that Burn's loop trains.
+        let (frozen, head) = (
+            wrap(Weights::new(&[&[1.0]], &device).no_grad(), modest()),
+            Weights::new(&[&[1.0]], &device),
+        );
+        let both = (frozen, head);
+        assert_eq!(
+            warned(|| drop(GradientsParams::from_grads(both.1.sum().backward(), &both))),
+            ""
+        );
     }
 }
 
@@ -370,14 +381,55 @@ fn either_path_of_a_tied_weight_selects_it() {
             assert_eq!(model.values(), [[2.0]; 2]);
 
             let mut model = new();
-            let rates = ModuleLrScheduler::new(1.0)
-                .with_group(group.clone(), 0.25)
-                .step();
             let grads = model.backward(model.sum()).split_off(&group);
-            kind.sgd().step(&mut model, rates, grads).unwrap();
+            kind.sgd().step(&mut model, 0.25, grads).unwrap();
             assert_eq!(model.values(), [[7.5]; 2]);
+
+            // Leaving out either path leaves it out.
+            let mut model = new();
+            let decaying = FusedSgdConfig::new()
+                .with_group_weight_decay(ParamGroup::all().exclude(group), 0.5);
+            run(
+                &mut model,
+                &mut Optim::Fused(decaying.init()),
+                1,
+                |it, _| (it.sum(), 1.0),
+            )
+            .unwrap();
+            assert_eq!(model.values(), [[6.0]; 2]);
         }
     }
+}
+
+#[test]
+fn a_rate_for_the_second_path_of_a_tied_weight_draws_a_warning() {
+    let mut net = Weights::new(&[&[8.0]], &cpu());
+    net.w.push(net.w[0].clone());
+    let mut model = wrap(net, modest());
+    let rates = ModuleLrScheduler::new(1.0)
+        .with_group(ParamGroup::from_path("w.1"), 0.25)
+        .step();
+    let grads = model.backward(model.sum());
+    let said = warned(|| Kind::Fused.sgd().step(&mut model, rates, grads).unwrap());
+    assert_says(&said, &["`w.0` and `w.1` are tied", "learning rates"]);
+    assert_eq!(model.values(), [[6.0]; 2]);
+}
+
+#[test]
+fn a_penalty_on_the_masters_has_its_whole_weight_on_several_devices() {
+    let model = wrap(Weights::new(&[&[1.0]], &cpu()), modest());
+    let mut model = DataParallel::new(model, &[cpu(), cpu()]).unwrap();
+    let masters = std::sync::Mutex::new(model.masters());
+    let (grads, _) = model
+        .backward(2, |replica| {
+            let masters = masters.lock().unwrap();
+            Ok(replica.backward(penalty(&*masters), 1)?)
+        })
+        .unwrap();
+    model
+        .step(&mut FusedSgdConfig::new().init(), 0.25, grads)
+        .unwrap();
+    assert_eq!(model.values(), [[0.5]]);
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! Replacing a checkpoint's file.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use burn_pack::Writer;
 
@@ -20,7 +21,13 @@ pub fn replace(path: &Path, writer: Writer) -> Result<(), Problem> {
         if lock.try_lock().is_ok() {
             remove_stranded(&path, folder);
         }
-        _ = lock.lock_shared();
+        // A writer has it alone only for a moment. Whoever keeps it is no writer, and is not waited for.
+        for _ in 0..100 {
+            match lock.try_lock_shared() {
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(20)),
+                _ => break,
+            }
+        }
     }
     Ok(writer.write_to_file(&path)?)
 }

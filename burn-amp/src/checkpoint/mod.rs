@@ -78,7 +78,9 @@ impl<M: Module> MixedPrecision<M> {
     ) -> Result<()> {
         let path = path.as_ref();
         guarded("write", path, || {
-            if optim.belongs_elsewhere(&**self) {
+            // A merge of LoRA's factors leaves none of the parameters that were stepped.
+            let has_stepped = self.scaler().stepped_ids().any(|id| optim.has_state_of(id));
+            if !has_stepped && optim.belongs_elsewhere(&**self) {
                 return Err("the optimizer's state belongs to none of this model's parameters. Pass the optimizer that steps it".into());
             }
             self.scaler().restore_statistics(&**self);

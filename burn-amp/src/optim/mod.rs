@@ -5,7 +5,7 @@ mod record;
 mod state;
 
 use burn::backend::{DispatchTensor, StreamId};
-use burn::module::Module;
+use burn::module::{Module, ParamId};
 use burn::optim::OptimizerRecord;
 
 pub use config::{FusedAdamConfig, FusedAdamWConfig, FusedSgdConfig};
@@ -71,14 +71,15 @@ impl FusedOptimizer {
         Ok(())
     }
 
+    pub(crate) fn has_state_of(&self, id: ParamId) -> bool {
+        self.state.residents.contains_key(&id) || self.state.waiting.contains_key(&id)
+    }
+
     /// Whether it has state, and none of it is for a parameter of `module`.
     pub(crate) fn belongs_elsewhere(&self, module: &impl Module) -> bool {
-        let State {
-            residents, waiting, ..
-        } = &self.state;
-        let mut fits = residents.is_empty() && waiting.is_empty();
+        let mut fits = self.state.residents.is_empty() && self.state.waiting.is_empty();
         walk::visit(module, &mut |id, _: &str, _: DispatchTensor| {
-            fits |= residents.contains_key(&id) || waiting.contains_key(&id);
+            fits |= self.has_state_of(id)
         });
         !fits
     }

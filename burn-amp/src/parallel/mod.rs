@@ -130,17 +130,30 @@ impl<M: Module> DataParallel<M> {
         work: impl Fn(&mut Replica<M>) -> Result<T, Failure> + Sync,
     ) -> Result<(ScaledGradients, Vec<T>)> {
         self.broadcast()?;
+        let result = self.on_replicas(samples, work);
+        if result.is_err() {
+            // No step follows, which would mend what a failed pass has done to the running statistics.
+            self.model.scaler().restore_statistics(&*self.model);
+            self.current = false;
+        }
+        result
+    }
+
+    fn on_replicas<T: Send>(
+        &self,
+        samples: usize,
+        work: impl Fn(&mut Replica<M>) -> Result<T, Failure> + Sync,
+    ) -> Result<(ScaledGradients, Vec<T>)> {
         let first = Placed {
             module: M::clone(&self.model),
             scale: self.model.scaler().scale(),
-            masters: self.model.leaves().clone(),
             device: self.device.clone(),
         };
         let dtype = self.model.stored_dtype();
         let copies = std::iter::once(first).chain(self.copies.iter().cloned());
-        let mut replicas = copies
-            .enumerate()
-            .map(|(rank, copy)| Replica::new(rank, copy, dtype, samples));
+        let mut replicas = copies.enumerate().map(|(rank, copy)| {
+            Replica::new(rank, copy, self.model.leaves().clone(), dtype, samples)
+        });
 
         // Each stream has a memory pool of its own, so the new threads work on this one's.
         let stream = StreamId::current();

@@ -16,8 +16,6 @@ use crate::{MixedPrecision, ScaledGradients, walk};
 pub struct Placed<M> {
     pub module: M,
     pub scale: Tensor<1>,
-    /// Only the first device has masters.
-    pub masters: Leaves,
     /// With autodiff.
     pub device: Device,
 }
@@ -38,7 +36,6 @@ impl<M: Module> Placed<M> {
         let mut copy = Self {
             module,
             scale,
-            masters: Leaves::default(),
             device,
         };
         copy.receive(&ids, &Packed::new(values).to_device(&copy.plain_device())?);
@@ -70,6 +67,7 @@ impl<M: Module> Placed<M> {
 pub struct Replica<M> {
     rank: usize,
     copy: Placed<M>,
+    masters: Leaves,
     dtype: DType,
     /// The samples of the whole step.
     total: usize,
@@ -78,10 +76,17 @@ pub struct Replica<M> {
 }
 
 impl<M: Module> Replica<M> {
-    pub(super) fn new(rank: usize, copy: Placed<M>, dtype: DType, total: usize) -> Self {
+    pub(super) fn new(
+        rank: usize,
+        copy: Placed<M>,
+        masters: Leaves,
+        dtype: DType,
+        total: usize,
+    ) -> Self {
         Self {
             rank,
             copy,
+            masters,
             dtype,
             total,
             samples: 0,
@@ -122,7 +127,7 @@ impl<M: Module> Replica<M> {
         let loss = ScaledLoss::new(loss, self.copy.scale.clone())?;
         let grads = loss.collect(
             &self.copy.module,
-            &mut WithMasters(&mut loss.backward(), &self.copy.masters),
+            &mut WithMasters(&mut loss.backward(), &self.masters),
         );
         self.grads.accumulate(grads)?;
         self.samples += samples;

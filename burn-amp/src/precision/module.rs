@@ -18,14 +18,15 @@ use crate::walk::{self, Leaves, WRAPPER};
 /// After a mapper the working copy is made again. Two of Burn's own need more, and only their names tell them.
 impl<M: Module> Module for MixedPrecision<M> {
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
+        let masters = self.masters();
         // The gradients are the working copy's, and so Burn's loop would step with none.
-        if !self.masters.is_empty() && type_name::<V>().contains("::GradientsParamsConverter<") {
+        if type_name::<V>().contains("::GradientsParamsConverter<") && !self.leaves.is_empty() {
             self.scaler
                 .raise(Warning::BypassedStep, Warning::BypassedStep.to_string());
         }
         visitor.enter_module("", WRAPPER);
         visitor.exit_module("", WRAPPER);
-        self.masters().visit(visitor);
+        masters.visit(visitor);
     }
 
     fn map<Mapper: ModuleMapper>(self, mapper: &mut Mapper) -> Self {

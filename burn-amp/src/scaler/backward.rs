@@ -10,8 +10,8 @@ use burn::tensor::{DType, Gradients, Tensor};
 use super::gradients::{Entry, ScaledGradients};
 use crate::error::{Error, Result};
 use crate::notice::warn_once;
-use crate::ops::MAX_ELEMENTS;
 use crate::ops::tensor::{device_of, flatten, unflatten};
+use crate::ops::{MAX_ELEMENTS, ordered};
 use crate::walk::{self, EachParam, Leaves};
 
 /// A loss, and the scale that its gradients will carry.
@@ -103,10 +103,14 @@ impl Source for WithMasters<'_> {
         let own = Source::take(self.0, param);
         let master = self.1.get::<D>(param.id).zip(self.0.as_mut());
         match master.and_then(|(master, grads)| master.grad_remove(grads)) {
-            Some(grad) => Some(
-                own.into_iter()
-                    .fold(grad, |sum, own| sum + own.cast(DType::F32)),
-            ),
+            Some(grad) => {
+                // A replica's copy may be on another device than the masters.
+                let grad = ordered::to_device(grad, &param.device().without_autodiff());
+                Some(
+                    own.into_iter()
+                        .fold(grad, |sum, own| sum + own.cast(DType::F32)),
+                )
+            }
             None => own,
         }
     }

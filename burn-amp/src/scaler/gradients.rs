@@ -74,10 +74,12 @@ impl Entry {
         }
     }
 
-    fn paths(&self) -> impl Iterator<Item = &str> {
-        std::iter::once(&self.path)
+    fn is_in(&self, group: &ParamGroup) -> bool {
+        let paths: Vec<&str> = std::iter::once(&self.path)
             .chain(&self.aliases)
             .map(|path| &**path)
+            .collect();
+        groups::selects(group, self.id, &paths)
     }
 
     pub fn is_statistic(&self) -> bool {
@@ -219,12 +221,10 @@ impl ScaledGradients {
     /// once for them all, if they are stepped one after another.
     pub fn split_off(&mut self, group: &ParamGroup) -> ScaledGradients {
         static PASSES: AtomicU64 = AtomicU64::new(0);
-        let matches = |entry: &mut Entry| {
-            entry
-                .paths()
-                .any(|path| group.matches(&entry.id, Some(path)))
-        };
-        let entries: Vec<_> = self.entries.extract_if(.., matches).collect();
+        let entries: Vec<_> = self
+            .entries
+            .extract_if(.., |entry| entry.is_in(group))
+            .collect();
         if entries.is_empty() && !self.entries.is_empty() {
             let places: Vec<_> = self.entries.iter().map(|it| (it.id, &*it.path)).collect();
             groups::unmatched("split_off", group, &places)

@@ -17,7 +17,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
-use burn::module::Module;
+use burn::module::{Module, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::{Device, Tensor};
 
@@ -234,6 +234,14 @@ impl LossScaler {
     /// Warns now, and in every report from here on.
     pub(crate) fn raise(&self, warning: Warning, message: String) {
         self.journal.raise(warning, message);
+    }
+
+    /// The parameters of each optimizer's latest step.
+    pub(crate) fn stepped_ids(&self) -> impl Iterator<Item = ParamId> {
+        self.trail
+            .optimizers
+            .values()
+            .flat_map(|step| step.ids.iter().copied())
     }
 
     pub(crate) fn scale(&self) -> Tensor<1> {

@@ -83,6 +83,11 @@ impl Statistics {
             return Ok(());
         }
 
+        let is_written = |(_, value): &(ParamId, DispatchTensor)| {
+            ops::verify(vec![value.clone()], device).is_ok()
+        };
+        self.written
+            .extend(statistics.into_iter().filter(is_written));
         self.finite.clear();
         self.restore(module, device);
         // The failure may be that of an earlier batch, which never came to a step.

@@ -36,7 +36,7 @@ pub enum Warning {
     FrequentSkips,
     /// A trainable parameter has had no gradient for 50 steps or more.
     UnreachedParameters,
-    /// A `ParamGroup` in the settings names no parameter.
+    /// A `ParamGroup` in the settings names no parameter, or a learning rate's names a tied one by a later path.
     UnmatchedGroup,
     /// The module has a layer that gives wrong results or gradients in its precision.
     UnsoundLayer,

@@ -9,7 +9,7 @@ use burn::module::{Module, Param, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
 use super::watch::Step;
-use super::{Journal, LossScaler, ScaledGradients};
+use super::{Journal, LossScaler, ScaledGradients, Warning};
 use crate::error::{Error, Result};
 use crate::ops::tensor::{device_of, unshared};
 use crate::ops::{self, Check, Evidence, Readback, Verdict};
@@ -236,11 +236,15 @@ impl LossScaler {
                     "is on {other:?}, but the loss scaler is on {ours:?}"
                 ));
             }
-            // A group may name any place of a tied parameter.
-            let mut own = paths
-                .iter()
-                .map(|path| rates.lr_from_param(entry.id, Some(path)));
-            let lr = own.find(|lr| *lr != rates.base()).unwrap_or(rates.base()) as f32;
+            let rate = |path: &String| rates.lr_from_param(entry.id, Some(path)) as f32;
+            let lr = rate(&paths[0]);
+            if let Some(other) = paths[1..].iter().find(|it| rate(it).to_bits() != lr.to_bits()) {
+                let message = format!(
+                    "`{0}` and `{other}` are tied, and their groups have different learning rates. That of `{0}` counts",
+                    paths[0]
+                );
+                self.raise(Warning::UnmatchedGroup, message);
+            }
             let valid = |lr: f32| lr.is_finite() && lr >= 0.0;
             Ok(Trained {
                 id: entry.id,

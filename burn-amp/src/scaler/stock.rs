@@ -1,8 +1,7 @@
 //! Drives Burn's own optimizers. They run on the host's say-so, which costs one read per step.
 
 use burn::backend::DispatchTensor;
-use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
-use burn::module::{Module, Param, ParamGroup};
+use burn::module::{Module, Param};
 use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::Tensor;
 
@@ -18,7 +17,6 @@ impl Updater for ModuleOptimizer {
     }
 
     fn update<M: Module>(&mut self, job: Job<'_>, module: &M) -> Result<Done> {
-        let rates = rates(job.rates, &job.params);
         let checked = ops::run(job.check, job.evidence)?;
         let mut done = Done::new(checked.verdict);
         let words = done.record.get()?;
@@ -34,7 +32,7 @@ impl Updater for ModuleOptimizer {
         let narrowed = job.params.iter().filter(|param| param.half.is_some());
         let masters = narrowed.map(|param| (param.id, param.weight.clone()));
         let masters = walk::replace(module.clone(), &masters.collect());
-        let stepped = self.step(rates, masters, grads);
+        let stepped = self.step(job.rates.clone(), masters, grads);
 
         // Burn updates only the first place of a tied parameter.
         let mut values = Values::new();
@@ -75,23 +73,6 @@ fn in_f32(grad: DispatchTensor) -> DispatchTensor {
         return ops::remote::Crossing::Enter.of(grad);
     }
     grad
-}
-
-/// Burn asks for a tied parameter's rate by its first path alone.
-fn rates(given: &ModuleLearningRate, params: &[Trained]) -> ModuleLearningRate {
-    let by_first_path = |param: &Trained| given.lr_from_param(param.id, Some(&param.paths[0]));
-    let agrees =
-        |param: &Trained| param.paths.len() == 1 || by_first_path(param) as f32 == param.lr;
-    if params.iter().all(agrees) {
-        return given.clone();
-    }
-    let add = |all: ModuleLrScheduler, param: &Trained| {
-        all.with_group(ParamGroup::from_ids(vec![param.id]), f64::from(param.lr))
-    };
-    params
-        .iter()
-        .fold(ModuleLrScheduler::new(given.base()), add)
-        .step()
 }
 
 /// Gives each gradient its parameter's rank back.

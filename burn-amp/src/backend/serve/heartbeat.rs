@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpStream, ToSocketAddrs};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -34,15 +34,13 @@ fn watch(url: &str) {
         std::thread::sleep(INTERVAL);
         let silent = match ping(url.trim_start_matches("ws://")) {
             Ok(()) => false,
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {
-                true
-            }
-            Err(_) => break,
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => break,
+            Err(_) => true,
         };
         if silent && !is_silent(url) {
             warn(&format!(
-                "the server at {url} has not answered for {} seconds, and this program is waiting for it. \
-                 See whether its process is suspended",
+                "the server at {url} has not answered within {} seconds, and this program is waiting for it. \
+                 See whether its process is suspended, or the network is down",
                 TIME_LIMIT.as_secs()
             ));
         }
@@ -53,7 +51,11 @@ fn watch(url: &str) {
 
 /// Any answer will do. It comes from another thread than the one that runs operations.
 fn ping(address: &str) -> io::Result<()> {
-    let mut stream = TcpStream::connect(address)?;
+    let mut stream = Err(ErrorKind::NotFound.into());
+    for address in address.to_socket_addrs()? {
+        stream = stream.or_else(|_: io::Error| TcpStream::connect_timeout(&address, TIME_LIMIT));
+    }
+    let mut stream = stream?;
     stream.set_read_timeout(Some(TIME_LIMIT))?;
     stream.write_all(b"HEAD / HTTP/1.0\r\n\r\n")?;
     stream.read_to_end(&mut Vec::new()).map(drop)

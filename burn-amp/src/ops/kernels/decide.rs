@@ -102,7 +102,8 @@ pub fn launch(
         record: table.record(&evidence.scale),
         scale: batch::wrap(&evidence.scale, scale, Shape::new([1]), DType::F32),
     };
-    let losses = batch::packed(evidence.losses.clone());
+    let [losses, shared, own] =
+        [&evidence.losses, &evidence.shared, &evidence.own].map(|it| batch::packed(it.clone()));
     let settings = check.settings;
 
     // SAFETY: the counts are the lengths of the buffers, every record has `STATE_WORDS` words or
@@ -114,8 +115,8 @@ pub fn launch(
             CubeDim::new_1d(UNITS),
             partials.bind(),
             bind(&losses),
-            bind(&evidence.shared),
-            bind(&evidence.own),
+            bind(&shared),
+            bind(&own),
             bind(&verdict.record),
             bind(&verdict.scale),
             SettingsLaunch::new(

@@ -131,9 +131,9 @@ impl Launch for Update {
 
     fn launch(&self, inputs: UpdateIn<CubeTensor>) -> UpdateOut<CubeTensor> {
         let evidence = inputs.evidence;
-        let writable = |tensor: CubeTensor| match tensor.can_mut() {
-            true => tensor,
-            false => tensor.copy(),
+        let writable = |tensor: CubeTensor| match batch::packed(tensor) {
+            tensor if tensor.can_mut() => tensor,
+            shared => shared.copy(),
         };
         let memory = Memory {
             moments: inputs.memory.moments.into_iter().map(writable).collect(),
