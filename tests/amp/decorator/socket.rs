@@ -157,7 +157,8 @@ fn sweep(host: Device) {
                     // Burn makes these from masks or on the host, which no region follows. The manual says so.
                     let leaves_region =
                         ["float_sign", "float_sort", "float_sort_with_indices"].contains(&op);
-                    let tolerance = if leaves_region {
+                    // For this one the CPU backend has a formula of its own.
+                    let tolerance = if leaves_region || op == "gelu_backward" {
                         tolerance.max(4e-3)
                     } else {
                         tolerance
