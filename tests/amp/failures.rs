@@ -56,13 +56,11 @@ fn numbers(net: Net) -> Vec<f32> {
 
 #[test]
 fn a_batch_that_is_too_large_is_an_error_and_the_run_goes_on_as_if_it_had_not_come() {
-    alone(&[], || {
+    alone(&[("SIMULATED_CUDA_MIB", "128")], || {
         // Mesa's limit is 128 MiB for one tensor. No GPU has 256 GiB.
-        let too_many = if DeviceSet::name_of(&gpu()).contains("llvmpipe") {
-            40_000
-        } else {
-            1 << 26
-        };
+        let name = DeviceSet::name_of(&gpu()).to_lowercase();
+        let is_small = name.contains("llvmpipe") || name.contains("simulated");
+        let too_many = if is_small { 40_000 } else { 1 << 26 };
         let folder = tempfile::tempdir().unwrap();
         for device in [gpu(), gpu().amp(Precision::F16).unwrap()] {
             for kind in [Kind::Fused, Kind::Stock] {
