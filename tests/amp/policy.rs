@@ -39,10 +39,10 @@ fn a_permutation_does_not_end_a_region() {
 fn the_gradients_of_a_weight_on_the_left_are_summed_in_f32() {
     for device in f16_devices() {
         let weight = Tensor::<2>::ones([1, 1], &device).require_grad();
-        let terms = [1.0, 1.0, 2048.0, 1.0, 1.0]
+        let terms = [1.0, 2048.0, 1.0]
             .map(|it| weight.clone().matmul(Tensor::from_floats([[it]], &device)));
         let loss = terms.into_iter().reduce(|sum, term| sum + term).unwrap();
-        assert_eq!(values(weight.grad(&loss.backward()).unwrap()), [2052.0]);
+        assert_eq!(values(weight.grad(&loss.backward()).unwrap()), [2050.0]);
     }
 }
 
