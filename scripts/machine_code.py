@@ -25,6 +25,7 @@ MOST_THREADS = 2_048
 # An H100 moves 3.35 TB/s with a latency of about 600 ns, through 132 multiprocessors.
 BYTES_IN_FLIGHT = 15_200
 # The 16-byte loads that a thread can have open in one round of its loop, at the least.
+# An update has one more for each moment.
 LOADS = {"scan": 1, "update": 2, "moments": 1, "normalize": 1, "sums": 2, "input_grad": 2}
 
 
@@ -93,7 +94,8 @@ def build(source: Path, architecture: str) -> Built:
         accesses = accesses_in_loops(cubin)
         if not accesses or not all(".128" in it for it in accesses):
             problems.append(f"its loops should move 16 bytes at a time: {sorted(set(accesses))}")
-        if resident * 16 * LOADS[name.split("-")[0]] < BYTES_IN_FLIGHT:
+        moments = sum(map(int, re.findall(r"-moments(\d)", name)))
+        if resident * 16 * (LOADS[name.split("-")[0]] + moments) < BYTES_IN_FLIGHT:
             problems.append(f"with {registers} registers, {resident} threads cannot fill the memory bus")
     return Built(name, compiler, architecture, registers, resident, problems)
 

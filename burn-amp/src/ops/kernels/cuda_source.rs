@@ -123,7 +123,10 @@ fn the_update_becomes_cuda_for_every_type_width_and_branch_of_the_formula() {
                     [dtype, dtype, DType::F32].map(dtype_to_storage_type),
                 );
                 emit(
-                    &format!("update-{access}-{}-method{at}", dtype.name()),
+                    &format!(
+                        "update-{access}-{}-method{at}-moments{moments}",
+                        dtype.name()
+                    ),
                     kernel,
                     dtype,
                 );

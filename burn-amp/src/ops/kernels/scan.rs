@@ -105,7 +105,7 @@ fn sum_of_squares<N: Size>(values: Vector<f32, N>) -> f32 {
 
 /// The largest bit pattern, sign cleared.
 #[cube]
-fn peak<N: Size>(values: Vector<f32, N>) -> u32 {
+pub fn peak<N: Size>(values: Vector<f32, N>) -> u32 {
     let mut most = 0u32;
     #[unroll]
     for lane in 0..N::value() {

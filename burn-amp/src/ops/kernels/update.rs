@@ -13,6 +13,7 @@ use cubecl::prelude::*;
 
 use super::batch::{self, Slot, Source, Strides, bind, bind_handle, write};
 use super::prepare::hyper_arg;
+use super::scan::peak;
 use super::slots::{Span, fetch, read};
 use super::table::{Row, Table, read_row};
 use super::tuning;
@@ -66,14 +67,18 @@ pub fn update<G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M: Size>(
                         let place = (share.moments + i) as usize;
                         proposed = apply(weight, grad, moments, place, &row, &hyper, method);
                     }
-                    #[unroll]
-                    for lane in 0..width {
-                        let (old, new) = (weight.extract(lane), proposed.extract(lane));
-                        let bound = largest.max(old.to_bits() & MAGNITUDE_MASK);
-                        let strays = new.to_bits() & MAGNITUDE_MASK > bound;
-                        weight.insert(lane, select(strays, old, new));
-                        strayed |= u32::cast_from(strays);
+                    if peak(proposed) > largest {
+                        #[unroll]
+                        for lane in 0..width {
+                            let (old, new) = (weight.extract(lane), proposed.extract(lane));
+                            let bound = largest.max(old.to_bits() & MAGNITUDE_MASK);
+                            if new.to_bits() & MAGNITUDE_MASK > bound {
+                                proposed.insert(lane, old);
+                                strayed = 1;
+                            }
+                        }
                     }
+                    weight = proposed;
                 }
                 let to = (share.output + i) as usize;
                 output[to] = pack::<W, M, N>(weight);
