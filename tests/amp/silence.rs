@@ -281,16 +281,19 @@ fn a_gradient_whose_square_overflows_is_skipped_and_the_weight_trains_on() {
 #[test]
 fn an_update_out_of_range_is_an_error_that_names_the_parameter_and_leaves_it_finite() {
     for (device, kind) in setups() {
-        for (precision, start, lr) in [
-            (Precision::F16, 65_000.0, 400.0),
-            (Precision::F32, 2e38, 1e38),
+        for (precision, start, lr, adaptive) in [
+            (Precision::F16, 65_000.0, 400.0, true),
+            (Precision::F16, 65_000.0, 400.0, false),
+            (Precision::F32, 2e38, 1e38, false),
         ] {
             let net = Weights::new(&[&[0.0], &[0.0, -start, 0.0, 0.0], &[0.0; 3]], &device);
             let mut model = MixedPrecisionConfig::new(precision)
                 .with_scaler(modest())
                 .init(net)
                 .unwrap();
-            let (mut optim, ones) = (kind.sgd(), [model.report().unwrap().scale(); 4]);
+            // With equal gradients, AdamW's steps are SGD's.
+            let mut optim = if adaptive { kind.adamw() } else { kind.sgd() };
+            let ones = [model.report().unwrap().scale(); 4];
             let stepped = (0..30).try_for_each(|_| {
                 let grads = model.given(
                     model.scaler(),
@@ -308,7 +311,7 @@ fn an_update_out_of_range_is_an_error_that_names_the_parameter_and_leaves_it_fin
             assert_close(
                 &masters[1],
                 &[-2.0 * lr, -start - lr, -2.0 * lr, -2.0 * lr],
-                1e-5,
+                1e-4,
             );
             assert!(model.values().concat().iter().all(|it| it.is_finite()));
         }

@@ -67,18 +67,30 @@ pub fn update<G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M: Size>(
                         let place = (share.moments + i) as usize;
                         proposed = apply(weight, grad, moments, place, &row, &hyper, method);
                     }
-                    if peak(proposed) > largest {
+                    // Two forms of one check, since `ptxas` spills with each where the other stands.
+                    if comptime!(method.moments == 0) {
                         #[unroll]
                         for lane in 0..width {
                             let (old, new) = (weight.extract(lane), proposed.extract(lane));
                             let bound = largest.max(old.to_bits() & MAGNITUDE_MASK);
-                            if new.to_bits() & MAGNITUDE_MASK > bound {
-                                proposed.insert(lane, old);
-                                strayed = 1;
+                            let strays = new.to_bits() & MAGNITUDE_MASK > bound;
+                            weight.insert(lane, select(strays, old, new));
+                            strayed |= u32::cast_from(strays);
+                        }
+                    } else {
+                        if peak(proposed) > largest {
+                            #[unroll]
+                            for lane in 0..width {
+                                let (old, new) = (weight.extract(lane), proposed.extract(lane));
+                                let bound = largest.max(old.to_bits() & MAGNITUDE_MASK);
+                                if new.to_bits() & MAGNITUDE_MASK > bound {
+                                    proposed.insert(lane, old);
+                                    strayed = 1;
+                                }
                             }
                         }
+                        weight = proposed;
                     }
-                    weight = proposed;
                 }
                 let to = (share.output + i) as usize;
                 output[to] = pack::<W, M, N>(weight);
