@@ -159,23 +159,26 @@ impl BatchNorm {
         [&self.gamma, &self.beta].map(|param| joining(param.val().cast(DType::F32), input))
     }
 
-    /// A fork that shares them may have moved them to its own device.
+    /// Keep these until the operations on them are queued, and give those clones. Another thread may
+    /// replace the shared values at any time, and Burn frees a tensor whose last holder drops it
+    /// between another's last use and that use's place in the queue.
     fn statistics<const D: usize>(&self, input: &Tensor<D>) -> [Tensor<1>; 2] {
         let device = input.device().without_autodiff();
         let fetch = |state: &RunningState<Tensor<1>>| {
             let value = state.value_sync().without_autodiff();
             if value.device() == device {
-                return value.cast(DType::F32);
+                return value.clone().cast(DType::F32);
             }
-            // Between two GPUs, Burn's `to_device` does not wait for the kernels on either side.
-            Tensor::from_data(value.into_data(), (&device, DType::F32))
+            // A fork that shares them has moved them. Between two GPUs, Burn's `to_device` does not
+            // wait for the kernels on either side.
+            Tensor::from_data(value.clone().into_data(), (&device, DType::F32))
         };
         [&self.running_mean, &self.running_var].map(fetch)
     }
 
     fn with_running_statistics<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let [mean, variance] = self.statistics(&input);
-        let parameters = self.parameters(&input);
+        let held = self.statistics(&input);
+        let ([mean, variance], parameters) = (held.clone(), self.parameters(&input));
         ops::with_statistics(input, parameters, mean, variance, self.epsilon)
     }
 
@@ -198,7 +201,8 @@ impl BatchNorm {
 
     fn with_batch_statistics<const D: usize>(&self, input: Tensor<D>, values: usize) -> Tensor<D> {
         let mut history = self.history.lock();
-        let [mean, variance] = self.statistics(&input);
+        let held = self.statistics(&input);
+        let [mean, variance] = held.clone();
         let rejected = history.take_rejected(&mean);
         let running = Running {
             mean,
@@ -221,7 +225,8 @@ impl BatchNorm {
         own: usize,
     ) -> Tensor<D> {
         // All replicas read before they meet and write after, so shared statistics move only once.
-        let [mean, variance] = self.statistics(&input);
+        let held = self.statistics(&input);
+        let [mean, variance] = held.clone();
         let Some([batch_mean, batch_variance]) = batch.moments(input.clone(), own) else {
             return self.spoiled(input);
         };
