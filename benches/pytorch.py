@@ -1,11 +1,14 @@
 """The cases of the Rust benchmarks in PyTorch, timed the same way. Prints one line of JSON per case.
 
-python benches/pytorch.py step [CASE ...]
+python benches/pytorch.py norm|train [CASE ...]
+
+The step benchmark runs this by itself, with --pytorch.
 """
 
 import argparse
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 
@@ -15,11 +18,11 @@ from torch import nn
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
+ADAPTER = torch.cuda.get_device_name() if GPU else "CPU"
 ROUNDS = 11 if GPU else 3
 SCALE = 1024.0
 
 Figures = dict[str, float | int | None]
-Shapes = list[list[int]]
 
 
 def seconds_per_step(step: Callable[[], None], steps: int) -> float:
@@ -39,33 +42,19 @@ def milliseconds(step: Callable[[], None]) -> float:
     return round(1e3 * statistics.median(seconds_per_step(step, steps) for _ in range(ROUNDS)), 3)
 
 
-def resnet50() -> Shapes:
-    def conv_norm(out: int, into: int, size: int) -> Shapes:
-        return [[out, into, size, size], [out], [out]]
+def take_turns() -> None:
+    """The step benchmark's side: GradScaler with fused AdamW. Its gradients are f32, and it keeps no half copy.
 
-    shapes, into = conv_norm(64, 3, 7), 64
-    for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
-        for block in range(blocks):
-            shapes += conv_norm(width, into, 1) + conv_norm(width, width, 3) + conv_norm(4 * width, width, 1)
-            if block == 0:
-                shapes += conv_norm(4 * width, into, 1)
-            into = 4 * width
-    return [*shapes, [2048, 1000], [1000]]
+    The first line of input is the case. Each later one is a number of steps to time.
+    """
+    case = json.loads(sys.stdin.readline())
 
+    def random(shape: list[int]) -> torch.Tensor:
+        channels_last = case["channels_last"] and len(shape) == 4
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        return torch.rand(shape, device=DEVICE).contiguous(memory_format=layout)
 
-def gpt2() -> Shapes:
-    d = 768
-    attention = [[d], [d], [d, 3 * d], [3 * d], [d, d], [d]]
-    mlp = [[d], [d], [d, 4 * d], [4 * d], [4 * d, d], [d]]
-    return [[50_257, d], [1024, d], *(attention + mlp) * 12, [d], [d]]
-
-
-STEP_SHAPES = {"small": [[1024]] * 160, "large": [[65_536]] * 160, "resnet50": resnet50(), "gpt2": gpt2()}
-
-
-def time_step(case: str) -> Figures:
-    """GradScaler with fused AdamW. Its gradients are f32, and it keeps no half copy of the weights."""
-    params = [nn.Parameter(torch.rand(shape, device=DEVICE)) for shape in STEP_SHAPES[case]]
+    params = [nn.Parameter(random(shape)) for shape in case["shapes"]]
     for param in params:
         param.grad = torch.rand_like(param)
     optimizer = torch.optim.AdamW(params, lr=1e-3, eps=1e-5, weight_decay=1e-4, fused=True)
@@ -78,7 +67,9 @@ def time_step(case: str) -> Figures:
         scaler.step(optimizer)
         scaler.update()
 
-    return {"tensors": len(params), "elements": sum(p.numel() for p in params), "ms": milliseconds(step)}
+    print(f"{torch.__version__} on {ADAPTER}, threads: {torch.get_num_threads()}", flush=True)
+    for line in sys.stdin:
+        print(seconds_per_step(step, int(line)), flush=True)
 
 
 class Cnn(nn.Module):
@@ -180,7 +171,6 @@ def time_norm(case: str) -> Figures:
 
 
 BENCHMARKS: dict[str, tuple[Callable[[str], Figures], list[str]]] = {
-    "step": (time_step, list(STEP_SHAPES)),
     "norm": (time_norm, [case + suffix for suffix in ["", "-f16"] for case in NORM_SHAPES]),
     "train": (time_train, ["transformer", "cnn", "cnn-groupnorm"]),
 }
@@ -197,10 +187,10 @@ def main() -> None:
 
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
-    about = {"adapter": torch.cuda.get_device_name() if GPU else "CPU", "pytorch": torch.__version__}
-    for case in args.cases or [case for case in cases if GPU or case != "gpt2"]:
+    about = {"adapter": ADAPTER, "pytorch": torch.__version__}
+    for case in args.cases or cases:
         print(json.dumps({"case": case} | measure(case) | about), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    take_turns() if sys.argv[1:] == ["turns"] else main()

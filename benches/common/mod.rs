@@ -11,18 +11,28 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use burn::backend::DispatchDevice;
 use burn::module::{ModuleMapper, Param};
 use burn::tensor::{DType, Device, Distribution, Tensor};
 use burn_amp::{Autocast, BackendChoice, DeviceSet, Precision};
 use clap::Parser;
+use cpu_time::ProcessTime;
+use cubecl::MemoryScope;
+use cubecl::client::Client;
 use cubecl::logging::{LaunchObservation, LaunchObserver};
 use serde_json::{Map, Value, json};
 
 /// A timing covers up to ten steps, so that a fast device is not timed by its latency alone.
 const TIMING: Duration = Duration::from_millis(20);
 
+/// The flags of a benchmark that has none of its own.
+#[derive(clap::Args)]
+pub struct NoFlags {}
+
 #[derive(Parser)]
-struct Args {
+struct Args<Own: clap::Args> {
+    #[command(flatten)]
+    own: Own,
     /// The cases to run, instead of the default ones
     cases: Vec<String>,
     #[arg(long, default_value = "auto", value_parser = backend::parser())]
@@ -61,7 +71,15 @@ pub fn run(
     cases: &[(&str, When)],
     measure: impl Fn(&Bench, &str) -> Result<Value>,
 ) -> ExitCode {
-    let args = Args::parse_from(args);
+    run_with(args, cases, |bench, case, NoFlags {}| measure(bench, case))
+}
+
+pub fn run_with<Own: clap::Args>(
+    args: Vec<OsString>,
+    cases: &[(&str, When)],
+    measure: impl Fn(&Bench, &str, &Own) -> Result<Value>,
+) -> ExitCode {
+    let args = Args::<Own>::parse_from(args);
     let all = || {
         let names: Vec<_> = cases.iter().map(|(name, _)| *name).collect();
         if let Some(unknown) = args.cases.iter().find(|it| !names.contains(&it.as_str())) {
@@ -89,7 +107,7 @@ pub fn run(
             }
             let mut line = Map::new();
             line.insert("case".into(), json!(name));
-            if let Value::Object(figures) = measure(&bench, name)? {
+            if let Value::Object(figures) = measure(&bench, name, &args.own)? {
                 line.extend(figures);
             }
             if args.json {
@@ -165,7 +183,17 @@ impl Bench {
     }
 
     /// Warms the sides up, then times them in turn. Every side takes the same number of steps.
-    pub fn alternate<const N: usize>(&self, mut sides: [Side; N]) -> Result<[Timings; N]> {
+    pub fn alternate<const N: usize>(&self, sides: [Side; N]) -> Result<[Timings; N]> {
+        Ok(self.alternate_with(sides, |_| Ok(Duration::ZERO))?.0)
+    }
+
+    /// With one more side, which takes the steps that it is told to and returns the time of one.
+    pub fn alternate_with<const N: usize>(
+        &self,
+        mut sides: [Side; N],
+        mut outside: impl FnMut(u32) -> Result<Duration>,
+    ) -> Result<([Timings; N], Timings)> {
+        outside(4)?;
         let mut quickest = Duration::MAX;
         for side in &mut sides {
             self.time(3, *side)?;
@@ -173,13 +201,14 @@ impl Bench {
         }
         let steps = (TIMING.div_duration_f64(quickest) as u32).clamp(1, 10);
 
-        let mut timings = [(); N].map(|()| Timings(Vec::new()));
+        let (mut timings, mut theirs) = ([(); N].map(|()| Timings(Vec::new())), Timings(Vec::new()));
         for _ in 0..self.rounds {
             for (side, timings) in sides.iter_mut().zip(&mut timings) {
                 timings.0.push(self.time(steps, *side)?.as_secs_f64() * 1e3);
             }
+            theirs.0.push(outside(steps)?.as_secs_f64() * 1e3);
         }
-        Ok(timings)
+        Ok((timings, theirs))
     }
 
     /// The kernels of one step, by name. The CPU backend has none.
@@ -199,6 +228,33 @@ impl Bench {
 
     pub fn launches(&self, side: Side) -> Result<usize> {
         Ok(self.launched(side)?.len())
+    }
+
+    /// The most bytes that are in use at any launch of one step. `None` on the CPU backend.
+    pub fn peak_bytes(&self, side: Side) -> Result<Option<u64>> {
+        struct Readings(Client, Sender<u64>);
+        impl LaunchObserver for Readings {
+            fn launched(&self, _: &'static str) {
+                let usage = self.0.memory_report(MemoryScope::Device).usage();
+                let _ = self.1.send(usage.bytes_in_use);
+            }
+        }
+        let DispatchDevice::Cube(device) = self.device.clone().inner().as_dispatch().clone() else {
+            return Ok(None);
+        };
+        self.sync()?;
+        let (sender, readings) = channel();
+        let _observation = LaunchObservation::new(Arc::new(Readings(device.client(), sender)));
+        self.time(1, side)?;
+        Ok(readings.try_iter().max())
+    }
+
+    /// The processor time of all threads for one step, from an idle device to an idle device.
+    pub fn processor_time(&self, steps: u32, side: Side) -> Result<Duration> {
+        self.sync()?;
+        let started = ProcessTime::now();
+        self.time(steps, side)?;
+        Ok(started.elapsed() / steps)
     }
 
     /// Bytes read plus bytes written by an elementwise kernel on 256 MiB, more than any GPU caches.

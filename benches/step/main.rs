@@ -5,25 +5,34 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod host;
+mod pytorch;
 mod shapes;
+mod tensors;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use burn::module::{Module, Param};
 use burn::optim::{AdamWConfig, GradientsParams};
-use burn::tensor::{DType, Device, Distribution, Shape, Tensor};
-use burn_amp::{FusedAdamWConfig, LossScalerConfig, MixedPrecisionConfig, Precision};
+use burn::tensor::{DType, Tensor};
 use serde_json::{Value, json};
 
 use common::{Bench, When, rounded};
+use pytorch::PyTorch;
+use tensors::{LEARNING_RATE, Ours, SCALE, Tensors, distance, for_pairs};
 
-const SCALE: f32 = 1024.0;
-const LEARNING_RATE: f64 = 1e-3;
 /// The f16 gradient is read twice. The f32 weight and both moments are read and written, and the f16
 /// weight is written.
 const BYTES_PER_ELEMENT: usize = 2 * 2 + 3 * 8 + 2;
+
+#[derive(clap::Args)]
+struct Flags {
+    /// Also runs each case in PyTorch, in turns with ours. PYTHON names the interpreter [default: python3]
+    #[arg(long)]
+    pytorch: bool,
+}
 
 fn main() -> ExitCode {
     run(std::env::args_os().collect())
@@ -38,93 +47,39 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
         "base",
         "tensors-x10",
         "size-x10",
+        "host",
+        "staggered",
+        "wrapping",
     ];
     let mut cases = light.map(|name| (name, When::Always)).to_vec();
     cases.insert(4, ("gpt2", When::OnRealGpu));
-    common::run(args, &cases, measure)
+    common::run_with(args, &cases, |bench, case, flags: &Flags| match case {
+        "host" => host::per_tensor(bench, 160),
+        "staggered" => host::staggered(bench),
+        "wrapping" => host::wrapping(bench),
+        _ => compare(bench, case, flags.pytorch),
+    })
 }
 
-/// Tensors of three ranks: a model's weights, or their gradients.
-#[derive(Module, Debug, Default)]
-struct Tensors {
-    vectors: Vec<Param<Tensor<1>>>,
-    matrices: Vec<Param<Tensor<2>>>,
-    kernels: Vec<Param<Tensor<4>>>,
-}
-
-/// Runs `$body` on each pair of tensors of two [`Tensors`].
-macro_rules! for_pairs {
-    (($a:ident, $b:ident) in ($first:expr, $second:expr) $body:block) => {
-        for ($a, $b) in $first.vectors.iter().zip(&$second.vectors) $body
-        for ($a, $b) in $first.matrices.iter().zip(&$second.matrices) $body
-        for ($a, $b) in $first.kernels.iter().zip(&$second.kernels) $body
-    };
-}
-
-impl Tensors {
-    fn random(shapes: &shapes::Shapes, seed: u64, dtype: DType, device: &Device) -> Self {
-        fn one<const D: usize>(shape: &[usize], dtype: DType, device: &Device) -> Param<Tensor<D>> {
-            // Made flat, since CUDA would pad the rows.
-            let elements = [shape.iter().product::<usize>()];
-            let values = Tensor::<1>::random(elements, Distribution::Uniform(-1.0, 1.0), device);
-            Param::from_tensor(values.cast(dtype).reshape::<D, _>(Shape::from(shape)))
-        }
-        device.seed(seed);
-        let mut all = Self::default();
-        for shape in shapes {
-            match shape.len() {
-                1 => all.vectors.push(one(shape, dtype, device)),
-                2 => all.matrices.push(one(shape, dtype, device)),
-                _ => all.kernels.push(one(shape, dtype, device)),
-            }
-        }
-        all
-    }
-
-    /// The layout in which Burn's GPU backends return the gradient of a convolution's weight.
-    fn channels_last(mut self) -> Self {
-        for kernel in &mut self.kernels {
-            let stored = kernel.val().permute([0, 2, 3, 1]);
-            let stored = stored.clone().flatten::<1>(0, 3).reshape(stored.dims());
-            *kernel = Param::from_tensor(stored.permute([0, 3, 1, 2]));
-        }
-        self
-    }
-
-    fn as_gradients_of(&self, model: &Tensors) -> GradientsParams {
-        let mut grads = GradientsParams::new();
-        for_pairs!((param, grad) in (model, self) {
-            grads.register(param.id, grad.val());
-        });
-        grads
-    }
-}
-
-fn measure(bench: &Bench, case: &str) -> Result<Value> {
+fn compare(bench: &Bench, case: &str, with_pytorch: bool) -> Result<Value> {
     let shapes = shapes::of(case, bench.is_gpu);
     let elements: usize = shapes.iter().map(|it| it.iter().product::<usize>()).sum();
-    let inner = bench.device.clone().inner();
+    let (inner, channels_last) = (bench.device.clone().inner(), case.ends_with("channels-last"));
+    let pytorch = with_pytorch.then(|| PyTorch::start(&shapes, channels_last, bench.is_gpu));
+    let mut pytorch = pytorch.transpose()?;
     let [scaled, wide] = [DType::F16, DType::F32].map(|dtype| {
         let grads = Tensors::random(&shapes, 1, dtype, &inner);
-        if case.ends_with("channels-last") {
+        if channels_last {
             grads.channels_last()
         } else {
             grads
         }
     });
     let start = Tensors::random(&shapes, 2, DType::F32, &bench.device);
-    let loss = Tensor::<1>::ones([1], &inner);
 
     let before = bench.bytes_in_use()?;
-    let scaler = LossScalerConfig::new().with_init_scale(SCALE);
-    let config = MixedPrecisionConfig::new(Precision::F16).with_scaler(scaler);
-    let mut model = config.init(start.clone())?;
-    let mut fused = FusedAdamWConfig::new().init();
-    let mut ours = || {
-        let given = |_| scaled.as_gradients_of(&model);
-        let grads = model.scaler().backward_with(loss.clone(), &*model, given);
-        Ok(model.step(&mut fused, LEARNING_RATE, grads)?)
-    };
+    let mut fused = Ours::new(start.clone(), &bench.device)?;
+    let mut ours = || fused.step(&scaled);
 
     let (mut careful, mut adamw) = (start.clone(), AdamWConfig::new().init());
     let mut baseline = || {
@@ -153,22 +108,27 @@ fn measure(bench: &Bench, case: &str) -> Result<Value> {
 
     let first_step = bench.time(1, &mut ours)?;
     let bytes = bench.bytes_since(before)?;
+    // The gradients were made before that reading, and they count.
+    let peak = bench.peak_bytes(&mut ours)?.zip(before);
+    let peak = peak.map(|(peak, before)| rounded((peak - before) as f64 / elements as f64 + 2.0));
     let baseline_first_step = bench.time(1, &mut baseline)?;
-    let [ours_time, baseline_time, bare_time] =
-        bench.alternate([&mut ours, &mut baseline, &mut bare])?;
+    baseline()?;
+    let theirs = |steps| pytorch.as_mut().map_or(Ok(Duration::ZERO), |it| it.time(steps));
+    let ([ours_time, baseline_time, bare_time], pytorch_time) =
+        bench.alternate_with([&mut ours, &mut baseline, &mut bare], theirs)?;
     let (launches, baseline_launches) =
         (bench.launches(&mut ours)?, bench.launches(&mut baseline)?);
 
     let (moved, apart) = (
         distance(&careful, &start)?,
-        distance(&careful, &model.finish()?)?,
+        distance(&careful, &fused.model.finish()?)?,
     );
     ensure!(
         apart < 1e-3 * moved,
         "the sides disagree: weights moved by {moved} and are {apart} apart"
     );
     let bytes_per_ms = (elements * BYTES_PER_ELEMENT) as f64 / ours_time.ms();
-    Ok(json!({
+    let mut figures = json!({
         "tensors": shapes.len(),
         "elements": elements,
         "ours_ms": ours_time.ms(),
@@ -181,15 +141,14 @@ fn measure(bench: &Bench, case: &str) -> Result<Value> {
         "first_step_ms": rounded(first_step.as_secs_f64() * 1e3),
         "baseline_first_step_ms": rounded(baseline_first_step.as_secs_f64() * 1e3),
         "ours_bytes": bytes,
-    }))
+        "peak_bytes_per_parameter": peak,
+        "host_us_per_tensor": host::per_tensor(bench, shapes.len())?["host_us_per_tensor"],
+    });
+    if let Some(pytorch) = pytorch {
+        figures["pytorch"] = json!(pytorch.about);
+        figures["pytorch_ms"] = json!(pytorch_time.ms());
+        figures["speedup_over_pytorch"] = json!(ours_time.speedup_over(&pytorch_time));
+    }
+    Ok(figures)
 }
 
-/// The sum over the tensors of their largest difference. NaN if any value is.
-fn distance(first: &Tensors, second: &Tensors) -> Result<f32> {
-    let mut parts = Vec::new();
-    for_pairs!((a, b) in (first, second) {
-        let difference = (a.val().inner() - b.val().inner()).abs();
-        parts.push(difference.clone().max() + difference.sum() * f32::MIN_POSITIVE);
-    });
-    Ok(Tensor::cat(parts, 0).sum().try_into_scalar()?)
-}

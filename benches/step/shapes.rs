@@ -1,4 +1,4 @@
-//! The parameter shapes of each case. `benches/pytorch.py` has the same ones.
+//! The parameter shapes of each case.
 
 pub type Shapes = Vec<Vec<usize>>;
 

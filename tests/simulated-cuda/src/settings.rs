@@ -14,6 +14,8 @@ pub struct Settings {
     /// A product of f32 values that are not finite is 0, as a compiler with fast math may decide.
     pub finite_math: bool,
     pub count_traffic: bool,
+    /// Launches do nothing and fresh memory holds zeros, which leaves what a step costs the host.
+    pub empty_launches: bool,
     pub nccl: Nccl,
 }
 
@@ -52,6 +54,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         busy: variable("BUSY"),
         finite_math: variable("FINITE_MATH").unwrap_or(false),
         count_traffic: variable("TRAFFIC").unwrap_or(false),
+        empty_launches: variable("EMPTY_LAUNCHES").unwrap_or(false),
         nccl: variable("NCCL").unwrap_or(Nccl::Works),
     }
 });

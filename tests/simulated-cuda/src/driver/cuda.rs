@@ -245,7 +245,8 @@ pub extern "C" fn cuMemFree_v2(address: u64) -> Status {
 pub extern "C" fn cuMemAllocHost_v2(address: Out<usize>, len: usize) -> Status {
     // The spare words let the start be that of a page.
     const PAGE: usize = 4096;
-    let mut memory = vec![u128::from_ne_bytes([POISON; 16]); (len + PAGE).div_ceil(16)];
+    let fresh = if SETTINGS.empty_launches { 0 } else { POISON };
+    let mut memory = vec![u128::from_ne_bytes([fresh; 16]); (len + PAGE).div_ceil(16)];
     let start = memory
         .as_mut_ptr()
         .expose_provenance()
@@ -460,6 +461,9 @@ pub unsafe extern "C" fn cuLaunchKernel(
             return Err("the kernel was loaded on another device".into());
         }
         launch.check(function.most_shared)?;
+        if SETTINGS.empty_launches {
+            return Ok(());
+        }
         driver.enqueue(stream, launch.device, Work::Launch(launch))
     })
 }
