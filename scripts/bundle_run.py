@@ -47,7 +47,11 @@ def jobs(backends: list[str]) -> list[Job]:
         weight = 2 if backend == backends[0] else 1
         flags = ["--backend", backend, "--json"]
         for name, share in BENCHMARKS.items():
-            if backend == backends[0]:
+            if backend == backends[0] and name == "step":
+                cases = ["small", "large", "resnet50", "resnet50-channels-last", "gpt2"]
+                command = ["bin/step", "--pytorch", "--rounds", "5", *flags, *cases]
+                found.append(Job("pytorch step", 4, command, {"PYTHON": sys.executable}))
+            elif backend == backends[0]:
                 found.append(Job(f"pytorch {name}", 2, [sys.executable, "pytorch.py", name]))
             found.append(Job(f"{backend} {name}", weight * share, [f"bin/{name}", *flags]))
         env = {"BURN_AMP_TEST_BACKEND": backend, "BURN_AMP_EXAMPLES": str(HERE / "bin")}

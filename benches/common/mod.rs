@@ -201,7 +201,8 @@ impl Bench {
         }
         let steps = (TIMING.div_duration_f64(quickest) as u32).clamp(1, 10);
 
-        let (mut timings, mut theirs) = ([(); N].map(|()| Timings(Vec::new())), Timings(Vec::new()));
+        let (mut timings, mut theirs) =
+            ([(); N].map(|()| Timings(Vec::new())), Timings(Vec::new()));
         for _ in 0..self.rounds {
             for (side, timings) in sides.iter_mut().zip(&mut timings) {
                 timings.0.push(self.time(steps, *side)?.as_secs_f64() * 1e3);

@@ -56,7 +56,10 @@ static MOVED: Moved = Moved([const { AtomicUsize::new(0) }; 2]);
 
 impl log::Log for Moved {
     fn enabled(&self, metadata: &log::Metadata) -> bool {
-        metadata.target() == "burn_amp::ops::transfer"
+        ["transfer", "nccl::communicator"]
+            .map(|it| format!("burn_amp::device::{it}"))
+            .iter()
+            .any(|it| it == metadata.target())
     }
 
     fn log(&self, record: &log::Record) {

@@ -54,7 +54,10 @@ pub fn staggered(bench: &Bench) -> Result<Value> {
     }
     let [usual_time, late_time] =
         bench.alternate([&mut || usual.step(&grads), &mut || late.step(&grads)])?;
-    ensure!(late.model.report()?.skipped_steps() == 0, "a step was skipped");
+    ensure!(
+        late.model.report()?.skipped_steps() == 0,
+        "a step was skipped"
+    );
     Ok(json!({
         "tensors": COUNT,
         "usual_ms": usual_time.ms(),

@@ -64,7 +64,10 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
 fn compare(bench: &Bench, case: &str, with_pytorch: bool) -> Result<Value> {
     let shapes = shapes::of(case, bench.is_gpu);
     let elements: usize = shapes.iter().map(|it| it.iter().product::<usize>()).sum();
-    let (inner, channels_last) = (bench.device.clone().inner(), case.ends_with("channels-last"));
+    let (inner, channels_last) = (
+        bench.device.clone().inner(),
+        case.ends_with("channels-last"),
+    );
     let pytorch = with_pytorch.then(|| PyTorch::start(&shapes, channels_last, bench.is_gpu));
     let mut pytorch = pytorch.transpose()?;
     let [scaled, wide] = [DType::F16, DType::F32].map(|dtype| {
@@ -113,7 +116,11 @@ fn compare(bench: &Bench, case: &str, with_pytorch: bool) -> Result<Value> {
     let peak = peak.map(|(peak, before)| rounded((peak - before) as f64 / elements as f64 + 2.0));
     let baseline_first_step = bench.time(1, &mut baseline)?;
     baseline()?;
-    let theirs = |steps| pytorch.as_mut().map_or(Ok(Duration::ZERO), |it| it.time(steps));
+    let theirs = |steps| {
+        pytorch
+            .as_mut()
+            .map_or(Ok(Duration::ZERO), |it| it.time(steps))
+    };
     let ([ours_time, baseline_time, bare_time], pytorch_time) =
         bench.alternate_with([&mut ours, &mut baseline, &mut bare], theirs)?;
     let (launches, baseline_launches) =
@@ -151,4 +158,3 @@ fn compare(bench: &Bench, case: &str, with_pytorch: bool) -> Result<Value> {
     }
     Ok(figures)
 }
-

@@ -30,7 +30,8 @@ impl PyTorch {
         }
         let process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut process = process.with_context(|| format!("cannot run {python:?}; set PYTHON"))?;
-        let (requests, answers) = (process.stdin.take().zip(process.stdout.take())).context("no pipes")?;
+        let (requests, answers) =
+            (process.stdin.take().zip(process.stdout.take())).context("no pipes")?;
         let mut pytorch = Self {
             about: String::new(),
             process,

@@ -1,9 +1,7 @@
 use std::fmt;
 
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{DType, Device};
 use serde::{Deserialize, Serialize};
-
-use crate::Error;
 
 /// The floating-point type that a model computes in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -33,31 +31,6 @@ impl Precision {
         let all = [Self::F16, Self::Bf16, Self::F32].into_iter();
         all.filter(|precision| device.supports_dtype(precision.dtype()))
             .collect()
-    }
-
-    pub(crate) fn check_on(self, device: &Device) -> Result<(), Error> {
-        match Self::supported_by(device) {
-            supported if supported.contains(&self) => Ok(()),
-            supported => Err(Error::UnsupportedPrecision {
-                precision: self,
-                supported,
-            }),
-        }
-    }
-}
-
-/// Vulkan lets a driver round what overflows f16 to 65,504, and no scaler can see that.
-pub fn warn_if_f16_saturates(device: &Device) {
-    let saturates = |len: usize| {
-        let large = Tensor::<1>::from_data(&[1e5f32; 4][..len], (device, DType::F32));
-        let narrowed = large.cast(DType::F16).try_into_vec_as::<f32>();
-        narrowed.is_ok_and(|values| values.iter().any(|value| value.is_finite()))
-    };
-    if device.supports_dtype(DType::F16) && [1, 4].into_iter().any(saturates) {
-        crate::notice::warn(
-            "this device can round an f16 overflow to 65,504 in place of infinity, so the loss scaler \
-             may miss it. Set a low static scale, or use f32",
-        );
     }
 }
 

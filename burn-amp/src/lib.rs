@@ -54,41 +54,57 @@
 
 #![warn(missing_docs)]
 
-mod backend;
-mod checkpoint;
-mod device;
-mod divergence;
-mod dtype;
-mod error;
-mod groups;
-mod layers;
-mod norm_signal;
-mod notice;
-mod ops;
-mod optim;
-mod parallel;
-mod precision;
-mod rule;
-mod scaler;
-mod settings;
+// Each module imports only from those below it.
 #[cfg(feature = "train")]
-mod train;
-mod walk;
+mod learner;
+
+mod parallel;
 
 #[cfg(feature = "serve")]
-pub use backend::serve::{Autocast, Server, connect, enter_f32, leave_f32};
-pub use backend::{Amp, AmpDevice, AmpTensor};
+mod remote;
+
+mod precision;
+
+mod autocast;
+
+mod layers;
+
+mod step;
+
+mod optim;
+
+mod scale;
+
+mod diagnose;
+
+mod params;
+
+mod device;
+
+mod checkpoint;
+
+mod settings;
+
+mod error;
+
+mod dtype;
+mod notice;
+
+#[cfg(feature = "serve")]
+pub use autocast::region::{enter_f32, leave_f32};
+pub use autocast::{Amp, AmpDevice, AmpTensor};
 pub use device::{BackendChoice, DeviceError, DeviceSet};
-pub use divergence::{Cause, Divergence};
+pub use diagnose::Warning;
 pub use dtype::Precision;
-pub use error::Error;
+pub use error::{Cause, Divergence, Error};
 pub use layers::*;
-pub use optim::{FusedAdamConfig, FusedAdamWConfig, FusedOptimizer, FusedSgdConfig};
+#[cfg(feature = "train")]
+pub use learner::{FiniteLossMetric, LossStep, ScalerMetric, Supervised};
+pub use optim::FusedOptimizer;
+pub use optim::configs::*;
 pub use parallel::{DataParallel, Replica};
 pub use precision::{KeepF32, MixedPrecision, MixedPrecisionConfig, Wrapped, backward_shared};
-pub use scaler::{
-    AmpOptimizer, LossScaler, LossScalerConfig, LossScalerRecord, Outcome, ScaledGradients,
-    StepReport, UnscaledGradients, Warning,
-};
-#[cfg(feature = "train")]
-pub use train::{FiniteLossMetric, LossStep, ScalerMetric, Supervised};
+#[cfg(feature = "serve")]
+pub use remote::{Autocast, Server, connect};
+pub use scale::{LossScalerConfig, LossScalerRecord, Outcome, StepReport};
+pub use step::{AmpOptimizer, LossScaler, ScaledGradients, UnscaledGradients};

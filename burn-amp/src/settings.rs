@@ -77,7 +77,13 @@ pub(crate) use saved_as_json;
 pub fn load<C: Config>(path: &Path) -> Result<C, ConfigError> {
     let unreadable = |error| ConfigError::FileNotFound(format!("{}: {error}", path.display()));
     let bytes = std::fs::read(path).map_err(unreadable)?;
-    C::load_binary(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+    match encoding_rs::UTF_8.decode_with_bom_removal(&bytes) {
+        (text, false) => C::load_binary(text.as_bytes()),
+        _ => Err(ConfigError::InvalidFormat(format!(
+            "{} is not in utf-8",
+            path.display()
+        ))),
+    }
 }
 
 /// The format version of everything that this crate saves.

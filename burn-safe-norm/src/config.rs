@@ -39,7 +39,12 @@ impl Config for BatchNormConfig {
         let name = file.as_ref().display();
         let bytes = std::fs::read(&file);
         let bytes = bytes.map_err(|error| ConfigError::FileNotFound(format!("{name}: {error}")))?;
-        Self::load_binary(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+        match encoding_rs::UTF_8.decode_with_bom_removal(&bytes) {
+            (text, false) => Self::load_binary(text.as_bytes()),
+            _ => Err(ConfigError::InvalidFormat(format!(
+                "{name} is not in utf-8"
+            ))),
+        }
     }
 }
 

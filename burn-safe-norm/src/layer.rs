@@ -260,7 +260,7 @@ impl BatchNorm {
 
         let (batch, parameters) = (Arc::new(batch), self.parameters(&input));
         let group = batch.clone();
-        let total: ops::Total = Arc::new(move |sums| group.total(sums));
+        let total = move |sums| group.total(sums);
         ops::normalize(input.clone(), parameters, [batch_mean, inv_std], total).unwrap_or_else(
             || {
                 batch.fail("is on a backend whose feature burn-safe-norm was built without");

@@ -2,7 +2,10 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use burn_amp::{BackendChoice, Precision};
+use burn::optim::momentum::MomentumConfig;
+use burn_amp::{
+    BackendChoice, FusedAdamWConfig, FusedLionConfig, FusedOptimizer, FusedSgdConfig, Precision,
+};
 
 use super::idx;
 use super::images::Data;
@@ -22,6 +25,10 @@ pub struct Flags {
     /// How precision is mixed
     #[arg(long, default_value = "master")]
     pub mode: Mode,
+
+    /// The fused optimizer. Each has a learning rate that suits it
+    #[arg(long, default_value = "adamw")]
+    pub optimizer: Optimizer,
 
     /// Trains on this many devices. The default is one, or with --remote all
     #[arg(long, value_name = "N")]
@@ -96,6 +103,35 @@ pub enum Mode {
     Master,
     /// The model is in f32, and the device picks a precision for each operation
     Autocast,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Optimizer {
+    Adamw,
+    /// With momentum
+    Sgd,
+    Lion,
+}
+
+impl Optimizer {
+    pub fn init(self) -> FusedOptimizer {
+        let momentum = MomentumConfig::new().with_dampening(0.0);
+        match self {
+            Self::Adamw => FusedAdamWConfig::new().init(),
+            Self::Sgd => FusedSgdConfig::new().with_momentum(Some(momentum)).init(),
+            Self::Lion => FusedLionConfig::new().init(),
+        }
+    }
+
+    /// From the rate that suits AdamW.
+    pub fn learning_rate(self, adamw: f64) -> f64 {
+        adamw
+            * match self {
+                Self::Adamw => 1.0,
+                Self::Sgd => 10.0,
+                Self::Lion => 0.3,
+            }
+    }
 }
 
 impl Flags {

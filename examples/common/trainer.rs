@@ -6,9 +6,7 @@ use anyhow::{Result, bail};
 use burn::module::Module;
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::tensor::{DType, Device, Int, Tensor};
-use burn_amp::{
-    DataParallel, Error, FusedAdamWConfig, FusedOptimizer, MixedPrecision, MixedPrecisionConfig,
-};
+use burn_amp::{DataParallel, Error, FusedOptimizer, MixedPrecision, MixedPrecisionConfig};
 use burn_safe_norm::SyncGroup;
 
 use super::batches::{Batches, derived_seed};
@@ -42,6 +40,7 @@ pub trait Task<N>: Sync {
     /// The training data in a few words. A checkpoint resumes only where they are the same.
     fn describe(&self) -> String;
     fn samples(&self, part: Part) -> usize;
+    /// For AdamW.
     fn learning_rate(&self) -> f64;
     /// Logits, and the right class for each row.
     fn predict(&self, net: &N, batch: Batch) -> (Tensor<2>, Tensor<1, Int>);
@@ -88,7 +87,7 @@ struct Run<'a, N, T> {
 impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
     fn start(net: N, task: &'a T, hardware: &'a Hardware, flags: &'a Flags) -> Result<Self> {
         let mut model = MixedPrecisionConfig::new(flags.precision).init(net)?;
-        let mut optim = FusedAdamWConfig::new().init();
+        let mut optim = flags.optimizer.init();
         let (samples, devices) = (task.samples(Part::Train), hardware.devices.len());
 
         let checkpoints = Checkpoints::open(flags, &hardware.devices)?;
@@ -210,8 +209,8 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             Ok(share)
         })?;
         let cosine = (1.0 + (PI * step as f64 / self.steps.end as f64).cos()) / 2.0;
-        self.model
-            .step(&mut self.optim, task.learning_rate() * cosine, grads)?;
+        let peak = self.flags.optimizer.learning_rate(task.learning_rate());
+        self.model.step(&mut self.optim, peak * cosine, grads)?;
         Ok((losses, indices.len()))
     }
 

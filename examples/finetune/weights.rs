@@ -1,57 +1,28 @@
 //! Fetches and loads a checkpoint.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use burn_store::{ModuleSnapshot, PyTorchToBurnAdapter, PytorchStore, SafetensorsStore};
-use ureq::tls::{RootCerts, TlsConfig};
+use hf_hub::api::tokio::ApiBuilder;
 
-use super::common::say;
 use super::resnet::ResNet;
 
 const MODEL: &str = "timm/resnet18.a1_in1k";
 
-/// Keeps the file in the user's cache folder. `HF_ENDPOINT` names a mirror, as for the hub's own tools.
+/// Keeps the file in the hub's usual cache. `HF_HOME` moves that, and `HF_ENDPOINT` names a mirror.
 pub fn download() -> Result<PathBuf> {
-    let cache = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-    let cache = cache.or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    let folder = cache
-        .unwrap_or_else(std::env::temp_dir)
-        .join("burn-amp")
-        .join(MODEL);
-    let path = folder.join("model.safetensors");
-    if !path.exists() {
-        let hub = std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        let url = format!(
-            "{}/{MODEL}/resolve/main/model.safetensors",
-            hub.trim_end_matches('/')
-        );
-        say(format_args!("downloading {url} to {}", path.display()));
-        fetch(&url, &folder, &path)
-            .with_context(|| format!("cannot download {url}; name a local copy with --weights"))?;
-    }
-    Ok(path)
-}
-
-/// The file gets its name only once it is whole.
-fn fetch(url: &str, folder: &Path, path: &Path) -> Result<()> {
-    let agent = ureq::Agent::config_builder()
-        .tls_config(
-            TlsConfig::builder()
-                .root_certs(RootCerts::PlatformVerifier)
-                .build(),
-        )
-        .timeout_connect(Some(Duration::from_secs(30)))
-        .timeout_global(Some(Duration::from_secs(1800)));
-    let response = agent.build().new_agent().get(url).call()?;
-    fs::create_dir_all(folder)?;
-    let mut partial = tempfile::NamedTempFile::new_in(folder)?;
-    std::io::copy(&mut response.into_body().into_reader(), &mut partial)?;
-    partial.persist(path)?;
-    Ok(())
+    let fetch = async {
+        ApiBuilder::from_env()
+            .build()?
+            .model(MODEL.to_owned())
+            .get("model.safetensors")
+            .await
+    };
+    let fetched = tokio::runtime::Runtime::new()?.block_on(fetch);
+    fetched.with_context(|| format!("cannot download {MODEL}; name a local copy with --weights"))
 }
 
 pub fn load(mut net: ResNet, path: &Path) -> Result<ResNet> {

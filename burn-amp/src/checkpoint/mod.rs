@@ -14,22 +14,13 @@
 
 mod file;
 
-use std::collections::{BTreeMap, HashMap};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use burn::backend::DispatchTensor;
-use burn::module::Module;
-use burn::optim::OptimizerRecord;
-use burn::store::ModuleRecord;
 use burn::tensor::{Bytes, DType};
 use burn_pack::{Reader, Scalar, Tensor, Writer};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
-use crate::error::{Error, Result, panic_text};
 use crate::settings::Version;
-use crate::{FusedOptimizer, MixedPrecision, walk};
 
 const VERSION: &str = "burn_amp.checkpoint";
 const CHECKSUM: &str = "burn_amp.crc32";
@@ -40,146 +31,48 @@ const STATE: &str = "burn_amp.state.";
 /// Burn refuses to read a tensor above a limit, which an optimizer's whole record can pass.
 const PIECE_BYTES: usize = 1 << 30;
 
-type Problem = Box<dyn std::error::Error>;
+pub type Problem = Box<dyn std::error::Error>;
 
-impl<M: Module> MixedPrecision<M> {
-    /// Saves the masters, running statistics, scaler and optimizer in one file, with `state`, which is
-    /// anything else that the run needs to go on, such as its place in the data. Waits for the device.
-    ///
-    /// The file is replaced in one step, so a crash leaves either the old one or the new. A symbolic link
-    /// stays, and its target is replaced.
-    ///
-    /// ```
-    /// # use burn::nn::LinearConfig;
-    /// # use burn_amp::*;
-    /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
-    /// # let net = LinearConfig::new(2, 1).init(&device);
-    /// # let mut model = MixedPrecisionConfig::new(Precision::F16).init(net)?;
-    /// # let mut optim = FusedAdamWConfig::new().init();
-    /// # let path = std::env::temp_dir().join(format!("run-{}.bpk", std::process::id()));
-    /// model.save_checkpoint(&path, &optim, &100)?;
-    ///
-    /// let step: u64 = model.load_checkpoint(&path, &mut optim)?;
-    /// assert_eq!(step, 100);
-    /// # Ok(std::fs::remove_file(path)?)
-    /// # }
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Checkpoint`] if the file cannot be written, the device has failed, or `optim` has
-    /// stepped only another model. An earlier file is then as it was.
-    pub fn save_checkpoint(
-        &self,
-        path: impl AsRef<Path>,
-        optim: &FusedOptimizer,
-        state: &impl Serialize,
-    ) -> Result<()> {
-        let path = path.as_ref();
-        guarded("write", path, || {
-            // A merge of LoRA's factors leaves none of the parameters that were stepped.
-            let has_stepped = self.scaler().stepped_ids().any(|id| optim.has_state_of(id));
-            if !has_stepped && optim.belongs_elsewhere(&**self) {
-                return Err("the optimizer's state belongs to none of this model's parameters. Pass the optimizer that steps it".into());
-            }
-            self.scaler().restore_statistics(&**self);
-            let metadata = BTreeMap::from([
-                (
-                    SCALER.to_owned(),
-                    serde_json::to_string(&self.scaler().to_record()?)?,
-                ),
-                (MOMENTS.to_owned(), optim.moments()?.to_string()),
-            ]);
-            // `valid` takes in the updates of running states that are still pending.
-            let module = self.masters().valid().into_record().into_bytes()?;
-            let mut tensors = Reader::from_bytes(module)?.into_tensors()?;
-            tensors.extend(pieces(OPTIMIZER, &optim.to_record()?.into_bytes()?));
-            let mut encoded = Vec::new();
-            ciborium::into_writer(state, &mut encoded)?;
-            tensors.extend(pieces(STATE, &encoded));
-
-            let checksum = checksum(&tensors, &metadata)?;
-            let mut writer = Writer::new(tensors)
-                .auto_extension(false)
-                .overwrite(true)
-                .with_scalar(VERSION, Scalar::UInt(Version::NUMBER))
-                .with_scalar(CHECKSUM, Scalar::UInt(checksum));
-            for (key, value) in &metadata {
-                writer = writer.with_metadata(key, value);
-            }
-            file::replace(path, writer)
-        })
-    }
-
-    /// Continues from [`save_checkpoint`](Self::save_checkpoint), and returns the `state` that was
-    /// saved. The device and the precision may differ from those of the run that saved it.
-    ///
-    /// Clones of the model and of the optimizer stay as they are.
-    /// The parameters take the saved ids, so make a `ParamGroup` of ids only afterwards.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Checkpoint`] if the file is missing, damaged, from a newer release, or from another
-    /// model, one with other tied weights, or another kind of optimizer. The model and the optimizer are then unchanged.
-    pub fn load_checkpoint<S: DeserializeOwned>(
-        &mut self,
-        path: impl AsRef<Path>,
-        optim: &mut FusedOptimizer,
-    ) -> Result<S> {
-        let path = path.as_ref();
-        guarded("load", path, || {
-            let (metadata, mut weights) = read(path)?;
-            let entry = |key: &str| metadata.get(key).map_or("", String::as_str);
-            let optimizer = take_joined(OPTIMIZER, &mut weights)?;
-            let state = take_joined(STATE, &mut weights)?;
-
-            let ties = check_ties(&**self, &weights);
-            let record = ModuleRecord::from_bytes(Writer::new(weights).into_bytes()?)?;
-            let model = self.clone().try_load_record(record);
-            let mut model = model.map_err(|error| format!("it is from another model. {error}"))?;
-            ties?;
-            let state = ciborium::from_reader(&*state)
-                .map_err(|error| format!("it is from another program: {error}"))?;
-            if entry(MOMENTS) != optim.moments()?.to_string() {
-                return Err("it is from another kind of optimizer".into());
-            }
-
-            let mut loaded = optim.clone();
-            loaded.load_record(OptimizerRecord::from_bytes(Bytes::from_elems(optimizer))?)?;
-            let scaler = serde_json::from_str(entry(SCALER))?;
-            model.scaler_mut().load_record(scaler)?;
-
-            (*self, *optim) = (model, loaded);
-            Ok(state)
-        })
-    }
+pub struct Checkpoint {
+    pub weights: Vec<Tensor>,
+    pub optimizer: Bytes,
+    pub state: Vec<u8>,
+    pub scaler: String,
+    pub moments: String,
 }
 
-/// Loading gives each parameter its saved id, and an id is what ties two places.
-fn check_ties(module: &impl Module, saved: &[Tensor]) -> Result<(), String> {
-    let saved: HashMap<_, _> = saved
-        .iter()
-        .map(|it| (it.name.as_str(), it.param_id))
-        .collect();
-    let (mut firsts_here, mut firsts_there, mut result) = (HashMap::new(), HashMap::new(), Ok(()));
-    walk::visit(module, &mut |id, path: &str, _: DispatchTensor| {
-        let Some((&path, saved_id)) = saved.get_key_value(path) else {
-            return;
-        };
-        let here = *firsts_here.entry(id).or_insert(path);
-        let there = *firsts_there.entry(saved_id).or_insert(path);
-        if here != there && result.is_ok() {
-            let (other, tied, untied) = match here == path {
-                true => (there, "the file", "this model"),
-                false => (here, "this model", "the file"),
-            };
-            result = Err(format!(
-                "`{other}` and `{path}` are tied in {tied}, and not in {untied}"
-            ));
+impl Checkpoint {
+    pub fn write(self, path: &Path) -> Result<(), Problem> {
+        let metadata = BTreeMap::from([
+            (SCALER.to_owned(), self.scaler),
+            (MOMENTS.to_owned(), self.moments),
+        ]);
+        let mut tensors = self.weights;
+        tensors.extend(pieces(OPTIMIZER, &self.optimizer).chain(pieces(STATE, &self.state)));
+        drop(self.optimizer);
+
+        let checksum = checksum(&tensors, &metadata)?;
+        let mut writer = Writer::new(tensors)
+            .auto_extension(false)
+            .overwrite(true)
+            .with_scalar(VERSION, Scalar::UInt(Version::NUMBER))
+            .with_scalar(CHECKSUM, Scalar::UInt(checksum));
+        for (key, value) in &metadata {
+            writer = writer.with_metadata(key, value);
         }
-    });
-    result
+        file::replace(path, writer)
+    }
+
+    pub fn read(path: &Path) -> Result<Self, Problem> {
+        let (mut metadata, mut weights) = verified(path)?;
+        Ok(Self {
+            optimizer: Bytes::from_elems(take_joined(OPTIMIZER, &mut weights)?),
+            state: take_joined(STATE, &mut weights)?,
+            scaler: metadata.remove(SCALER).unwrap_or_default(),
+            moments: metadata.remove(MOMENTS).unwrap_or_default(),
+            weights,
+        })
+    }
 }
 
 fn pieces(prefix: &str, bytes: &[u8]) -> impl Iterator<Item = Tensor> {
@@ -201,25 +94,7 @@ fn take_joined(prefix: &str, tensors: &mut Vec<Tensor>) -> Result<Vec<u8>, burn_
     Ok(bytes)
 }
 
-/// Burn's records report a device that has failed by panicking.
-fn guarded<T>(
-    action: &'static str,
-    path: &Path,
-    work: impl FnOnce() -> Result<T, Problem>,
-) -> Result<T> {
-    let problem = match catch_unwind(AssertUnwindSafe(work)) {
-        Ok(Ok(value)) => return Ok(value),
-        Ok(Err(problem)) => problem.to_string(),
-        Err(panic) => panic_text(&*panic).to_owned(),
-    };
-    Err(Error::Checkpoint {
-        action,
-        path: path.to_owned(),
-        problem,
-    })
-}
-
-fn read(path: &Path) -> Result<(BTreeMap<String, String>, Vec<Tensor>), Problem> {
+fn verified(path: &Path) -> Result<(BTreeMap<String, String>, Vec<Tensor>), Problem> {
     if !std::fs::metadata(path)?.is_file() {
         return Err("it is not a file".into());
     }

@@ -1,35 +1,76 @@
-//! Fused SGD, Adam and AdamW. Their arithmetic is in [`crate::ops::method`].
+//! The fused optimizers. Each is one file, and one line in the list below.
 
-mod config;
+pub mod config;
+pub mod formula;
 mod record;
 mod state;
 
-use burn::backend::{DispatchTensor, StreamId};
-use burn::module::{Module, ParamId};
 use burn::optim::OptimizerRecord;
 
-pub use config::{FusedAdamConfig, FusedAdamWConfig, FusedSgdConfig};
-
 use crate::error::{Error, Result};
-use crate::ops::{self, Target, Update, UpdateIn};
-use crate::scaler::{Done, Job, Trained, Updater};
-use crate::{Warning, walk};
 use config::Recipe;
-use state::State;
+use formula::Formula;
+pub use state::State;
+
+/// A closure that is generic over the formula.
+pub trait WithFormula {
+    type Output;
+    fn with<F: Formula>(self, formula: F) -> Self::Output;
+}
+
+macro_rules! optimizers {
+    ($($file:ident: $formula:ident, $($config:ident),+;)+) => {
+        $(mod $file;)+
+
+        pub mod configs {
+            $(pub use super::$file::{$($config),+};)+
+        }
+
+        /// Any optimizer's formula.
+        #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+        pub enum Method {
+            $($formula($file::$formula),)+
+        }
+
+        $(impl From<$file::$formula> for Method {
+            fn from(formula: $file::$formula) -> Self {
+                Self::$formula(formula)
+            }
+        })+
+
+        impl Method {
+            pub fn apply<W: WithFormula>(self, work: W) -> W::Output {
+                match self {
+                    $(Self::$formula(formula) => work.with(formula),)+
+                }
+            }
+
+            #[cfg(all(test, feature = "kernels"))]
+            pub fn all() -> Vec<(&'static str, Self)> {
+                vec![$((stringify!($file), Self::$formula(Default::default())),)+]
+            }
+        }
+    };
+}
+
+// A server knows a formula by its place here, so new ones go last.
+optimizers! {
+    sgd: Sgd, FusedSgdConfig;
+    adam: Adam, FusedAdamConfig, FusedAdamWConfig;
+    lion: Lion, FusedLionConfig;
+}
 
 /// An optimizer that checks, unscales, clips and applies all gradients in a few kernel launches.
 ///
-/// Make one with [`FusedAdamWConfig`], [`FusedAdamConfig`] or [`FusedSgdConfig`], and pass it to
+/// Make one from a config such as [`FusedAdamWConfig`](crate::FusedAdamWConfig), and pass it to
 /// [`MixedPrecision::step`](crate::MixedPrecision::step), or to
 /// [`LossScaler::step`](crate::LossScaler::step) for a plain f32 model. The kernels decide on the
 /// device whether to skip, so the step does not wait for it. Clones of the optimizer and of the model
 /// never change.
 #[derive(Clone, Debug)]
 pub struct FusedOptimizer {
-    recipe: Result<Recipe>,
-    state: State,
-    /// Of the latest step. It wrote the moments in place, and no other stream knows to wait for that.
-    stream: StreamId,
+    pub(crate) recipe: Result<Recipe>,
+    pub(crate) state: State,
 }
 
 impl FusedOptimizer {
@@ -37,12 +78,11 @@ impl FusedOptimizer {
         Self {
             recipe,
             state: State::default(),
-            stream: StreamId::current(),
         }
     }
 
-    pub(crate) fn moments(&self) -> Result<usize> {
-        Ok(self.recipe.as_ref().map_err(Error::clone)?.method.moments)
+    pub(crate) fn recipe(&self) -> Result<&Recipe> {
+        self.recipe.as_ref().map_err(Error::clone)
     }
 
     /// The moments and step counts, as a record that Burn's optimizer of the same name also loads.
@@ -52,9 +92,7 @@ impl FusedOptimizer {
     ///
     /// If a setting is invalid or the device has failed.
     pub fn to_record(&self) -> Result<OptimizerRecord> {
-        let moments = self.moments()?;
-        let saved = self.stream.executes(|| self.state.download(moments))?;
-        record::encode(saved, moments)
+        record::encode(self.recipe()?, self.state.download()?)
     }
 
     /// Replaces the state with a record from this kind of optimizer, or from Burn's of the same name.
@@ -65,85 +103,7 @@ impl FusedOptimizer {
     ///
     /// If the record has the moments of another kind of optimizer. The state is then unchanged.
     pub fn load_record(&mut self, record: OptimizerRecord) -> Result<()> {
-        let waiting = record::decode(record, self.moments()?)?;
-        self.state = State::default();
-        self.state.waiting = waiting;
+        self.state = State::loaded(record::decode(self.recipe()?, record)?);
         Ok(())
-    }
-
-    pub(crate) fn has_state_of(&self, id: ParamId) -> bool {
-        self.state.residents.contains_key(&id) || self.state.waiting.contains_key(&id)
-    }
-
-    /// Whether it has state, and none of it is for a parameter of `module`.
-    pub(crate) fn belongs_elsewhere(&self, module: &impl Module) -> bool {
-        let mut fits = self.state.residents.is_empty() && self.state.waiting.is_empty();
-        walk::visit(module, &mut |id, _: &str, _: DispatchTensor| {
-            fits |= self.has_state_of(id)
-        });
-        !fits
-    }
-
-    /// A record that fits no parameter would otherwise restart the moments without a word.
-    fn check_record_fits(&self, module: &impl Module) -> Result<()> {
-        if !self.belongs_elsewhere(module) {
-            return Ok(());
-        }
-        Err(Error::record(
-            "the optimizer's state belongs to none of this module's parameters. Load the module's \
-             record as well, which restores their ids",
-        ))
-    }
-}
-
-impl Updater for FusedOptimizer {
-    fn squares(&self) -> bool {
-        let squares =
-            |it: &Recipe| it.method.moments >= 2 && !it.method.clamp && it.hyper.clip_norm == 0.0;
-        self.recipe.as_ref().is_ok_and(squares)
-    }
-
-    fn update<M: Module>(&mut self, job: Job<'_>, module: &M) -> Result<Done> {
-        let recipe = self.recipe.as_ref().map_err(Error::clone)?;
-        if self.state.residents.is_empty() {
-            self.check_record_fits(module)?;
-            for message in recipe.unmatched_groups(module) {
-                job.journal.raise(Warning::UnmatchedGroup, message);
-            }
-        }
-        self.state.admit(&job.params, recipe, job.device)?;
-
-        let target = |param: &Trained| {
-            let resident = &self.state.residents[&param.id];
-            Target {
-                place: resident.place,
-                lr: param.lr,
-                weight_decay: resident.weight_decay,
-                half: param.half,
-            }
-        };
-        let update = Update {
-            check: job.check,
-            method: recipe.method,
-            hyper: recipe.hyper,
-            targets: job.params.iter().map(target).collect(),
-        };
-        let ids: Vec<_> = job.params.iter().map(|it| (it.id, it.half)).collect();
-
-        // Kernels cannot fail here, and write in place only what nothing else holds. The portable
-        // version can fail, so it gets a clone.
-        let memory = match ops::can_launch(&update, job.device) {
-            true => self.state.memory.take(),
-            false => self.state.memory.clone(),
-        };
-        let inputs = UpdateIn {
-            evidence: job.evidence,
-            weights: job.params.into_iter().map(|param| param.weight).collect(),
-            memory: memory.expect("a step has a parameter, and admitting it made a bank"),
-        };
-        let out = ops::run(update, inputs)?;
-        (self.state.memory, self.stream) = (Some(out.memory), StreamId::current());
-
-        Ok(Done::new(out.verdict).with(&ids, out.weights, out.halves))
     }
 }

@@ -1,4 +1,4 @@
-//! Records in the layout of Burn's own SGD, Adam and AdamW, so that each kind loads the other's.
+//! Records in the layout of Burn's own optimizers, so that each kind loads the other's.
 //!
 //! Tensors and scalars are named after the parameter's id, and metadata maps each id to its path.
 //! Burn ignores the one scalar that is ours, the format version.
@@ -10,36 +10,24 @@ use burn::optim::OptimizerRecord;
 use burn::tensor::{Bytes, DType, TensorData};
 use burn_pack::{Reader, Scalar, Writer};
 
+use super::config::Recipe;
 use super::state::Saved;
 use crate::error::{Error, Result};
 use crate::settings::Version;
 
 const VERSION: &str = "burn_amp.version";
 const RANK: &str = "__rank";
-const TIME: &str = "momentum.time";
 
-fn moment_names(moments: usize) -> &'static [&'static str] {
-    const ADAM: [&str; 3] = [
-        "momentum.moment_1",
-        "momentum.moment_2",
-        "momentum.max_moment_2",
-    ];
-    match moments {
-        1 => &["momentum.velocity"],
-        _ => &ADAM[..moments],
-    }
-}
-
-pub fn encode(params: HashMap<ParamId, Saved>, moments: usize) -> Result<OptimizerRecord> {
+pub fn encode(recipe: &Recipe, params: HashMap<ParamId, Saved>) -> Result<OptimizerRecord> {
     let params: BTreeMap<_, _> = params.into_iter().map(|(id, it)| (id.val(), it)).collect();
     let mut scalars = vec![(VERSION.to_owned(), Version::NUMBER)];
     let (mut tensors, mut paths) = (Vec::new(), Vec::new());
     for (id, saved) in params {
         scalars.push((format!("{id}.{RANK}"), saved.shape.num_dims() as u64));
-        if moments >= 2 {
-            scalars.push((format!("{id}.{TIME}"), saved.steps.into()));
+        if let Some(time) = recipe.time {
+            scalars.push((format!("{id}.{time}"), saved.steps.into()));
         }
-        for (name, values) in moment_names(moments).iter().zip(saved.moments) {
+        for (name, values) in recipe.moments.iter().zip(saved.moments) {
             let (name, bytes) = (format!("{id}.{name}"), Bytes::from_elems(values));
             let shape = saved.shape.clone();
             tensors.push(burn_pack::Tensor::new(
@@ -63,7 +51,7 @@ pub fn encode(params: HashMap<ParamId, Saved>, moments: usize) -> Result<Optimiz
     OptimizerRecord::from_bytes(writer.into_bytes().map_err(Error::record)?).map_err(Error::record)
 }
 
-pub fn decode(record: OptimizerRecord, moments: usize) -> Result<HashMap<ParamId, Saved>> {
+pub fn decode(recipe: &Recipe, record: OptimizerRecord) -> Result<HashMap<ParamId, Saved>> {
     let bytes = record.into_bytes().map_err(Error::record)?;
     let reader = Reader::from_bytes(bytes).map_err(Error::record)?;
     let (scalars, paths) = (reader.scalars().clone(), reader.metadata().clone());
@@ -91,17 +79,17 @@ pub fn decode(record: OptimizerRecord, moments: usize) -> Result<HashMap<ParamId
                  `momentum` or `amsgrad` settings"
             ))
         };
-        let names = moment_names(moments).iter();
+        let names = recipe.moments.iter();
         let found = names.map(|name| tensors.remove(&format!("{id}.{name}")));
         let found: Vec<_> = found.collect::<Option<_>>().ok_or_else(foreign)?;
         let shape = found.first().ok_or_else(foreign)?.shape().clone();
         if !tensors.is_empty() || found.iter().any(|data| *data.shape() != shape) {
             return Err(foreign());
         }
-        // SGD needs to know only that the first step is behind it.
-        let steps = match moments {
-            1 => Some(1),
-            _ => number(&format!("{id}.{TIME}")).and_then(|time| i32::try_from(time).ok()),
+        // An optimizer that saves no count needs to know only that the first step is behind it.
+        let steps = match recipe.time {
+            None => Some(1),
+            Some(time) => number(&format!("{id}.{time}")).and_then(|time| i32::try_from(time).ok()),
         };
         let values = found.into_iter().map(TensorData::try_into_vec_as::<f32>);
         let saved = Saved {

@@ -14,14 +14,16 @@ use burn::tensor::Device;
 
 pub use replica::Replica;
 
+use crate::device::nccl::Communicator;
+use crate::device::ordered;
+use crate::device::transfer::Packed;
 use crate::error::{Error, Result, panic_text};
-use crate::norm_signal::Signal;
 use crate::notice::warn_once;
-use crate::ops::nccl::Communicator;
-use crate::ops::ordered;
-use crate::ops::transfer::Packed;
+use crate::params::norm_signal::Signal;
+use crate::params::walk;
+use crate::precision::MixedPrecision;
 use crate::settings::checked;
-use crate::{AmpOptimizer, MixedPrecision, ScaledGradients, walk};
+use crate::step::{AmpOptimizer, ScaledGradients};
 use replica::Placed;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
@@ -98,7 +100,7 @@ impl<M: Module> DataParallel<M> {
             |it| it.iter().all(|device| autocast(device) == autocast(home)),
         )?;
         for device in &plain[1..] {
-            model.precision().check_on(device)?;
+            crate::device::check_precision(device, model.precision())?;
         }
 
         let (device, changing) = model.layout();

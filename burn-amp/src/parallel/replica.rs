@@ -4,12 +4,14 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
+use crate::device::ordered;
+use crate::device::transfer::Packed;
 use crate::error::Result;
-use crate::ops::ordered;
-use crate::ops::transfer::Packed;
-use crate::scaler::{ScaledLoss, WithMasters};
-use crate::walk::Leaves;
-use crate::{MixedPrecision, ScaledGradients, walk};
+use crate::params::walk;
+use crate::params::walk::Leaves;
+use crate::precision::MixedPrecision;
+use crate::step::ScaledGradients;
+use crate::step::{ScaledLoss, WithMasters};
 
 /// The working copy of the model on one device.
 #[derive(Clone, Debug)]

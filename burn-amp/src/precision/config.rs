@@ -3,11 +3,14 @@ use std::collections::HashSet;
 use burn::module::{Module, ParamGroup};
 use serde::{Deserialize, Serialize};
 
-use super::survey::Survey;
-use super::{MixedPrecision, Policy, hazards};
+use super::{MixedPrecision, Policy};
+use crate::diagnose::Warning;
+use crate::diagnose::hazards;
+use crate::dtype::Precision;
 use crate::error::Result;
+use crate::params::survey::Survey;
+use crate::scale::LossScalerConfig;
 use crate::settings::{Version, saved_as_json};
-use crate::{LossScalerConfig, Precision, Warning};
 
 /// Settings of a [`MixedPrecision`] wrapper.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,10 +75,13 @@ impl MixedPrecisionConfig {
 
         let scaler = self.scaler.init_for(precision, &device)?;
         for message in self.f32_groups.iter().filter_map(|it| survey.unmatched(it)) {
-            scaler.raise(Warning::UnmatchedGroup, message);
+            scaler
+                .scaler
+                .warnings
+                .raise(Warning::UnmatchedGroup, message);
         }
         for (warning, message) in hazards::of(&module, &survey, stored, &device) {
-            scaler.raise(warning, message);
+            scaler.scaler.warnings.raise(warning, message);
         }
         let policy = Policy {
             precision,

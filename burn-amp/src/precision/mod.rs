@@ -1,11 +1,9 @@
 //! A module in half precision, with f32 master weights.
 
+mod checkpoint;
 mod config;
-mod hazards;
 mod module;
-mod outline;
 mod shared;
-mod survey;
 
 use std::collections::HashSet;
 use std::ops::Deref;
@@ -20,12 +18,16 @@ pub use config::MixedPrecisionConfig;
 pub use module::KeepF32;
 pub use shared::{Wrapped, backward_shared};
 
+use crate::device::tensor::cast;
+use crate::diagnose::Warning;
+use crate::dtype::Precision;
 use crate::error::{Error, Result};
-use crate::ops::tensor::cast;
-use crate::scaler::Values;
-use crate::walk::Leaves;
-use crate::{AmpOptimizer, LossScaler, Precision, ScaledGradients, StepReport, Warning, walk};
-use survey::Survey;
+use crate::params::survey::Survey;
+use crate::params::walk;
+use crate::params::walk::Leaves;
+use crate::params::{Masters, Values};
+use crate::scale::StepReport;
+use crate::step::{AmpOptimizer, LossScaler, ScaledGradients};
 
 /// A module that runs in half precision and is updated in f32. See the [crate] for a whole program.
 ///
@@ -36,8 +38,7 @@ use survey::Survey;
 #[derive(Clone, Debug)]
 pub struct MixedPrecision<M> {
     working: M,
-    /// The f32 value of each parameter that is narrower in `working`.
-    masters: Values,
+    masters: Masters,
     leaves: Leaves,
     scaler: LossScaler,
     policy: Arc<Policy>,
@@ -90,10 +91,10 @@ impl<M: Module> MixedPrecision<M> {
             }
         }
         let working = walk::replace(module, &working);
-        scaler.remember_statistics(&working);
+        scaler.statistics.remember(&working, &scaler.scaler.device);
         Self {
             working,
-            masters,
+            masters: Masters::new(masters),
             leaves: Leaves::default(),
             scaler,
             policy: Arc::new(Policy {
@@ -199,8 +200,13 @@ impl<M: Module> MixedPrecision<M> {
         self.check_trainable()?;
         self.leaves = Leaves::default();
         let weights = (&mut self.working, &mut self.masters);
-        self.scaler
-            .step_with_masters(optim, &lr.into(), weights, grads.into())
+        crate::step::step(
+            &mut self.scaler,
+            optim.kind(),
+            &lr.into(),
+            weights,
+            grads.into(),
+        )
     }
 
     /// The report on the latest step.
@@ -224,13 +230,15 @@ impl<M: Module> MixedPrecision<M> {
     }
 
     /// The plain f32 module as it is now, also after a divergence. Later steps do not change its
-    /// weights, and no data is copied. It shares the running statistics, as any clone does: for a
+    /// weights, and it shares their memory until the next one. It shares the running statistics, as any clone does: for a
     /// snapshot, keep `masters().valid()`. That also keeps a loss from sending gradients to this model.
     ///
     /// A module that was wrapped without autodiff has no masters, and gives its half weights widened.
     pub fn masters(&self) -> M {
         if !self.policy.inference {
-            return self.leaves.replace(self.working.clone(), &self.masters);
+            return self
+                .leaves
+                .replace(self.working.clone(), &self.masters.values());
         }
         let (mut widened, half) = (Values::new(), self.stored_dtype());
         walk::visit(&self.working, &mut |id, _: &str, value: DispatchTensor| {

@@ -8,11 +8,11 @@ use burn::module::{
 };
 use burn::tensor::Device;
 
-use super::survey::Survey;
 use super::{MixedPrecision, Policy};
-use crate::Warning;
-use crate::ops::ordered;
-use crate::walk::{self, Leaves, WRAPPER};
+use crate::device::ordered;
+use crate::diagnose::Warning;
+use crate::params::survey::Survey;
+use crate::params::walk::{self, Leaves, WRAPPER};
 
 /// Visitors, mappers and records see the f32 masters, exactly as in the module that was wrapped.
 /// After a mapper the working copy is made again. Two of Burn's own need more, and only their names tell them.
@@ -22,6 +22,8 @@ impl<M: Module> Module for MixedPrecision<M> {
         // The gradients are the working copy's, and so Burn's loop would step with none.
         if type_name::<V>().contains("::GradientsParamsConverter<") && !self.leaves.is_empty() {
             self.scaler
+                .scaler
+                .warnings
                 .raise(Warning::BypassedStep, Warning::BypassedStep.to_string());
         }
         visitor.enter_module("", WRAPPER);
@@ -84,8 +86,11 @@ impl<M: Module> MixedPrecision<M> {
             policy.refusal = survey.check_on(&to, policy.precision).err();
         }
         // If the scaler cannot follow the module, the next step says that they are apart.
-        let moved = survey.device().and_then(|to| self.scaler.moved_to(&to));
-        Self::narrow(module, survey, policy, moved.unwrap_or(self.scaler))
+        let mut scaler = self.scaler;
+        if let Ok(moved) = survey.device().and_then(|to| scaler.scaler.moved_to(&to)) {
+            scaler.scaler = moved;
+        }
+        Self::narrow(module, survey, policy, scaler)
     }
 }
 

@@ -4,9 +4,10 @@ use burn::module::Module;
 use burn::tensor::{Gradients, Tensor};
 
 use super::MixedPrecision;
+use crate::dtype::Precision;
 use crate::error::Error;
-use crate::scaler::{ScaledLoss, WithMasters};
-use crate::{Precision, ScaledGradients};
+use crate::step::ScaledGradients;
+use crate::step::{ScaledLoss, WithMasters};
 
 /// A [`MixedPrecision`] wrapper of any module, for [`backward_shared`]. It cannot be implemented
 /// outside this crate.

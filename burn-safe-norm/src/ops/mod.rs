@@ -1,49 +1,29 @@
-//! The two training passes, as a backend extension.
+//! BatchNorm's passes, and their place in Burn's autodiff graph.
 //!
-//! Each works on a fixed number of float tensors. The input, the output and their gradients
-//! are `[batch, channels, ...]` in one type, and never empty. Everything else is an f32 vector with a
-//! value per channel.
+//! The input, the output and their gradients are `[batch, channels, ...]` in one type, and never empty.
+//! Everything else is an f32 vector with a value per channel.
 
-#[cfg(any(feature = "kernels", feature = "flex", feature = "serve"))]
-mod autodiff;
-#[cfg(feature = "flex")]
-mod cpu;
-mod dispatch;
-#[cfg(feature = "kernels")]
-mod fusion;
-#[cfg(any(feature = "kernels", feature = "flex", feature = "serve"))]
-mod grouped;
+mod extension;
 #[cfg(feature = "kernels")]
 mod kernels;
+mod passes;
 mod portable;
 #[cfg(feature = "serve")]
 pub mod remote;
-#[cfg(any(feature = "kernels", feature = "flex", feature = "serve"))]
-mod typed;
-#[cfg(any(feature = "kernels", feature = "flex", feature = "serve"))]
-#[cfg_attr(not(any(feature = "flex", feature = "serve")), allow(dead_code))]
-mod untyped;
 
-use burn::tensor::Tensor;
+use std::sync::Once;
 
-pub use dispatch::train;
-#[cfg(any(feature = "kernels", feature = "flex", feature = "serve"))]
-pub use grouped::normalize;
+use burn::backend::DispatchTensor;
+use burn::tensor::{Device, Tensor};
+
+pub use passes::Forward;
 pub use portable::{absorb, moments, with_statistics};
 
-/// From a replica's sums for the gradients of γ and β, the group's, and its number of values.
-pub type Total = std::sync::Arc<dyn Fn([Tensor<1>; 2]) -> ([Tensor<1>; 2], f32) + Send + Sync>;
-
-/// With no backend to name, there can be no node in Burn's graph.
-#[cfg(not(any(feature = "kernels", feature = "flex", feature = "serve")))]
-pub fn normalize<const D: usize>(
-    _: Tensor<D>,
-    _: [Tensor<1>; 2],
-    _: [Tensor<1>; 2],
-    _: Total,
-) -> Option<Tensor<D>> {
-    None
-}
+use extension::autodiff::attach;
+use extension::{Route, Tensors};
+use passes::Backward;
+#[cfg(feature = "serve")]
+use remote::is_hosted;
 
 /// The state that a training batch updates.
 pub struct Running {
@@ -53,26 +33,111 @@ pub struct Running {
     pub rejected: Tensor<1>,
 }
 
-/// Normalizes with the batch's statistics, and updates the running ones where they stay finite.
-///
-/// - In: input, γ, β, then [`Running`].
-/// - Out: output, mean, inverse deviation (NaN where rejected), then [`Running`].
-#[derive(Clone, Copy, Debug)]
-pub struct Forward {
-    pub epsilon: f32,
-    pub momentum: f32,
-    /// Multiplies the batch's variance on its way into the running one.
-    pub correction: f32,
+impl Running {
+    fn into_tensors(self) -> [DispatchTensor; 3] {
+        [self.mean, self.variance, self.rejected].map(Tensor::into_dispatch)
+    }
+
+    fn from_tensors(tensors: [DispatchTensor; 3]) -> Self {
+        let [mean, variance, rejected] = tensors.map(Tensor::from_dispatch);
+        Self {
+            mean,
+            variance,
+            rejected,
+        }
+    }
 }
 
-/// - In: input, the output's gradient, γ, mean, inverse deviation.
-/// - Out: the gradients of the input, γ and β.
-#[cfg(any(feature = "kernels", feature = "flex", feature = "serve"))]
-#[derive(Clone, Copy, Debug)]
-pub struct Backward;
+fn plain<const D: usize>(tensor: &Tensor<D>) -> DispatchTensor {
+    tensor.clone().without_autodiff().into_dispatch()
+}
 
-/// A backend that can run `O`. The first output is like the first input, and the others are vectors.
-#[cfg(any(feature = "kernels", feature = "flex", feature = "serve"))]
-pub trait Run<O, const IN: usize, const OUT: usize>: burn::backend::Backend {
-    fn run(op: O, inputs: [Self::FloatTensorPrimitive; IN]) -> [Self::FloatTensorPrimitive; OUT];
+fn run<const N: usize>(op: impl extension::Op, inputs: Tensors) -> [DispatchTensor; N] {
+    passes::counted(extension::run(op, inputs).unwrap_or_else(|error| panic!("{error}")))
+}
+
+/// `input` and the parameters are on one autodiff device, and `running` on the same one without autodiff.
+pub fn train<const D: usize>(
+    op: Forward,
+    input: Tensor<D>,
+    [gamma, beta]: [Tensor<1>; 2],
+    running: Running,
+) -> (Tensor<D>, Running) {
+    let mut inputs = vec![plain(&input), plain(&gamma), plain(&beta)];
+    let strategy = input.gradient_checkpointing_strategy();
+    let Some(strategy) = strategy.filter(|_| extension::route(&op, &inputs[0]) != Route::Fallback)
+    else {
+        // Burn differentiates each operation.
+        warn_if_gpu(&running.mean.device());
+        let (output, _, running) = portable::forward(op, input, [gamma, beta], running);
+        return (output, running);
+    };
+    inputs.extend(running.into_tensors());
+    let [output, mean, inv_std, running @ ..] = run::<6>(op, inputs);
+
+    let backward = move |mut kept: Tensors, upstream| {
+        kept.insert(1, upstream);
+        kept.extend([mean.clone(), inv_std.clone()]);
+        run::<3>(Backward, kept).into()
+    };
+    let parents = [
+        input.into_dispatch(),
+        gamma.into_dispatch(),
+        beta.into_dispatch(),
+    ];
+    let output = attach(output, (parents, 2), strategy, backward)
+        .expect("a backend with a route has a name");
+    (
+        Tensor::from_dispatch(output),
+        Running::from_tensors(running),
+    )
+}
+
+/// The pass of a replica in a group: it normalizes with the group's mean and inverse deviation. From a replica's
+/// sums for the gradients of γ and β, `total` gives the group's, and its number of values.
+///
+/// `None` if this build cannot name the backend, which a node in Burn's graph needs.
+pub fn normalize<const D: usize>(
+    input: Tensor<D>,
+    [gamma, beta]: [Tensor<1>; 2],
+    [mean, inv_std]: [Tensor<1>; 2],
+    total: impl Fn([Tensor<1>; 2]) -> ([Tensor<1>; 2], f32) + Send + Sync + 'static,
+) -> Option<Tensor<D>> {
+    let [plain_gamma, plain_beta] = [&gamma, &beta].map(|it| it.clone().without_autodiff());
+    let scale = plain_gamma * inv_std.clone();
+    let output = portable::affine(
+        input.clone().without_autodiff(),
+        mean.clone(),
+        scale,
+        plain_beta,
+    );
+
+    let backward = move |kept: Tensors, upstream| {
+        let ([input, gamma], [mean, inv_std]) =
+            (passes::counted(kept), [&mean, &inv_std].map(plain));
+        passes::backward([input, upstream, gamma, mean, inv_std], |sums, _| {
+            total(sums)
+        })
+    };
+    let strategy = input.gradient_checkpointing_strategy()?;
+    let parents = [
+        input.into_dispatch(),
+        gamma.into_dispatch(),
+        beta.into_dispatch(),
+    ];
+    attach(output.into_dispatch(), (parents, 2), strategy, backward).map(Tensor::from_dispatch)
+}
+
+fn warn_if_gpu(device: &Device) {
+    static WARNED: Once = Once::new();
+    if !WARNED.is_completed()
+        && let Some(reason) = extension::why_no_kernels(device)
+    {
+        WARNED.call_once(|| {
+            log::warn!(
+                "{device:?} runs BatchNorm without the fused kernels, which is slower and takes \
+                 more memory: {reason}"
+            );
+        });
+    }
 }

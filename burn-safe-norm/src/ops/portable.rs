@@ -89,7 +89,6 @@ pub fn absorb(
 
 /// Returns the gradients of the input, and of γ and β. From those two and the number of values,
 /// `total` gives the same for the whole batch that the statistics came from.
-#[cfg(any(feature = "kernels", feature = "flex", feature = "serve"))]
 pub fn backward(
     [input, upstream]: [Tensor<3>; 2],
     [gamma, mean, inv_std]: [Tensor<1>; 3],

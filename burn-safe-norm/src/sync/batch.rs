@@ -5,14 +5,14 @@ use burn::module::Param;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
 use super::CURRENT;
-use super::room::{Place, Post, Posts, Topic};
+use super::barrier::{Message, Messages, Participant, Tag};
 use crate::Error;
 use crate::ops;
 
 /// The batch of the whole group in one layer.
 pub struct Batch {
-    place: Place,
-    topic: Topic,
+    participant: Participant,
+    tag: Tag,
     weights: usize,
     /// The replicas that have values, and so a backward pass.
     ranks: Vec<usize>,
@@ -26,11 +26,11 @@ impl Batch {
     /// The next batch of `layer`, if this thread is in a step of a group.
     pub fn begin(gamma: &Param<Tensor<1>>) -> Option<Self> {
         CURRENT.with_borrow_mut(|current| {
-            let ((place, turns), layer) = (current.as_mut()?, gamma.id);
+            let ((participant, turns), layer) = (current.as_mut()?, gamma.id);
             let turn = *turns.entry(layer).and_modify(|it| *it += 1).or_default();
             Some(Self {
-                place: place.clone(),
-                topic: Topic {
+                participant: participant.clone(),
+                tag: Tag {
                     layer,
                     turn,
                     backward: false,
@@ -44,7 +44,8 @@ impl Batch {
     }
 
     pub fn fail(&self, problem: impl Into<String>) {
-        self.place.fail(Error::replica(self.place.rank, problem));
+        self.participant
+            .fail(Error::replica(self.participant.rank, problem));
     }
 
     /// The group's mean and variance, or `None` if the step has failed.
@@ -58,15 +59,15 @@ impl Batch {
             0 => vec![0.0; 3 * channels],
             _ => self.read(ops::moments(input.without_autodiff()).into())?,
         };
-        let mut posts = self.meet(self.topic, None, values, own)?;
-        self.leads = posts.keys().next() == Some(&self.place.rank);
-        posts.retain(|_, post| post.values > 0);
-        self.ranks = posts.keys().copied().collect();
-        self.values = posts.values().map(|post| post.values).sum();
+        let mut messages = self.all_gather(self.tag, None, values, own)?;
+        self.leads = messages.keys().next() == Some(&self.participant.rank);
+        messages.retain(|_, message| message.values > 0);
+        self.ranks = messages.keys().copied().collect();
+        self.values = messages.values().map(|message| message.values).sum();
 
         let merge = |channel: usize| {
-            let parts = posts.values().map(
-                |Post {
+            let parts = messages.values().map(
+                |Message {
                      values, vectors, ..
                  }| {
                     let [rough, missed, variance] =
@@ -89,14 +90,14 @@ impl Batch {
     /// The group's sums for the backward pass, and its number of values. NaN if the step has failed.
     pub fn total(&self, sums: [Tensor<1>; 2]) -> ([Tensor<1>; 2], f32) {
         let ([channels], device) = (sums[0].dims(), sums[0].device());
-        let topic = Topic {
+        let tag = Tag {
             backward: true,
-            ..self.topic
+            ..self.tag
         };
         let own = self.read(sums.into());
-        let posts = own.and_then(|own| self.meet(topic, Some(&self.ranks), 0, own));
-        let sum = |at: usize| match &posts {
-            Some(posts) => posts
+        let messages = own.and_then(|own| self.all_gather(tag, Some(&self.ranks), 0, own));
+        let sum = |at: usize| match &messages {
+            Some(messages) => messages
                 .values()
                 .map(|it| f64::from(it.vectors[at]))
                 .sum::<f64>() as f32,
@@ -109,36 +110,39 @@ impl Batch {
         )
     }
 
-    fn meet(
+    fn all_gather(
         &self,
-        topic: Topic,
+        tag: Tag,
         ranks: Option<&[usize]>,
         values: usize,
         vectors: Vec<f32>,
-    ) -> Option<Posts> {
+    ) -> Option<Messages> {
         let (len, weights) = (vectors.len(), self.weights);
-        let posts = self.place.meet(
-            topic,
+        let messages = self.participant.all_gather(
+            tag,
             ranks,
-            Post {
+            Message {
                 values,
                 weights,
                 vectors,
             },
         )?;
-        for (rank, post) in posts.iter().filter(|(rank, _)| **rank != self.place.rank) {
-            let problem = if post.vectors.len() != len {
+        for (rank, message) in messages
+            .iter()
+            .filter(|(rank, _)| **rank != self.participant.rank)
+        {
+            let problem = if message.vectors.len() != len {
                 "has another number of channels in a layer"
-            } else if post.weights == weights {
+            } else if message.weights == weights {
                 // They would share Burn's graph, and with it the lock that a backward pass holds.
                 "is a clone of another, so their backward passes would block each other. Use `fork`"
             } else {
                 continue;
             };
-            self.place.fail(Error::replica(*rank, problem));
+            self.participant.fail(Error::replica(*rank, problem));
             return None;
         }
-        Some(posts)
+        Some(messages)
     }
 
     fn read(&self, vectors: Vec<Tensor<1>>) -> Option<Vec<f32>> {

@@ -1,7 +1,7 @@
 //! Replicas of a model that normalize as one.
 
+mod barrier;
 mod batch;
-mod room;
 pub(crate) mod team;
 
 use std::cell::RefCell;
@@ -16,7 +16,7 @@ pub(crate) use batch::Batch;
 
 use crate::Error;
 use crate::config::check;
-use room::{Place, Room};
+use barrier::{Barrier, Participant};
 
 /// Makes the replicas of a model, each on its own thread and device, use the statistics of all their
 /// batches together. The model's `forward` stays as it is.
@@ -54,7 +54,7 @@ use room::{Place, Room};
 /// A group needs this crate's feature for the backend: `cuda`, `wgpu`, `flex` or `serve`.
 #[derive(Clone, Debug)]
 pub struct SyncGroup {
-    room: Arc<Room>,
+    barrier: Arc<Barrier>,
     time_limit: Duration,
 }
 
@@ -72,7 +72,7 @@ impl SyncGroup {
             "from 1 to 1024",
         )?;
         Ok(Self {
-            room: Arc::new(Room::new(replicas)),
+            barrier: Arc::new(Barrier::new(replicas)),
             time_limit: Duration::from_secs(600),
         })
     }
@@ -102,10 +102,10 @@ impl SyncGroup {
                 "entered on a thread that is in a step already",
             ));
         }
-        let place = Place::enter(&self.room, rank, self.time_limit)?;
-        CURRENT.set(Some((place.clone(), HashMap::new())));
+        let participant = Participant::enter(&self.barrier, rank, self.time_limit)?;
+        CURRENT.set(Some((participant.clone(), HashMap::new())));
         Ok(SyncGuard {
-            place,
+            participant,
             reported: false,
             on_this_thread: PhantomData,
         })
@@ -113,13 +113,13 @@ impl SyncGroup {
 
     /// Says that replica `rank` will enter no more steps. The others go on without it.
     pub fn leave(&self, rank: usize) {
-        self.room.leave(rank);
+        self.barrier.leave(rank);
     }
 }
 
 thread_local! {
     /// This thread's step, and how often each layer has run in it.
-    static CURRENT: RefCell<Option<(Place, HashMap<ParamId, u32>)>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<(Participant, HashMap<ParamId, u32>)>> = const { RefCell::new(None) };
 }
 
 /// One replica's step in a [`SyncGroup`]. Dropping it releases the others: they go on without this
@@ -127,7 +127,7 @@ thread_local! {
 #[derive(Debug)]
 #[must_use = "the step ends when the guard is dropped"]
 pub struct SyncGuard {
-    place: Place,
+    participant: Participant,
     reported: bool,
     on_this_thread: PhantomData<*const ()>,
 }
@@ -142,7 +142,7 @@ impl SyncGuard {
     /// NaN, so that a loss scaler skips the step, and running statistics were left alone.
     pub fn finish(mut self) -> Result<(), Error> {
         self.reported = true;
-        self.place.failure().map_or(Ok(()), Err)
+        self.participant.failure().map_or(Ok(()), Err)
     }
 }
 
@@ -150,10 +150,11 @@ impl Drop for SyncGuard {
     fn drop(&mut self) {
         CURRENT.take();
         if std::thread::panicking() {
-            self.place.fail(Error::replica(self.place.rank, "panicked"));
-        } else if let Some(error) = self.place.failure().filter(|_| !self.reported) {
+            self.participant
+                .fail(Error::replica(self.participant.rank, "panicked"));
+        } else if let Some(error) = self.participant.failure().filter(|_| !self.reported) {
             log::error!("{error}");
         }
-        self.place.exit();
+        self.participant.exit();
     }
 }

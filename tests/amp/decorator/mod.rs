@@ -89,9 +89,9 @@ fn every_operation_gives_the_inner_backends_result_in_f32_and_a_close_one_in_hal
 
         // Clippy checks that these files have all of Burn's operations.
         let delegated = [
-            include_str!("../../../burn-amp/src/backend/table/float.rs"),
-            include_str!("../../../burn-amp/src/backend/table/module.rs"),
-            include_str!("../../../burn-amp/src/backend/table/other.rs"),
+            include_str!("../../../burn-amp/src/autocast/table/float.rs"),
+            include_str!("../../../burn-amp/src/autocast/table/module.rs"),
+            include_str!("../../../burn-amp/src/autocast/table/other.rs"),
         ];
         let tested: BTreeSet<_> = expected.iter().map(|(op, _)| *op).collect();
         let names = delegated.into_iter().flat_map(operations);

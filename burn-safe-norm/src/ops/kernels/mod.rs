@@ -15,46 +15,33 @@ mod offline;
 mod share;
 mod walk;
 
-use burn::backend::DispatchDevice;
-use burn::tensor::{DType, Device, Shape};
-use burn_cubecl::CubeBackend;
+use burn::tensor::{DType, Shape};
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
+use cubecl::ir::HardwareProperties;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::{Backward, Forward, Run};
+use super::Forward;
 
 /// Threads in a cube.
 const UNITS: u32 = 128;
 /// The most buffers that a kernel binds, which is what WebGPU guarantees.
 const BINDINGS: u32 = 7;
 
-pub fn can_launch(device: &Device, shape: &Shape) -> bool {
-    #[allow(unreachable_patterns, reason = "the build may have no other backend")]
-    match device.as_dispatch() {
-        DispatchDevice::Cube(device) => {
-            let client = device.client();
-            let hardware = &client.properties().hardware;
-            // The kernels index with 32 bits.
-            i32::try_from(shape.num_elements()).is_ok()
-                && hardware.max_bindings >= BINDINGS
-                && hardware.max_units_per_cube >= UNITS
-        }
-        _ => false,
-    }
+pub fn fits(hardware: &HardwareProperties, input: &Shape) -> bool {
+    // The kernels index with 32 bits.
+    i32::try_from(input.num_elements()).is_ok()
+        && hardware.max_bindings >= BINDINGS
+        && hardware.max_units_per_cube >= UNITS
 }
 
-impl Run<Forward, 6, 6> for CubeBackend {
-    fn run(op: Forward, [input, vectors @ ..]: [CubeTensor; 6]) -> [CubeTensor; 6] {
-        forward::launch(op, input, vectors.map(into_contiguous))
-    }
+pub fn forward(op: Forward, [input, vectors @ ..]: [CubeTensor; 6]) -> [CubeTensor; 6] {
+    forward::launch(op, input, vectors.map(into_contiguous))
 }
 
-impl Run<Backward, 5, 3> for CubeBackend {
-    fn run(_: Backward, [input, upstream, vectors @ ..]: [CubeTensor; 5]) -> [CubeTensor; 3] {
-        backward::launch([input, upstream], vectors.map(into_contiguous))
-    }
+pub fn backward([input, upstream, vectors @ ..]: [CubeTensor; 5]) -> [CubeTensor; 3] {
+    backward::launch([input, upstream], vectors.map(into_contiguous))
 }
 
 /// Enough cubes for `threads`, within the 65,535 per dimension that every device allows.

@@ -1,1 +1,1 @@
-../../../../burn-amp/src/ops/kernels/offline.rs
+../../../../burn-amp/src/step/kernels/offline.rs

@@ -1,0 +1,137 @@
+//! Applies the policy to one call: looks at the operands, casts them, and labels the results.
+
+use burn::backend::{Backend, TensorMetadata};
+use burn::tensor::{DType, bf16, f16};
+
+use super::policy::{self, Compute, Keep};
+use super::tensor::{AmpTensor, Carried, Form, Mark};
+use crate::dtype::Precision;
+use crate::notice::warn_once;
+
+#[derive(Clone, Copy)]
+pub struct Plan {
+    compute: Compute,
+    keep: Keep,
+    pub precision: Precision,
+    /// The first operand that the program sees as f32.
+    first: Option<Mark>,
+    /// Some operand needs f32.
+    wide: bool,
+    /// The last such operand is transposed.
+    ends_transposed: bool,
+    /// Every such operand is of gradients.
+    of_gradients: bool,
+    depth: u8,
+}
+
+impl Plan {
+    #[inline(always)]
+    pub fn new(op: &str) -> Self {
+        let (compute, keep) = policy::rule(op);
+        Self {
+            compute,
+            keep,
+            precision: Precision::F32,
+            first: None,
+            wide: false,
+            ends_transposed: false,
+            of_gradients: true,
+            depth: 0,
+        }
+    }
+
+    pub fn note_tensor<B: Backend>(&mut self, tensor: &AmpTensor<B>) {
+        let mark = tensor.mark;
+        self.precision = mark.precision;
+        self.depth = self.depth.max(mark.depth);
+        if tensor.dtype() == DType::F32 {
+            let repeated = self.first.is_some_and(|it| it.identity == mark.identity);
+            let summands = mark.summand && self.first.is_some_and(|it| it.summand);
+            self.wide |= repeated || summands || mark.form != Form::Half;
+            self.ends_transposed = mark.transposed;
+            self.of_gradients &= mark.of_gradients;
+            self.first.get_or_insert(mark);
+        }
+    }
+
+    /// Scalars follow the tensors in every signature, so the precision is known.
+    pub fn note_scalar(&mut self, value: f64) {
+        // A GPU may flush a subnormal number to zero.
+        self.wide |= match self.precision {
+            Precision::F16 => {
+                let held = f16::from_f64(value);
+                held.to_f64() != value || value != 0.0 && held.is_finite() && !held.is_normal()
+            }
+            _ => bf16::from_f64(value).to_f64() != value,
+        };
+    }
+
+    /// Whether operands that the program sees as f32 reach the inner backend in half.
+    fn in_half(&self) -> bool {
+        let Some(first) = self.first.filter(|_| self.precision != Precision::F32) else {
+            return false;
+        };
+        match self.compute {
+            Compute::Stored => first.form != Form::Plain,
+            _ if self.depth > 0 => false,
+            Compute::Half => true,
+            Compute::HalfIfSummedWide => !crate::device::convolves_directly(),
+            Compute::F32 => false,
+            Compute::Widest => !self.wide,
+            Compute::First => first.form == Form::Half,
+        }
+    }
+
+    pub fn lower<B: Backend>(&self, tensor: AmpTensor<B>) -> B::FloatTensorPrimitive {
+        match tensor.dtype() == DType::F32 && self.in_half() {
+            true => tensor.stored_as(self.precision.dtype()),
+            false => tensor.into_inner(),
+        }
+    }
+
+    pub fn lift<B: Backend>(&self, mut stored: B::FloatTensorPrimitive) -> AmpTensor<B> {
+        let first = self.first.map(|mark| mark.form);
+        let form = match self.keep {
+            Keep::LikeFirst if first == Some(Form::Half) && self.depth == 0 => {
+                stored = B::float_cast(stored, self.precision.dtype().into());
+                Form::Half
+            }
+            _ if !self.in_half() => Form::Plain,
+            Keep::Wide | Keep::ParameterGradient => Form::Deferred,
+            Keep::WideIfTransposed if self.first.is_some_and(|it| it.transposed) => Form::Deferred,
+            _ if self.compute == Compute::Stored && first == Some(Form::Deferred) => Form::Deferred,
+            _ => Form::Half,
+        };
+        let depth = match self.keep {
+            Keep::ParameterGradient => 0,
+            _ => self.depth,
+        };
+        let of_gradients = self.of_gradients && self.first.is_some();
+        if of_gradients && self.keep == Keep::WideIfTransposed && self.in_half() {
+            warn_once(
+                "under autocast, a matrix product of two gradients ran in half, as Muon's do outside a \
+                 step. Step through `LossScaler` or `MixedPrecision`, which run an optimizer in f32"
+                    .to_owned(),
+            );
+        }
+        let mark = Mark {
+            of_gradients: of_gradients
+                || self.keep == Keep::ParameterGradient
+                || self.keep == Keep::WideIfTransposed && form == Form::Deferred,
+            transposed: self.keep == Keep::Transposed,
+            summand: self.keep == Keep::WideIfTransposed && self.ends_transposed,
+            ..Mark::new(self.precision, form, depth)
+        };
+        AmpTensor::new(stored, mark)
+    }
+
+    pub fn carry<T>(&self, inner: T) -> Carried<T> {
+        Carried::new(inner, self.precision)
+    }
+
+    /// For the results of an operation that are statistics or the gradients of parameters.
+    pub fn for_parameters(&self) -> Self {
+        let keep = Keep::ParameterGradient;
+        Self { keep, ..*self }
+    }
+}

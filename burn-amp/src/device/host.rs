@@ -1,0 +1,95 @@
+//! What a client knows about the devices of this crate's servers, and its small requests to them.
+
+use std::sync::{PoisonError, RwLock};
+
+use burn::backend::ops::IntTensorOps;
+use burn::backend::{Dispatch, DispatchDevice, DispatchTensor, RemoteDevice, read_sync};
+use burn::tensor::{DType, Device, Shape};
+use serde::{Deserialize, Serialize};
+
+use super::extension::remote::send;
+use super::extension::{Fallible, Tensors, spec};
+use super::tensor::device_of;
+use crate::dtype::Precision;
+
+/// What a server says about one of its devices.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Host {
+    pub autocast: Option<Precision>,
+    pub adapter: String,
+    pub ops: Vec<String>,
+    /// Filled in by the client.
+    #[serde(skip)]
+    pub url: String,
+    /// The device behind it, if the server is part of this process.
+    #[serde(skip)]
+    pub local: Option<Device>,
+}
+
+static HOSTS: RwLock<Vec<(RemoteDevice, Host)>> = RwLock::new(Vec::new());
+
+pub fn as_remote(device: &Device) -> Option<RemoteDevice> {
+    #[allow(unreachable_patterns, reason = "the build may have no other backend")]
+    match device.clone().without_autodiff().as_dispatch() {
+        DispatchDevice::Remote(device) => Some(device.clone()),
+        _ => None,
+    }
+}
+
+impl Host {
+    pub fn remember(self, device: RemoteDevice) {
+        let mut hosts = HOSTS.write().unwrap_or_else(PoisonError::into_inner);
+        hosts.retain(|(known, _)| *known != device);
+        hosts.push((device, self));
+    }
+
+    /// `None` unless the device is one of this crate's server.
+    pub fn of<T>(device: &Device, read: impl FnOnce(&Host) -> T) -> Option<T> {
+        let device = as_remote(device)?;
+        let hosts = HOSTS.read().unwrap_or_else(PoisonError::into_inner);
+        let found = hosts.iter().find(|(known, _)| *known == device);
+        found.map(|(_, host)| read(host))
+    }
+}
+
+/// Gives a word that is read without waiting for the GPU, or the failure of one of its inputs.
+pub const VERIFY: &str = "burn_amp::verify";
+
+pub fn verify(tensors: Tensors, device: &RemoteDevice) -> Fallible<()> {
+    let word = (Shape::new([1]), DType::I32);
+    let receipt = send(device, VERIFY, &[], tensors, vec![word]).remove(0);
+    read_sync(Dispatch::int_into_data(receipt)).map(drop)
+}
+
+/// Whether the connection to a device of this crate's server has ended.
+pub fn is_lost(device: &Device) -> bool {
+    as_remote(device).is_some_and(|device| verify(Vec::new(), &device).is_err())
+}
+
+/// Changes how many f32 regions a tensor is inside. Its scalar is a [`Crossing`].
+pub const CROSS: &str = "burn_amp::cross";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Crossing {
+    Leave,
+    Enter,
+    LeaveAll,
+}
+
+impl Crossing {
+    /// The depth after the crossing whose number is `word`.
+    pub fn apply(word: u64, depth: u8) -> u8 {
+        match word {
+            _ if word == Self::Leave as u64 => depth.saturating_sub(1),
+            _ if word == Self::Enter as u64 => depth.saturating_add(1),
+            _ => 0,
+        }
+    }
+
+    /// `tensor` is on an autocast device, without autodiff.
+    pub fn of(self, tensor: DispatchTensor) -> DispatchTensor {
+        let device = as_remote(&device_of(&tensor)).expect("an autocast device is remote");
+        let outputs = vec![spec(&tensor)];
+        send(&device, CROSS, &[self as u64], vec![tensor], outputs).remove(0)
+    }
+}

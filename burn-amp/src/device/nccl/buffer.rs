@@ -1,0 +1,75 @@
+//! The memory behind a tensor, whether it is under Fusion or on a server in this process.
+
+use burn::backend::DispatchTensor;
+use burn::tensor::{ExecutionError, Tensor};
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::tensor::CubeTensor;
+
+use crate::device::queue::buffers_of;
+
+/// Waits for all work on the tensor's device. An error says that the tensor's values were lost.
+pub fn buffer_of(tensor: &Tensor<1>) -> Result<CubeTensor, ExecutionError> {
+    let device = tensor.device();
+    let tensor = tensor.clone().without_autodiff().into_dispatch();
+    #[cfg(feature = "serve")]
+    if let Some(remote) = crate::device::host::as_remote(&device) {
+        return hosted::borrow(tensor, &device, &remote);
+    }
+    device.sync()?;
+    resolve(tensor)
+}
+
+fn resolve(tensor: DispatchTensor) -> Result<CubeTensor, ExecutionError> {
+    let buffer = into_contiguous(buffers_of(vec![tensor])?.remove(0));
+    let written = cubecl::future::block_on(buffer.client.sync_buffers([&buffer.handle]));
+    written.map_err(|error| ExecutionError::with_context(error.to_string()))?;
+    Ok(buffer)
+}
+
+#[cfg(feature = "serve")]
+pub mod hosted {
+    use std::collections::BTreeMap;
+    use std::sync::atomic::{AtomicU64, Ordering};
+    use std::sync::{Mutex, MutexGuard, PoisonError};
+
+    use burn::backend::{RemoteDevice, Scalar};
+    use burn::tensor::Device;
+
+    use super::*;
+
+    /// Leaves its input's buffer in this process's table, under its scalar.
+    pub const LEND: &str = "burn_amp::lend";
+
+    fn lent() -> MutexGuard<'static, BTreeMap<u64, Result<CubeTensor, ExecutionError>>> {
+        static LENT: Mutex<BTreeMap<u64, Result<CubeTensor, ExecutionError>>> =
+            Mutex::new(BTreeMap::new());
+        LENT.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The server's side of [`borrow`].
+    pub fn lend(scalars: &[Scalar], tensors: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        for (key, tensor) in scalars.iter().zip(tensors) {
+            let buffer = resolve(tensor);
+            lent().insert(key.elem(), buffer);
+        }
+        Vec::new()
+    }
+
+    pub(super) fn borrow(
+        tensor: DispatchTensor,
+        device: &Device,
+        remote: &RemoteDevice,
+    ) -> Result<CubeTensor, ExecutionError> {
+        static KEYS: AtomicU64 = AtomicU64::new(0);
+        let key = KEYS.fetch_add(1, Ordering::Relaxed);
+        crate::device::extension::remote::send(remote, LEND, &[key], vec![tensor], Vec::new());
+        let synced = device.sync();
+        let buffer = lent().remove(&key);
+        let missing = || {
+            Err(ExecutionError::with_context(
+                "the server did not lend a buffer",
+            ))
+        };
+        synced.and(buffer.unwrap_or_else(missing))
+    }
+}

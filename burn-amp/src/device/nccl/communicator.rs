@@ -1,0 +1,249 @@
+//! A communicator for the GPUs of this process.
+//!
+//! CubeCL does not share its streams, so the collectives run on streams of their own. The host orders
+//! the two: it waits for every device before a collective, and for the collective after.
+
+use std::collections::HashMap;
+use std::ffi::{c_int, c_uint};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use burn::tensor::{DType, Device, ExecutionError, Tensor};
+use cubecl::cuda::CudaRuntime;
+use cubecl_runtime::runtime::Runtime;
+use cudarc::driver::DriverError;
+use cudarc::driver::result::{ctx, device, primary_ctx, stream};
+use cudarc::driver::sys::{CUresult, CUstream, cuStreamQuery};
+
+use super::buffer::buffer_of;
+use super::library::{self, Collective, Comm, NCCL, Nccl, Stream};
+use crate::device::cuda_index;
+use crate::device::ordered::turn;
+
+/// Far longer than any model's gradients take, even through the host's memory.
+const TIME_LIMIT: Duration = Duration::from_secs(60);
+
+/// The environment variable that turns NCCL off, at 0.
+const SWITCH: &str = "BURN_AMP_NCCL";
+
+struct Rank {
+    comm: Comm,
+    context: usize,
+    stream: Stream,
+}
+
+/// Making one takes seconds, so each list of GPUs has one for the life of the process.
+#[derive(Clone)]
+pub struct Communicator {
+    nccl: &'static Nccl,
+    /// After a failure, its message.
+    ranks: Arc<Mutex<Result<Vec<Rank>, String>>>,
+}
+
+impl std::fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Communicator")
+    }
+}
+
+impl Communicator {
+    /// `None` unless the devices are several CUDA GPUs. An error says why NCCL cannot serve them.
+    pub fn of(devices: &[Device]) -> Option<Result<Self, String>> {
+        static MADE: LazyLock<Mutex<HashMap<Vec<c_int>, Communicator>>> =
+            LazyLock::new(Mutex::default);
+
+        let gpus = devices.iter().map(|it| Some(cuda_index(it)? as c_int));
+        let gpus: Vec<_> = gpus.collect::<Option<_>>()?;
+        if gpus.iter().all(|gpu| *gpu == gpus[0]) {
+            return None;
+        }
+        let mut made = MADE.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = made.get(&gpus).filter(|known| known.works()) {
+            return Some(Ok(known.clone()));
+        }
+        let new = Self::new(&gpus).and_then(|new| new.try_out(devices).map(|()| new));
+        Some(new.inspect(|new| _ = made.insert(gpus, new.clone())))
+    }
+
+    /// NCCL connects the GPUs at the first collective, so most of its failures show only then.
+    fn try_out(&self, devices: &[Device]) -> Result<(), String> {
+        let zeros = |device| [Tensor::zeros([1 << 16], (device, DType::F32))];
+        let buckets: Vec<_> = devices.iter().map(zeros).collect();
+        let buckets: Vec<_> = buckets.iter().map(|it| it.as_slice()).collect();
+        let tried = self
+            .all_reduce(&buckets)
+            .and_then(|()| self.broadcast(&buckets));
+        let state = self.ranks.lock().unwrap_or_else(PoisonError::into_inner);
+        state.as_ref().map_err(String::clone)?;
+        tried.map_err(|error| error.to_string())
+    }
+
+    fn works(&self) -> bool {
+        self.ranks.lock().is_ok_and(|ranks| ranks.is_ok())
+    }
+
+    fn new(gpus: &[c_int]) -> Result<Self, String> {
+        if (1..gpus.len()).any(|at| gpus[..at].contains(&gpus[at])) {
+            return Err("NCCL refuses a GPU that is listed twice. List each once".to_owned());
+        }
+        if std::env::var_os(SWITCH).is_some_and(|value| value == "0") {
+            return Err(format!("{SWITCH} is 0"));
+        }
+        let (nccl, mut comms) = (NCCL.as_ref()?, vec![0; gpus.len()]);
+        let open = |gpu: &c_int| {
+            // SAFETY: the device is the driver's own handle.
+            let context = device::get(*gpu).and_then(|it| unsafe { primary_ctx::retain(it) })?;
+            let context = context.expose_provenance();
+            let stream = in_context(context, || stream::create(stream::StreamKind::NonBlocking))??;
+            Ok((context, stream.expose_provenance()))
+        };
+        let opened: Result<Vec<_>, _> = gpus.iter().map(open).collect();
+        let opened = opened.map_err(gpu_failed)?;
+
+        let _turn = turn();
+        // SAFETY: both arrays have an entry per rank.
+        let init =
+            || unsafe { (nccl.comm_init_all)(comms.as_mut_ptr(), gpus.len() as _, gpus.as_ptr()) };
+        nccl.check(in_context(opened[0].0, init).map_err(gpu_failed)?)?;
+        let rank = |((context, stream), comm)| Rank {
+            comm,
+            context,
+            stream,
+        };
+        let ranks = opened.into_iter().zip(comms).map(rank).collect();
+        Ok(Self {
+            nccl,
+            ranks: Arc::new(Mutex::new(Ok(ranks))),
+        })
+    }
+
+    /// Overwrites each rank's f32 buckets with the sums over all ranks.
+    pub fn all_reduce(&self, buckets: &[&[Tensor<1>]]) -> Result<(), ExecutionError> {
+        trace(buckets, 2);
+        let count = |bucket: &Tensor<1>| bucket.dims()[0];
+        let floats = |it: &&[Tensor<1>]| it.iter().all(|bucket| bucket.dtype() == DType::F32);
+        assert!(buckets.iter().all(floats), "gradients are summed in f32");
+        self.run(
+            self.nccl.all_reduce,
+            library::FLOAT_32,
+            library::SUM,
+            count,
+            buckets,
+        )
+    }
+
+    /// Overwrites each rank's buckets with those of the first.
+    pub fn broadcast(&self, buckets: &[&[Tensor<1>]]) -> Result<(), ExecutionError> {
+        trace(buckets, 1);
+        let count = |bucket: &Tensor<1>| bucket.dims()[0] * bucket.dtype().size();
+        self.run(self.nccl.broadcast, library::BYTE, 0, count, buckets)
+    }
+
+    fn run(
+        &self,
+        collective: Collective,
+        element: c_uint,
+        setting: c_int,
+        count: impl Fn(&Tensor<1>) -> usize,
+        buckets: &[&[Tensor<1>]],
+    ) -> Result<(), ExecutionError> {
+        let failed = |reason: String| ExecutionError::with_context(reason);
+        let counts = |it: &[Tensor<1>]| it.iter().map(&count).collect::<Vec<_>>();
+        let lengths = counts(buckets[0]);
+        assert!(
+            buckets.iter().all(|it| counts(it) == lengths),
+            "the ranks' buckets differ"
+        );
+
+        // Whatever can fail on one rank alone comes first, since the others would wait for it.
+        let mut resources = Vec::new();
+        for bucket in buckets.iter().copied().flatten() {
+            let buffer = buffer_of(bucket)?;
+            let resource = buffer
+                .client
+                .get_resource::<<CudaRuntime as Runtime>::Server>(buffer.handle);
+            resources.push(resource.map_err(|error| failed(error.to_string()))?);
+        }
+
+        let _turn = turn();
+        let mut state = self.ranks.lock().unwrap_or_else(PoisonError::into_inner);
+        let ranks = state.as_ref().map_err(|error| failed(error.clone()))?;
+        let queue = || {
+            let mut statuses = vec![(self.nccl.group_start)()];
+            let calls = ranks
+                .iter()
+                .flat_map(|rank| lengths.iter().map(move |len| (rank, *len)));
+            for ((rank, len), resource) in calls.zip(&resources) {
+                let at = resource.resource().ptr;
+                // SAFETY: the buffer is on the rank's GPU and has that many elements. No other work is
+                // queued on it, and `resources` keeps it in place until the collective has ended.
+                statuses.push(unsafe {
+                    collective(at, at, len, element, setting, rank.comm, rank.stream)
+                });
+            }
+            statuses.push((self.nccl.group_end)());
+            statuses.into_iter().try_for_each(|it| self.nccl.check(it))
+        };
+        let queued = in_context(ranks[0].context, queue)
+            .map_err(gpu_failed)
+            .flatten();
+        let Err(error) = queued.and_then(|()| finish(ranks)) else {
+            return Ok(());
+        };
+        for rank in ranks {
+            // SAFETY: the state below keeps it from being used again.
+            _ = in_context(rank.context, || unsafe {
+                (self.nccl.comm_abort)(rank.comm)
+            });
+        }
+        *state = Err(error.clone());
+        Err(failed(error))
+    }
+}
+
+/// In a ring, each of a collective's `passes` takes a bucket over all links but one.
+fn trace(buckets: &[&[Tensor<1>]], passes: usize) {
+    for bucket in buckets[0] {
+        let bytes = bucket.dims()[0] * bucket.dtype().size();
+        log::trace!("moving {} bytes", passes * (buckets.len() - 1) * bytes);
+    }
+}
+
+fn gpu_failed(error: DriverError) -> String {
+    format!("a GPU failed under NCCL ({:?})", error.0)
+}
+
+/// On a thread with no context, NCCL would open GPU 0. Afterwards the thread has its own again, since
+/// the application may use CUDA too.
+fn in_context<T>(context: usize, call: impl FnOnce() -> T) -> Result<T, DriverError> {
+    let before = ctx::get_current()?.unwrap_or_default();
+    // SAFETY: primary contexts are retained and never released.
+    unsafe { ctx::set_current(std::ptr::with_exposed_provenance_mut(context)) }?;
+    let result = call();
+    // SAFETY: it was current.
+    unsafe { ctx::set_current(before) }.map(|()| result)
+}
+
+/// Polls, because NCCL itself waits without limit where two GPUs cannot reach each other.
+fn finish(ranks: &[Rank]) -> Result<(), String> {
+    let started = Instant::now();
+    for rank in ranks {
+        let stream: CUstream = std::ptr::with_exposed_provenance_mut(rank.stream);
+        // SAFETY: the stream is never destroyed.
+        let query = || unsafe { cuStreamQuery(stream) }.result();
+        while let Err(error) = in_context(rank.context, query).flatten() {
+            if error.0 != CUresult::CUDA_ERROR_NOT_READY {
+                return Err(gpu_failed(error));
+            }
+            if started.elapsed() > TIME_LIMIT {
+                return Err(format!(
+                    "NCCL did not finish within {} seconds. If the GPUs cannot reach each other \
+                     directly, set NCCL_P2P_DISABLE=1, or {SWITCH}=0 to do without NCCL",
+                    TIME_LIMIT.as_secs()
+                ));
+            }
+            std::thread::sleep(started.elapsed() / 20);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! Questions to Burn's queues. None waits for the GPU.
+
+#![cfg_attr(not(feature = "kernels"), allow(unused_variables))]
+
+use burn::tensor::Device;
+#[cfg(feature = "kernels")]
+use burn::{backend::DispatchDevice, tensor::ExecutionError};
+
+#[cfg(feature = "kernels")]
+use super::extension::cube::{self, Buffers};
+use super::extension::{Fallible, Tensors};
+
+/// Whether the work that writes these tensors could be queued, which it cannot once memory has run out.
+/// Whatever is computed from a lost tensor is lost too.
+pub fn verify(tensors: Tensors, device: &Device) -> Fallible<()> {
+    #[cfg(feature = "serve")]
+    if let Some(remote) = super::host::as_remote(device).filter(|_| super::is_hosted(device)) {
+        let verified = super::host::verify(tensors, &remote);
+        return verified.map_err(|error| super::tensor::read_error(device, error));
+    }
+    #[cfg(feature = "kernels")]
+    if matches!(device.as_dispatch(), DispatchDevice::Cube(_)) && !tensors.is_empty() {
+        let buffers = buffers_of(tensors)?;
+        return check(&buffers[0].client, buffers.iter().map(|it| &it.handle));
+    }
+    Ok(())
+}
+
+/// The same, for buffers.
+#[cfg(feature = "kernels")]
+pub fn check<'a>(
+    client: &cubecl::client::Client,
+    handles: impl IntoIterator<Item = &'a cubecl::server::Handle>,
+) -> Fallible<()> {
+    client
+        .check(handles)
+        .map_err(|error| ExecutionError::with_context(error.to_string()))
+}
+
+/// The tensors as the kernels see them, once all that writes them has been launched.
+#[cfg(feature = "kernels")]
+pub fn buffers_of(tensors: Tensors) -> Fallible<Buffers> {
+    use burn::backend::ops::{FloatTensorOps, IntTensorOps};
+    use burn::backend::{Dispatch, TensorMetadata, read_sync};
+
+    #[allow(
+        irrefutable_let_patterns,
+        reason = "the build may have no other backend"
+    )]
+    let DispatchDevice::Cube(device) = tensors[0].device() else {
+        return Err(ExecutionError::with_context("the tensor is not on a GPU"));
+    };
+    let (sender, fetched) = std::sync::mpsc::channel();
+    let first = super::extension::spec(&tensors[0]);
+    let fetch = move |buffers: Buffers| {
+        let first = buffers[0].clone();
+        _ = sender.send(buffers);
+        Ok(vec![first])
+    };
+    let first = cube::queue("burn_amp::fetch", tensors, vec![first], fetch)?.remove(0);
+    cube::drain(&device)?;
+    // Fusion skips an entry whose input was never written, and gives the reason to its outputs.
+    fetched.try_recv().or_else(|error| {
+        match first.dtype().is_float() {
+            true => read_sync(Dispatch::float_into_data(first))?,
+            false => read_sync(Dispatch::int_into_data(first))?,
+        };
+        Err(ExecutionError::with_context(error.to_string()))
+    })
+}
+
+/// Drops tensors of `device`. Under Fusion that is one entry in the queue, not one for each.
+pub fn release(tensors: Tensors, device: &Device) {
+    #[cfg(feature = "kernels")]
+    if matches!(device.as_dispatch(), DispatchDevice::Cube(_)) {
+        _ = cube::queue("burn_amp::release", tensors, Vec::new(), |_| Ok(Vec::new()));
+    }
+}

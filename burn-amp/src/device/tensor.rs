@@ -1,0 +1,89 @@
+//! Helpers for tensors whose rank is known only at run time.
+
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
+use burn::tensor::{DType, Device, ExecutionError, Int, Shape, Tensor, TensorData};
+
+pub fn device_of(tensor: &DispatchTensor) -> Device {
+    Device::new(tensor.device())
+}
+
+pub fn cast(tensor: DispatchTensor, dtype: DType) -> DispatchTensor {
+    if tensor.dtype() == dtype {
+        return tensor;
+    }
+    // Fusion would join this with the cast of a tensor of one element, and then write neither.
+    if tensor.shape().num_elements() == 0 {
+        return Dispatch::float_empty(tensor.shape(), &tensor.device(), dtype.into());
+    }
+    Dispatch::float_cast(tensor, dtype.into())
+}
+
+/// The same values, in memory that no other tensor shares.
+pub fn unshared(tensor: DispatchTensor) -> DispatchTensor {
+    Dispatch::float_cat(vec![tensor], 0)
+}
+
+pub fn times(tensor: DispatchTensor, factor: f32) -> DispatchTensor {
+    if factor == 1.0 {
+        return tensor;
+    }
+    Dispatch::float_mul_scalar(tensor, factor.into())
+}
+
+/// As a vector of the same type.
+pub fn reshaped(tensor: DispatchTensor) -> Tensor<1> {
+    let shape = Shape::new([tensor.shape().num_elements()]);
+    Tensor::from_dispatch(Dispatch::float_reshape(tensor, shape))
+}
+
+/// As an f32 vector.
+pub fn flatten(tensor: DispatchTensor) -> Tensor<1> {
+    reshaped(cast(tensor, DType::F32))
+}
+
+pub fn unflatten(tensor: Tensor<1>, shape: Shape) -> DispatchTensor {
+    Dispatch::float_reshape(tensor.into_dispatch(), shape)
+}
+
+pub fn from_floats(values: Vec<f32>, device: &Device) -> Tensor<1> {
+    let shape = [values.len()];
+    Tensor::from_data(TensorData::new(values, shape), (device, DType::F32))
+}
+
+/// Words are stored as i32, the one 32-bit integer that every backend has.
+pub fn from_words(words: &[u32], device: &Device) -> DispatchTensor {
+    let values: Vec<i32> = words.iter().map(|word| word.cast_signed()).collect();
+    let data = TensorData::new(values, [words.len()]);
+    Tensor::<1, Int>::from_data(data, (device, DType::I32)).into_dispatch()
+}
+
+/// Waits for the device.
+pub fn read_floats(tensor: Tensor<1>) -> Result<Vec<f32>, ExecutionError> {
+    let device = tensor.device();
+    let values = tensor.try_into_vec_as();
+    values.map_err(|error| read_error(&device, error))
+}
+
+/// Waits for the device.
+pub fn read_words(tensor: DispatchTensor) -> Result<Vec<u32>, ExecutionError> {
+    let device = device_of(&tensor);
+    let values = Tensor::<1, Int>::from_dispatch(tensor).try_into_vec_as::<i32>();
+    let values = values.map_err(|error| read_error(&device, error))?;
+    Ok(values.into_iter().map(i32::cast_unsigned).collect())
+}
+
+#[cfg_attr(not(feature = "serve"), allow(unused_variables))]
+pub fn read_error(device: &Device, error: impl ToString) -> ExecutionError {
+    // Burn's own account of a server that is gone is "RecvError".
+    #[cfg(feature = "serve")]
+    if let Some(url) = super::host::Host::of(device, |host| host.url.clone())
+        && super::host::is_lost(device)
+    {
+        return ExecutionError::with_context(format!(
+            "the server at {url} no longer answers. It has ended, or was sent an operation that it lacks, \
+             such as one on quantized tensors or a cast between integer types"
+        ));
+    }
+    ExecutionError::with_context(error.to_string())
+}

@@ -1,0 +1,161 @@
+mod divergence;
+
+use std::any::Any;
+use std::path::PathBuf;
+
+use burn::tensor::ExecutionError;
+
+pub use divergence::{Cause, Divergence, History};
+
+use crate::dtype::Precision;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What can go wrong in training. The model and the optimizer stay usable after any of these.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Too many steps were skipped for a reason that no loss scale can mend, or an update was too large.
+    #[error("{0}")]
+    Diverged(Box<Divergence>),
+
+    /// A setting is out of its range.
+    #[error("invalid setting: `{field}` is {value}, but must be {expected}")]
+    #[non_exhaustive]
+    InvalidSetting {
+        /// The setting's name.
+        field: &'static str,
+        /// The value that it was given.
+        value: String,
+        /// The values that it may have.
+        expected: &'static str,
+    },
+
+    /// The device cannot compute in the precision that was asked for.
+    #[error("this device has no {precision}; it supports {}", list(supported))]
+    #[non_exhaustive]
+    UnsupportedPrecision {
+        /// What was asked for.
+        precision: Precision,
+        /// What the device has.
+        supported: Vec<Precision>,
+    },
+
+    /// A layer would give wrong results in the chosen precision.
+    #[error("the {layer} at `{path}` cannot run in {precision}: {advice}")]
+    #[non_exhaustive]
+    UnsupportedLayer {
+        /// The layer's type.
+        layer: String,
+        /// Its path in the module, which is empty for the module itself.
+        path: String,
+        /// The precision that it would run in.
+        precision: Precision,
+        /// Why not, and what to do.
+        advice: String,
+    },
+
+    /// A parameter, or the gradient given for it, cannot be used.
+    #[error("parameter `{path}` {problem}")]
+    #[non_exhaustive]
+    Parameter {
+        /// Its path in the module.
+        path: String,
+        /// What is wrong, and what to do.
+        problem: String,
+    },
+
+    /// The module or the loss as a whole cannot be trained.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Untrainable {
+        /// What is wrong, and what to do.
+        problem: String,
+    },
+
+    /// Saved state cannot be loaded.
+    #[error("cannot load the record: {problem}")]
+    #[non_exhaustive]
+    Record {
+        /// What is wrong with it.
+        problem: String,
+    },
+
+    /// A checkpoint cannot be written or loaded.
+    #[error("cannot {action} the checkpoint {}: {problem}", path.display())]
+    #[non_exhaustive]
+    Checkpoint {
+        /// "write" or "load".
+        action: &'static str,
+        /// The file.
+        path: PathBuf,
+        /// What is wrong.
+        problem: String,
+    },
+
+    /// One device's part of a data-parallel step returned an error or panicked.
+    #[error("replica {rank} failed: {message}")]
+    #[non_exhaustive]
+    Replica {
+        /// Its device's place in the list.
+        rank: usize,
+        /// What went wrong there.
+        message: String,
+    },
+
+    /// Burn's `Learner` stopped on an error of its own, such as one from the dataset.
+    #[error("`Learner` stopped: {message}")]
+    #[non_exhaustive]
+    Learner {
+        /// Burn's account of it.
+        message: String,
+    },
+
+    /// The device failed while running or reading a step.
+    #[error("the device failed: {message}")]
+    #[non_exhaustive]
+    Execution {
+        /// Burn's account of the failure.
+        message: String,
+    },
+}
+
+impl Error {
+    pub(crate) fn parameter(path: &str, problem: impl Into<String>) -> Self {
+        Self::Parameter {
+            path: path.to_owned(),
+            problem: problem.into(),
+        }
+    }
+
+    pub(crate) fn untrainable(problem: impl Into<String>) -> Self {
+        Self::Untrainable {
+            problem: problem.into(),
+        }
+    }
+
+    pub(crate) fn record(problem: impl ToString) -> Self {
+        Self::Record {
+            problem: problem.to_string(),
+        }
+    }
+}
+
+impl From<ExecutionError> for Error {
+    fn from(error: ExecutionError) -> Self {
+        Self::Execution {
+            message: error.to_string(),
+        }
+    }
+}
+
+pub fn panic_text(payload: &(dyn Any + Send)) -> &str {
+    let owned = payload.downcast_ref::<String>().map(String::as_str);
+    let text = owned.or_else(|| payload.downcast_ref::<&str>().copied());
+    text.unwrap_or("no reason was given")
+}
+
+fn list(items: &[impl ToString]) -> String {
+    let items: Vec<_> = items.iter().map(ToString::to_string).collect();
+    items.join(", ")
+}

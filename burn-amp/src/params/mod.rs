@@ -1,0 +1,22 @@
+//! A module's parameters: walking them, what is known about each, and where their masters are kept.
+
+pub mod flat;
+pub mod groups;
+mod masters;
+pub mod norm_signal;
+pub mod statistics;
+pub mod survey;
+mod table;
+pub mod vacancy;
+pub mod walk;
+
+use std::collections::HashMap;
+
+use burn::backend::DispatchTensor;
+use burn::module::ParamId;
+
+pub use masters::Masters;
+pub use table::{Parameter, Table};
+
+/// Values of parameters, without autodiff.
+pub type Values = HashMap<ParamId, DispatchTensor>;

@@ -1,0 +1,342 @@
+//! Looks through a module: which parameters stay in f32, and which layers must be refused.
+
+use std::any::Any;
+use std::collections::{HashMap, HashSet};
+
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::module::{Module, ModuleVisitor, Param, ParamGroup, ParamId};
+use burn::tensor::{DType, Device, Tensor};
+
+use crate::device::tensor::{flatten, read_floats};
+use crate::dtype::Precision;
+use crate::error::{Error, Result};
+use crate::params::groups;
+use crate::params::walk::{HALF_FROZEN, KEEP_F32, Path};
+use crate::settings::checked;
+
+/// Burn's layers that make or hold tensors of the device's default type, which no mapper reaches.
+const USE_DEFAULT_TYPE: [&str; 9] = [
+    "Lstm",
+    "BiLstm",
+    "Gru",
+    "BiGru",
+    "Rnn",
+    "BiRnn",
+    "RotaryEncoding",
+    "PositionalEncoding",
+    "GaussianNoise",
+];
+
+/// One place of a float parameter or running state.
+pub struct Found {
+    pub id: ParamId,
+    pub path: String,
+    pub value: DispatchTensor,
+    pub is_running_state: bool,
+    /// Its device, with autodiff, if it gets gradients.
+    pub trained_on: Option<Device>,
+    /// The innermost struct around it.
+    owner: Option<usize>,
+    autodiff: bool,
+    /// Computed from other tensors, so that it never receives a gradient.
+    derived: bool,
+    /// Keeps `address` from being reused.
+    _param: Box<dyn Any>,
+    address: usize,
+}
+
+impl Found {
+    /// Waits for the device.
+    fn differs_from(&self, other: &Self) -> Result<bool> {
+        let readable =
+            |it: &Self| it.value.dtype().is_float() && it.value.shape().num_elements() > 0;
+        if !readable(self) || !readable(other) {
+            return Ok(false);
+        }
+        let [ours, theirs] = [self, other].map(|it| read_floats(flatten(it.value.clone())));
+        let bits = |values: Vec<f32>| values.into_iter().map(f32::to_bits);
+        Ok(bits(ours?).ne(bits(theirs?)))
+    }
+}
+
+struct Layer {
+    name: String,
+    path: String,
+}
+
+#[derive(Default)]
+pub struct Survey {
+    pub found: Vec<Found>,
+    /// Indices into `found`, in the order of the paths.
+    sorted: Vec<usize>,
+    layers: Vec<Layer>,
+    layer_at: HashMap<String, usize>,
+    /// Paths at and below which everything stays in f32.
+    kept: HashSet<String>,
+    path: Path,
+    owners: Vec<Option<usize>>,
+}
+
+impl ModuleVisitor for Survey {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        let path = self.path.as_str();
+        if name == KEEP_F32 {
+            self.kept.insert(path.to_owned());
+        }
+        let mut owner = self.owners.last().copied().flatten();
+        if let Some(name) = container.strip_prefix("Struct:") {
+            owner = Some(*self.layer_at.entry(path.to_owned()).or_insert_with(|| {
+                let (name, path) = (name.to_owned(), path.to_owned());
+                self.layers.push(Layer { name, path });
+                self.layers.len() - 1
+            }));
+        }
+        self.owners.push(owner);
+        self.path.enter(name);
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.owners.pop();
+        self.path.exit();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let tensor: &Tensor<D> = param;
+        self.found.push(Found {
+            id: param.id,
+            path: self.path.as_str().to_owned(),
+            value: tensor.clone().inner().into_dispatch(),
+            is_running_state: false,
+            trained_on: tensor.is_require_grad().then(|| tensor.device()),
+            owner: self.owners.last().copied().flatten(),
+            autodiff: tensor.is_autodiff(),
+            derived: tensor.is_tracked() && !tensor.is_require_grad(),
+            _param: Box::new(param.clone()),
+            address: std::ptr::from_ref(tensor).addr(),
+        });
+    }
+}
+
+impl Survey {
+    /// `kept` holds paths that stay in f32 whatever the groups say now.
+    pub fn of(module: &impl Module, groups: &[ParamGroup], kept: &HashSet<String>) -> Self {
+        let (mut survey, mut again) = (Self::default(), Self::default());
+        module.visit(&mut survey);
+        // Burn shows a `RunningState` to visitors as a `Param`, but makes a new one for each visit.
+        module.visit(&mut again);
+        for (found, again) in survey.found.iter_mut().zip(again.found) {
+            found.is_running_state = found.address != again.address;
+        }
+        survey.sorted = (0..survey.found.len()).collect();
+        survey.sorted.sort_by_key(|at| &survey.found[*at].path);
+
+        let in_group = |id, path: &str| groups.iter().any(|group| group.matches(&id, Some(path)));
+        let params = survey.found.iter().filter(|it| in_group(it.id, &it.path));
+        let mut paths: Vec<_> = params.map(|found| found.path.clone()).collect();
+        // A layer without parameters can only be named by its path.
+        let bare = survey
+            .layers
+            .iter()
+            .filter(|it| survey.below(&it.path).next().is_none());
+        let bare = bare.filter(|layer| in_group(ParamId::new(), &layer.path));
+        paths.extend(bare.map(|layer| layer.path.clone()));
+        survey
+            .kept
+            .extend(paths.into_iter().chain(kept.iter().cloned()));
+
+        // A tied parameter has one type, so it is kept everywhere if it is kept anywhere.
+        let ids = survey.found.iter().filter(|it| survey.is_kept(&it.path));
+        let ids: HashSet<_> = ids.map(|found| found.id).collect();
+        let tied = survey.found.iter().filter(|found| ids.contains(&found.id));
+        survey.kept.extend(tied.map(|found| found.path.clone()));
+        survey
+    }
+
+    pub fn is_kept(&self, path: &str) -> bool {
+        let parents = path.match_indices('.').map(|(at, _)| &path[..at]);
+        ["", path]
+            .into_iter()
+            .chain(parents)
+            .any(|it| self.kept.contains(it))
+    }
+
+    /// Whether the layer at `path`, or else each of its parameters, stays in f32.
+    pub fn keeps_layer(&self, path: &str) -> bool {
+        let mut params = self.below(path).peekable();
+        self.is_kept(path) || params.peek().is_some() && params.all(|it| self.is_kept(&it.path))
+    }
+
+    /// The type of the struct that has the field at `path`.
+    pub fn holder_of(&self, path: &str) -> Option<&str> {
+        let parent = path.rsplit_once('.').map_or("", |(parent, _)| parent);
+        Some(&self.layers[*self.layer_at.get(parent)?].name)
+    }
+
+    pub fn into_kept(self) -> HashSet<String> {
+        self.kept
+    }
+
+    /// The parameters of the layer at `path`, and of those in it.
+    pub fn below(&self, path: &str) -> impl Iterator<Item = &Found> + use<'_> {
+        let prefix = if path.is_empty() {
+            String::new()
+        } else {
+            format!("{path}.")
+        };
+        let start = self
+            .sorted
+            .partition_point(|at| self.found[*at].path < prefix);
+        let rest = self.sorted[start..].iter().map(|at| &self.found[*at]);
+        rest.take_while(move |found| found.path.starts_with(&prefix))
+    }
+
+    /// The one device of all parameters, without autodiff. Running states do not count: clones share
+    /// them, so any fork moves them.
+    pub fn device(&self) -> Result<Device> {
+        let mut params = self.found.iter().filter(|found| !found.is_running_state);
+        let Some(first) = params.next().or(self.found.first()) else {
+            return Err(Error::untrainable("the module has no float parameters"));
+        };
+        let device = first.value.device();
+        if let Some(other) = params.find(|it| it.value.device() != device) {
+            let problem = format!(
+                "is on {:?}, but `{}` is on {device:?}. Wrap each device's part on its own",
+                other.value.device(),
+                first.path
+            );
+            return Err(Error::parameter(&other.path, problem));
+        }
+        Ok(Device::new(device))
+    }
+
+    pub fn has_autodiff(&self) -> bool {
+        self.found.iter().any(|found| found.autodiff)
+    }
+
+    /// A warning if `group` keeps nothing in f32.
+    pub fn unmatched(&self, group: &ParamGroup) -> Option<String> {
+        let params = self.found.iter().map(|it| (it.id, it.path.as_str()));
+        let bare = self
+            .layers
+            .iter()
+            .filter(|it| self.below(&it.path).next().is_none());
+        let places: Vec<_> = params
+            .chain(bare.map(|it| (ParamId::new(), it.path.as_str())))
+            .collect();
+        groups::unmatched("with_f32_group", group, &places)
+    }
+
+    /// Whether the module can run in `precision` on `device`. Returns the precision of its working copy.
+    pub fn check_on(&self, device: &Device, precision: Precision) -> Result<Precision> {
+        crate::device::check_precision(device, precision)?;
+        let autocast = crate::device::autocast(device);
+        checked(
+            "precision",
+            precision,
+            "the one that the device casts to",
+            |it| autocast.is_none_or(|theirs| theirs == it),
+        )?;
+        let stored = autocast.map_or(precision, |_| Precision::F32);
+        self.check_layers(stored, device.settings().float_dtype.into())?;
+        Ok(stored)
+    }
+
+    pub fn check_parameters(&self) -> Result<()> {
+        let mut firsts = HashMap::new();
+        for found in self.found.iter().filter(|found| !found.is_running_state) {
+            let first: &Found = firsts.entry(found.id).or_insert(found);
+            let problem = if found.derived {
+                "was computed from other tensors, so it would never get a gradient. Move a module \
+                 with `fork`, not `to_device`; tie weights with `clone`, and transpose in `forward`"
+            } else if first.value.shape() != found.value.shape() {
+                "shares its id with a parameter of another shape. Tie weights with `clone`, and \
+                 transpose in `forward`"
+            } else if found.value.dtype() == DType::F64 {
+                "is f64, and the f32 masters would lose its precision. Cast it to f32 first"
+            } else if first.trained_on.is_some() != found.trained_on.is_some() {
+                HALF_FROZEN
+            } else if !std::ptr::eq(first, found) && first.differs_from(found)? {
+                "shares its id with a parameter of other values, which would replace its own. Tie \
+                 the two with `clone`, or untie them with `Param::from_tensor`"
+            } else {
+                continue;
+            };
+            return Err(Error::parameter(&found.path, problem));
+        }
+        Ok(())
+    }
+
+    /// Waits for the device. A skipped step spares the weights, but not what its forward pass changed.
+    pub fn check_running_states(&self) -> Result<()> {
+        let states = self.found.iter().filter(|found| found.is_running_state);
+        for found in states.filter(|found| found.value.shape().num_elements() > 0) {
+            let values = read_floats(flatten(found.value.clone()))?;
+            if !values.into_iter().all(f32::is_finite) {
+                let problem = "is not finite, so evaluation will not be either. A bad batch does \
+                    that to a running state that no step repairs. `masters` still has the weights";
+                return Err(Error::parameter(&found.path, problem));
+            }
+        }
+        Ok(())
+    }
+
+    /// `default` is the device's default float type.
+    fn check_layers(&self, precision: Precision, default: DType) -> Result<()> {
+        let states = self.found.iter().filter(|found| found.is_running_state);
+        let stateful: HashSet<_> = states.filter_map(|found| found.owner).collect();
+
+        for (at, layer) in self.layers.iter().enumerate() {
+            let uses_default = USE_DEFAULT_TYPE.contains(&layer.name.as_str());
+            if !uses_default && !stateful.contains(&at) {
+                continue;
+            }
+            let precision = match self.keeps_layer(&layer.path) {
+                true => Precision::F32,
+                false => precision,
+            };
+            let mut own = self
+                .below(&layer.path)
+                .filter(|found| found.owner == Some(at));
+
+            let advice = if uses_default && precision.dtype() != default {
+                let fix = match default {
+                    DType::F32 => format!(
+                        "Use `device.amp(..)`, or {KEEP_ADVICE}. `device.configure(FloatDType::{:?})` is a \
+                         poor way out: the module from `finish` and some losses then fail on that device",
+                        precision.dtype()
+                    ),
+                    _ => "Leave the device's default at f32".to_owned(),
+                };
+                format!(
+                    "it uses tensors of the device's default type, which is {}. {fix}",
+                    default.name()
+                )
+            } else if uses_default || precision == Precision::F32 {
+                continue;
+            } else if layer.name == "BatchNorm" {
+                format!(
+                    "its running statistics must stay in f32, and Burn's layer cannot mix types. \
+                     Use burn-safe-norm's BatchNorm, a GroupNorm or `device.amp(..)`, or \
+                     {KEEP_ADVICE}"
+                )
+            } else if own.any(|it| it.is_running_state && !self.is_kept(&it.path)) {
+                format!(
+                    "its running state must stay in f32. Give it a `keep_f32: KeepF32` field and \
+                     cast in its `forward`, or {KEEP_ADVICE}"
+                )
+            } else {
+                continue;
+            };
+            return Err(Error::UnsupportedLayer {
+                layer: layer.name.clone(),
+                path: layer.path.clone(),
+                precision,
+                advice,
+            });
+        }
+        Ok(())
+    }
+}
+
+const KEEP_ADVICE: &str =
+    "name it in `MixedPrecisionConfig::with_f32_group` and cast its input and output";

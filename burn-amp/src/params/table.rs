@@ -1,0 +1,149 @@
+//! What is known about a module's parameters. It is worked out once, and found again by a fingerprint.
+
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use burn::backend::Device as _;
+use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::tensor::{DType, Device, Shape, Tensor};
+
+use super::statistics::is_statistic;
+use super::walk::{self, EachParam};
+use crate::error::{Error, Result};
+
+/// A float parameter or running state.
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    pub id: ParamId,
+    /// One for each of its places, so several if it is tied.
+    pub paths: Vec<String>,
+    pub shape: Shape,
+    pub dtype: DType,
+    /// Without autodiff. For a running statistic it may be out of date, since any fork moves those.
+    pub device: Device,
+    /// It should have a gradient, if the loss depends on it.
+    pub trainable: bool,
+    pub is_statistic: bool,
+    tracked: bool,
+}
+
+impl Parameter {
+    pub fn path(&self) -> &str {
+        &self.paths[0]
+    }
+
+    pub fn expect_shape(&self, gradient: &Shape) -> Result<()> {
+        if *gradient == self.shape {
+            return Ok(());
+        }
+        let (expected, found) = (self.shape.as_slice(), gradient.as_slice());
+        let problem = format!("has shape {expected:?}, but a gradient of shape {found:?}");
+        Err(Error::parameter(self.path(), problem))
+    }
+
+    pub fn elements(&self) -> usize {
+        self.shape.num_elements()
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Table {
+    pub params: Vec<Arc<Parameter>>,
+    /// For each place in the order of a visit, its parameter's index.
+    pub places: Vec<usize>,
+    indices: HashMap<ParamId, usize>,
+    /// A place of a tied parameter that is trained in only some.
+    pub half_frozen: Option<String>,
+    /// The module is, or holds, a `MixedPrecision`.
+    pub has_wrapper: bool,
+}
+
+impl Table {
+    /// The same table for as long as somebody keeps it, and the module's weights change only in their values.
+    pub fn of(module: &impl Module) -> Arc<Self> {
+        static KNOWN: Mutex<BTreeMap<u64, Weak<Table>>> = Mutex::new(BTreeMap::new());
+        let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+
+        let mut fingerprint = Fingerprint::default();
+        module.visit(&mut fingerprint);
+        let fingerprint = fingerprint.hasher.finish();
+        if let Some(table) = known().get(&fingerprint).and_then(Weak::upgrade) {
+            return table;
+        }
+        let mut table = Self::default();
+        walk::visit(module, &mut table);
+        let (table, mut known) = (Arc::new(table), known());
+        known.retain(|_, table| table.strong_count() > 0);
+        known.insert(fingerprint, Arc::downgrade(&table));
+        table
+    }
+
+    pub fn get(&self, id: ParamId) -> Option<&Arc<Parameter>> {
+        self.indices.get(&id).map(|at| &self.params[*at])
+    }
+
+    /// Every place, as a `ParamGroup` sees it.
+    pub fn named(&self) -> Vec<(ParamId, &str)> {
+        let places = self
+            .params
+            .iter()
+            .map(|it| it.paths.iter().map(|path| (it.id, &**path)));
+        places.flatten().collect()
+    }
+}
+
+impl EachParam for Table {
+    fn param<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+        let (value, next): (&Tensor<D>, _) = (param, self.params.len());
+        let at = *self.indices.entry(param.id).or_insert(next);
+        self.places.push(at);
+        if let Some(first) = self.params.get_mut(at) {
+            Arc::make_mut(first).paths.push(path.to_owned());
+            if first.tracked != value.is_tracked() {
+                self.half_frozen.get_or_insert_with(|| path.to_owned());
+            }
+            return;
+        }
+        self.params.push(Arc::new(Parameter {
+            id: param.id,
+            paths: vec![path.to_owned()],
+            shape: value.shape(),
+            dtype: value.dtype(),
+            device: value.device().without_autodiff(),
+            trainable: value.is_require_grad() && value.shape().num_elements() > 0,
+            is_statistic: is_statistic(path),
+            tracked: value.is_tracked(),
+        }));
+    }
+
+    fn wrapper(&mut self) {
+        self.has_wrapper = true;
+    }
+}
+
+/// Hashes all that a table holds, and builds nothing.
+#[derive(Default)]
+struct Fingerprint {
+    hasher: DefaultHasher,
+    in_statistic: bool,
+}
+
+impl ModuleVisitor for Fingerprint {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        name.hash(&mut self.hasher);
+        self.in_statistic = is_statistic(name);
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.hasher.write_u8(0);
+        self.in_statistic = false;
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let value: &Tensor<D> = param;
+        let device = (!self.in_statistic).then(|| value.device().as_dispatch().to_id());
+        let flags = [value.is_tracked(), value.is_require_grad()];
+        (param.id, value.dims(), value.dtype(), flags, device).hash(&mut self.hasher);
+    }
+}

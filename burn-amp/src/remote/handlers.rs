@@ -1,0 +1,249 @@
+//! The custom operations of a server.
+
+use std::sync::Arc;
+
+#[cfg(any(feature = "kernels", feature = "flex"))]
+use burn::backend::DispatchKindConversion as Converts;
+use burn::backend::{BackendTensor, DispatchDevice, DispatchTensor, Scalar, TensorMetadata};
+use burn::tensor::{DType, TensorData};
+use burn_ir::{BackendIr, CustomOpIr, HandleContainer, HandleKind, TensorIr};
+use burn_remote::server::BackendServer;
+
+use super::connect::{DESCRIBE, DESCRIPTION_BYTES, PROTOCOL};
+use super::server::{RemoteOp, Server, cannot_serve};
+use crate::autocast::failure::{Failure, Slot, attempt, contain_on_this_thread};
+use crate::autocast::handle::Handle;
+use crate::autocast::tensor::{Carried, Form, Mark};
+use crate::autocast::{Amp, AmpDevice, AmpTensor};
+use crate::device::DeviceError;
+use crate::device::extension::Op;
+use crate::device::extension::remote::handle;
+use crate::device::host::{CROSS, Crossing, Host, VERIFY};
+use crate::device::queue::verify;
+use crate::device::tensor::device_of;
+use crate::dtype::Precision;
+use crate::step::ops::{Assign, Check, Unscale, Update};
+
+/// One of Burn's own backends.
+pub trait Hostable: BackendIr {
+    fn device(device: &DispatchDevice) -> Option<Self::Device>;
+    fn lift(tensor: BackendTensor<Self>) -> DispatchTensor;
+    fn lower(tensor: DispatchTensor) -> BackendTensor<Self>;
+}
+
+macro_rules! hostable {
+    ($feature:literal, $backend:ident) => {
+        #[cfg(feature = $feature)]
+        impl Hostable for burn::backend::$backend {
+            fn device(device: &DispatchDevice) -> Option<Self::Device> {
+                match device {
+                    DispatchDevice::$backend(device) => Some(device.to_owned()),
+                    _ => None,
+                }
+            }
+
+            fn lift(tensor: BackendTensor<Self>) -> DispatchTensor {
+                <DispatchTensor as Converts<Self>>::from_backend(tensor)
+            }
+
+            fn lower(tensor: DispatchTensor) -> BackendTensor<Self> {
+                let lowered = <DispatchTensor as Converts<Self>>::try_into_backend(tensor);
+                lowered.expect("an operation returns tensors on its own device")
+            }
+        }
+    };
+}
+
+hostable!("kernels", Cube);
+hostable!("flex", Flex);
+
+type Handles<B> = HandleContainer<Handle<B>>;
+type Operand<B> = HandleKind<Amp<B>>;
+
+/// `devices` come with the names of their adapters.
+pub fn server<B: Hostable>(
+    settings: &Server,
+    devices: Vec<(AmpDevice<B::Device>, String)>,
+) -> Result<BackendServer<Amp<B>>, DeviceError> {
+    let mut server = BackendServer::<Amp<B>>::new(devices.iter().map(|it| it.0.clone()));
+    let ours: [(&str, RemoteOp); 4] = [
+        (Unscale::NAME, Arc::new(handle::<Unscale>)),
+        (Check::NAME, Arc::new(handle::<Check>)),
+        (Assign::NAME, Arc::new(handle::<Assign>)),
+        (Update::NAME, Arc::new(handle::<Update>)),
+    ];
+    let theirs = settings.ops.iter().map(|op| (op.clone(), true));
+    let ops: Vec<_> = ours
+        .map(|op| (op, false))
+        .into_iter()
+        .chain(theirs)
+        .collect();
+
+    let mut descriptions = Vec::new();
+    for (device, adapter) in devices {
+        let host = Host {
+            autocast: settings.autocast,
+            adapter,
+            url: String::new(),
+            local: None,
+            ops: ops
+                .iter()
+                .map(|((name, _), _)| (*name).to_owned())
+                .collect(),
+        };
+        let mut text = serde_json::to_vec(&(PROTOCOL, host)).map_err(cannot_serve)?;
+        if text.len() > DESCRIPTION_BYTES {
+            return Err(cannot_serve("the names of the operations are too long"));
+        }
+        text.resize(DESCRIPTION_BYTES, b' ');
+        descriptions.push((device, text.into_iter().map(i32::from).collect::<Vec<_>>()));
+    }
+
+    #[cfg(feature = "cuda")]
+    if settings.private {
+        let lend: RemoteOp = Arc::new(crate::device::nccl::lend);
+        server = server.with_custom_op(crate::device::nccl::LEND, move |handles, ir, device| {
+            answer::<B>(handles, ir, |inputs| {
+                run::<B>(&lend, false, ir, inputs, device.precision)
+            });
+        });
+    }
+    for ((name, op), follows_region) in ops {
+        server = server.with_custom_op(name, move |handles, ir, device| {
+            answer::<B>(handles, ir, |inputs| {
+                run::<B>(&op, follows_region, ir, inputs, device.precision)
+            });
+        });
+    }
+    let server = server.with_custom_op(DESCRIBE, move |handles, ir, device| {
+        // It is the first operation of every connection.
+        contain_on_this_thread();
+        let found = descriptions.iter().find(|(known, _)| known == device);
+        let text = found.map(|(_, text)| text.clone()).unwrap_or_default();
+        let data = TensorData::new(text, [DESCRIPTION_BYTES]);
+        let inner = B::int_from_data(data, &device.inner);
+        answer::<B>(handles, ir, |_| {
+            vec![HandleKind::Int(Carried::new(inner, device.precision))]
+        });
+    });
+    let server = server.with_custom_op(VERIFY, |handles, ir, _| {
+        answer::<B>(handles, ir, |inputs| {
+            let tensors: Vec<_> = inputs.into_iter().map(|it| stored::<B>(it, 0)).collect();
+            let device = tensors.first().map(device_of);
+            if let Some(Err(error)) = device.map(|device| verify(tensors, &device)) {
+                return vec![HandleKind::Int(Carried::lacking(Slot::Failed(
+                    error.reason().into(),
+                )))];
+            }
+            vec![HandleKind::Int(Carried::lacking(Slot::Receipt))]
+        });
+    });
+    Ok(server.with_custom_op(CROSS, |handles, ir, device| {
+        answer::<B>(handles, ir, |inputs| {
+            let (Ok([HandleKind::Float(tensor)]), [word]) =
+                (<[_; 1]>::try_from(inputs), &ir.scalars[..])
+            else {
+                panic!("`{CROSS}` takes one float tensor and one scalar");
+            };
+            let depth = Crossing::apply(word.elem(), tensor.mark.depth);
+            let mark = Mark::new(device.precision, Form::Plain, depth);
+            vec![HandleKind::Float(AmpTensor::new(tensor.into_inner(), mark))]
+        });
+    }))
+}
+
+/// Gives the operation's outputs what `work` makes of its inputs, or the reason why it could not.
+fn answer<B: Hostable>(
+    handles: &mut Handles<B>,
+    ir: &CustomOpIr,
+    work: impl FnOnce(Vec<Operand<B>>) -> Vec<Operand<B>>,
+) {
+    let fetch = |input: &TensorIr| handles.get_handle(&input.id, &input.status).0;
+    let inputs = ir.inputs.iter().map(fetch).collect();
+    let failed = |failure: Failure| {
+        let one = |output: &TensorIr| match output.dtype {
+            dtype if dtype.is_float() => {
+                HandleKind::Float(AmpTensor::lacking(Slot::Failed(failure.clone())))
+            }
+            DType::Bool(_) => HandleKind::Bool(Carried::lacking(Slot::Failed(failure.clone()))),
+            _ => HandleKind::Int(Carried::lacking(Slot::Failed(failure.clone()))),
+        };
+        ir.outputs.iter().map(one).collect()
+    };
+    let outputs = attempt(|| {
+        let outputs = work(inputs);
+        expect_count(ir, outputs.len());
+        outputs
+    });
+    for (declared, output) in ir.outputs.iter().zip(outputs.unwrap_or_else(failed)) {
+        handles.register_handle(declared.id, Handle(output));
+    }
+}
+
+fn expect_count(ir: &CustomOpIr, returned: usize) {
+    let (name, declared) = (&ir.id, ir.outputs.len());
+    assert!(
+        returned == declared,
+        "`{name}` returned {returned} tensors, and the client expects {declared}"
+    );
+}
+
+/// As the inner backend holds it, unless the operation is inside an f32 region.
+fn stored<B: Hostable>(operand: Operand<B>, depth: u8) -> DispatchTensor {
+    B::lift(match operand {
+        HandleKind::Float(tensor) if depth > 0 => BackendTensor::Float(tensor.into_inner()),
+        HandleKind::Float(tensor) => BackendTensor::Float(tensor.stored.take()),
+        HandleKind::Int(tensor) => BackendTensor::Int(tensor.inner.take()),
+        HandleKind::Bool(tensor) => BackendTensor::Bool(tensor.inner.take()),
+        HandleKind::Quantized(tensor) => BackendTensor::Quantized(tensor.inner.take()),
+    })
+}
+
+/// Runs `op` on the inner backend. The scaler's operations do not follow an f32 region, which would
+/// spread from one gradient to every weight.
+fn run<B: Hostable>(
+    op: &RemoteOp,
+    follows_region: bool,
+    ir: &CustomOpIr,
+    inputs: Vec<Operand<B>>,
+    precision: Precision,
+) -> Vec<Operand<B>> {
+    let depths = inputs.iter().filter_map(|input| match input {
+        HandleKind::Float(tensor) if follows_region => Some(tensor.mark.depth),
+        _ => None,
+    });
+    let depth = depths.max().unwrap_or(0);
+    let scalars: Vec<Scalar> = ir.scalars.iter().map(|it| (*it).into()).collect();
+    let outputs = op(
+        &scalars,
+        inputs
+            .into_iter()
+            .map(|it| stored::<B>(it, depth))
+            .collect(),
+    );
+    expect_count(ir, outputs.len());
+
+    let label = |(declared, output): (&TensorIr, DispatchTensor)| {
+        let (name, shape) = (&ir.id, output.shape());
+        assert!(
+            shape == declared.shape,
+            "`{name}` returned a tensor of {shape:?}, and the client expects {:?}",
+            declared.shape
+        );
+        match B::lower(output) {
+            BackendTensor::Int(inner) => HandleKind::Int(Carried::new(inner, precision)),
+            BackendTensor::Bool(inner) => HandleKind::Bool(Carried::new(inner, precision)),
+            float => {
+                let (mut stored, mut form) = (float.float(), Form::Plain);
+                if declared.dtype != stored.dtype() {
+                    match (declared.dtype, stored.dtype() == precision.dtype()) {
+                        (DType::F32, true) => form = Form::Half,
+                        (dtype, _) => stored = B::float_cast(stored, dtype.into()),
+                    }
+                }
+                HandleKind::Float(AmpTensor::new(stored, Mark::new(precision, form, depth)))
+            }
+        }
+    };
+    ir.outputs.iter().zip(outputs).map(label).collect()
+}

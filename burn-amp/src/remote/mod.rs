@@ -1,0 +1,93 @@
+//! Hosts the decorator behind Burn's remote protocol, which is how an outside backend reaches `Tensor`.
+
+mod connect;
+mod handlers;
+mod heartbeat;
+mod server;
+
+use std::sync::{Mutex, PoisonError};
+
+use burn::tensor::Device;
+
+pub use connect::connect;
+pub use server::Server;
+
+use crate::device::DeviceError;
+use crate::device::host::{Host, is_lost};
+use crate::dtype::Precision;
+
+/// Mixed precision as a property of the device. It cannot be implemented outside this crate.
+///
+/// ```
+/// use burn::tensor::{DType, Tensor};
+/// use burn_amp::{Autocast, BackendChoice, DeviceSet, Precision};
+///
+/// # fn main() -> Result<(), burn_amp::DeviceError> {
+/// let device = DeviceSet::find(BackendChoice::Auto)?.first()?.amp(Precision::F16)?;
+/// let x = Tensor::<2>::from_floats([[2049.0]], &device);
+///
+/// // The product ran in f16, which has no 2049, and the program sees f32.
+/// let product = x.matmul(Tensor::ones([1, 1], &device));
+/// assert_eq!(product.dtype(), DType::F32);
+/// assert_eq!(product.into_scalar::<f32>(), 2048.0);
+/// # Ok(())
+/// # }
+/// ```
+pub trait Autocast: Sealed {
+    /// A device that computes on this one through [`Amp`](crate::Amp), with autodiff if this one has
+    /// it. Asking again gives the same device, or a new one if its connection has ended.
+    ///
+    /// It is served from inside this process, over a loopback socket with a random token, until the
+    /// process ends. Quantized tensors cannot pass, and neither can other crates' own operations:
+    /// register those with [`Server::with_ops`] and use [`Server::host`].
+    ///
+    /// # Errors
+    ///
+    /// If the device lacks the precision or is remote itself, or no loopback port can be opened.
+    fn amp(&self, precision: Precision) -> Result<Device, DeviceError>;
+
+    /// The precision that this device casts to by itself, if it does.
+    fn autocast(&self) -> Option<Precision>;
+
+    /// Whether this device is served by a [`Server`] that has the custom operation `name`.
+    fn hosts_op(&self, name: &str) -> bool;
+
+    /// Whether this device is from [`connect`], and its server has not answered for ten seconds. Work on
+    /// it then waits until the server goes on. This call never waits.
+    fn is_unresponsive(&self) -> bool;
+}
+
+pub trait Sealed {}
+
+impl Sealed for Device {}
+
+impl Autocast for Device {
+    fn amp(&self, precision: Precision) -> Result<Device, DeviceError> {
+        static HOSTED: Mutex<Vec<((Device, Precision), Device)>> = Mutex::new(Vec::new());
+        let mut hosted = HOSTED.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = (self.clone().without_autodiff(), precision);
+        hosted.retain(|(known, device)| *known != key || !is_lost(device));
+        let device = match hosted.iter().find(|(known, _)| *known == key) {
+            Some((_, device)) => device.clone(),
+            None => {
+                let server = Server::new([key.0.clone()]).with_autocast(precision);
+                let device = server.host()?.remove(0);
+                hosted.push((key, device.clone()));
+                device
+            }
+        };
+        Ok(device.with_autodiff_context_from(self))
+    }
+
+    fn autocast(&self) -> Option<Precision> {
+        crate::device::autocast(self)
+    }
+
+    fn hosts_op(&self, name: &str) -> bool {
+        Host::of(self, |host| host.ops.iter().any(|op| op == name)).unwrap_or(false)
+    }
+
+    fn is_unresponsive(&self) -> bool {
+        Host::of(self, |host| heartbeat::is_silent(&host.url)).unwrap_or(false)
+    }
+}

@@ -1,0 +1,111 @@
+use burn::tensor::Device;
+
+use super::rule::{Settings, State};
+use super::{Run, Scaler};
+use crate::dtype::Precision;
+use crate::error::Result;
+use crate::settings::{checked, config, positive};
+
+config! {
+    /// Settings of a [`LossScaler`](crate::LossScaler).
+    LossScalerConfig {
+        /// The scale of the first step, within the bounds. Default: 2^16.
+        init_scale, with_init_scale: f32 = 65_536.0,
+        /// The floor of the scale, which may be below 1. Default: 1.
+        min_scale, with_min_scale: f32 = 1.0,
+        /// The ceiling of the scale. Default: 2^24.
+        max_scale, with_max_scale: f32 = 16_777_216.0,
+        /// What the scale is multiplied by after enough clean steps. Default: 2.
+        growth_factor, with_growth_factor: f32 = 2.0,
+        /// What the scale is multiplied by after an overflow. Default: 0.5.
+        backoff_factor, with_backoff_factor: f32 = 0.5,
+        /// Applied steps without an overflow before the scale grows. Default: 2000.
+        growth_interval, with_growth_interval: u32 = 2000,
+        /// Overflows since the last growth before the scale backs off. Default: 1.
+        hysteresis, with_hysteresis: u32 = 1,
+        /// How far the steps that no scale can mend may outnumber the applied ones before training
+        /// stops with an error. `None` never gives up. Default: 50.
+        patience, with_patience: Option<u32> = Some(50),
+        /// Clips the global norm of the unscaled gradients. Default: `None`.
+        max_grad_norm, with_max_grad_norm: Option<f32> = None,
+    }
+}
+
+impl LossScalerConfig {
+    /// Fixes the scale, by setting its start and both bounds.
+    #[must_use]
+    pub fn with_static_scale(self, scale: f32) -> Self {
+        self.with_init_scale(scale)
+            .with_min_scale(scale)
+            .with_max_scale(scale)
+    }
+
+    pub(crate) fn scaler(&self, precision: Precision, device: &Device) -> Result<Scaler> {
+        let mut settings = self.settings()?;
+        let mut init_scale = checked(
+            "init_scale",
+            self.init_scale,
+            "between `min_scale` and `max_scale`",
+            |scale| (settings.min_scale..=settings.max_scale).contains(&scale),
+        )?;
+        if precision == Precision::F16 {
+            crate::device::warn_if_f16_saturates(device);
+        } else {
+            (init_scale, settings.min_scale, settings.max_scale) = (1.0, 1.0, 1.0);
+        }
+        let device = device.clone().without_autodiff();
+        let state = State {
+            scale: init_scale,
+            hysteresis_tracker: settings.hysteresis,
+            ..State::default()
+        };
+        Ok(Scaler {
+            settings,
+            init_scale,
+            precision,
+            run: Run::starting_at(&state, &device),
+            device,
+            warnings: Default::default(),
+            skips: Default::default(),
+        })
+    }
+
+    fn settings(&self) -> Result<Settings> {
+        let count = |field, value| checked(field, value, "at least 1", |value: u32| value >= 1);
+        let min_scale = checked(
+            "min_scale",
+            self.min_scale,
+            "between 2^-126 and 2^126",
+            |scale| scale > 0.0 && scale.is_normal() && scale.recip().is_normal(),
+        )?;
+        let patience = self.patience.map(|steps| count("patience", steps));
+        let max_grad_norm = self
+            .max_grad_norm
+            .map(|norm| positive("max_grad_norm", norm));
+        Ok(Settings {
+            min_scale,
+            max_scale: checked(
+                "max_scale",
+                self.max_scale,
+                "finite and at least `min_scale`",
+                |scale| scale.is_finite() && scale >= min_scale,
+            )?,
+            growth_factor: checked(
+                "growth_factor",
+                self.growth_factor,
+                "finite and above 1",
+                |factor| factor.is_finite() && factor > 1.0,
+            )?,
+            backoff_factor: checked(
+                "backoff_factor",
+                self.backoff_factor,
+                "above 0 and below 1",
+                |factor| factor > 0.0 && factor < 1.0,
+            )?,
+            growth_interval: count("growth_interval", self.growth_interval)?,
+            hysteresis: count("hysteresis", self.hysteresis)?,
+            patience: patience.transpose()?.unwrap_or(0),
+            max_grad_norm: max_grad_norm.transpose()?.unwrap_or(0.0),
+        })
+    }
+}

@@ -1,0 +1,135 @@
+//! What the host can tell about a run without asking the device: parameters that get no gradient, and the
+//! share of steps that are skipped.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use burn::module::ParamId;
+
+use super::rule::State;
+use crate::diagnose::Warning;
+use crate::error::{Error, Result};
+use crate::notice::abridged;
+use crate::params::Parameter;
+
+/// Steps in a row without a gradient before a parameter is worth a warning.
+const UNREACHED_STEPS: u32 = 50;
+/// The share of skipped steps is taken over the latest one or two stretches of this many.
+const STRETCH: u32 = 100;
+/// One step in this many may be skipped. A scale that falls from 2^16 to 1 skips 16.
+const STEPS_PER_SKIP: u32 = 5;
+
+#[derive(Clone, Debug)]
+pub struct Health {
+    /// Steps in a row whose loss reached no parameter, though some were trainable.
+    cut_off: u32,
+    /// Each trainable parameter without a gradient in its latest step, and for how many steps.
+    unreached: HashMap<ParamId, (Arc<Parameter>, u32)>,
+    /// The states at which the two stretches began, the older first.
+    marks: [State; 2],
+}
+
+fn steps(state: &State) -> u32 {
+    state.applied + state.overflows + state.bad_losses
+}
+
+impl Health {
+    pub fn starting_at(state: &State) -> Self {
+        Self {
+            cut_off: 0,
+            unreached: HashMap::new(),
+            marks: [*state; 2],
+        }
+    }
+
+    pub fn note_gradients<'a>(
+        &mut self,
+        params: impl Iterator<Item = (&'a Arc<Parameter>, bool)>,
+        reached_any: bool,
+    ) {
+        let mut trainable = false;
+        for (param, has_gradient) in params {
+            trainable |= param.trainable;
+            if param.trainable && !has_gradient {
+                let (_, steps) = self.unreached.entry(param.id).or_insert((param.clone(), 0));
+                *steps = steps.saturating_add(1);
+            } else if !self.unreached.is_empty() {
+                self.unreached.remove(&param.id);
+            }
+        }
+        self.cut_off = match reached_any {
+            true => 0,
+            false => self.cut_off.saturating_add(trainable.into()),
+        };
+    }
+
+    pub fn note_state(&mut self, state: &State) {
+        if steps(state) >= steps(&self.marks[1]) + STRETCH {
+            self.marks = [self.marks[1], *state];
+        }
+    }
+
+    /// A `patience` of zero never gives up.
+    pub fn check(&self, patience: u32) -> Result<()> {
+        if patience == 0 || self.cut_off < patience {
+            return Ok(());
+        }
+        Err(Error::untrainable(format!(
+            "no parameter has had a gradient for {} steps, so nothing is learned. Look for a `detach` \
+             between the weights and the loss, or for a loss that comes from a clone made before the \
+             loop, which keeps the weights that it had then",
+            self.cut_off
+        )))
+    }
+
+    pub fn warnings(&self, state: &State) -> impl Iterator<Item = (Warning, String)> {
+        let found = [
+            (Warning::FrequentSkips, self.frequent_skips(state)),
+            (Warning::UnreachedParameters, self.unreached_parameters()),
+        ];
+        found
+            .into_iter()
+            .filter_map(|(warning, text)| Some((warning, text?)))
+    }
+
+    fn frequent_skips(&self, state: &State) -> Option<String> {
+        let since = |count: fn(&State) -> u32| count(state).saturating_sub(count(&self.marks[0]));
+        let (all, losses, gradients) = (
+            since(steps),
+            since(|it| it.bad_losses),
+            since(|it| it.overflows),
+        );
+        let skipped = u64::from(losses + gradients);
+        if all < STRETCH || skipped * u64::from(STEPS_PER_SKIP) < all.into() {
+            return None;
+        }
+        let advice = match losses >= gradients {
+            true => "Check the batches for bad values, and compute the loss in f32",
+            false => {
+                "Look for a square root, logarithm or division at zero, or for a layer that goes wrong in half"
+            }
+        };
+        Some(format!(
+            "{}% of the last {all} steps were skipped: {losses} for a loss that was not finite, and \
+             {gradients} for a gradient that was not. {advice}",
+            (100 * skipped + u64::from(all / 2)) / u64::from(all)
+        ))
+    }
+
+    fn unreached_parameters(&self) -> Option<String> {
+        let long = self
+            .unreached
+            .values()
+            .filter(|(_, steps)| *steps >= UNREACHED_STEPS);
+        let mut paths: Vec<_> = long.map(|(param, _)| param.path()).collect();
+        paths.sort_unstable();
+        (!paths.is_empty()).then(|| {
+            format!(
+                "these parameters have had no gradient for {UNREACHED_STEPS} steps or more, and are not \
+                 learning: {}. Look for a layer that `forward` leaves out, or a `detach` after it. If that \
+                 is meant, freeze them",
+                abridged(&paths)
+            )
+        })
+    }
+}

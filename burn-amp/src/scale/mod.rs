@@ -1,0 +1,184 @@
+//! The loss scale: its rule, its state on the device, and what the host has learned of that.
+
+mod config;
+mod health;
+mod monitor;
+mod record;
+mod report;
+pub mod rule;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use burn::backend::DispatchTensor;
+use burn::tensor::{Device, Tensor};
+
+pub use config::LossScalerConfig;
+pub use monitor::{INTERVAL, Step};
+pub use record::LossScalerRecord;
+pub use report::{Outcome, StepReport};
+
+use crate::device::tensor::from_floats;
+use crate::diagnose::WarningLog;
+use crate::dtype::Precision;
+use crate::error::{Divergence, Error, Result};
+use crate::params::Parameter;
+use health::Health;
+use monitor::Monitor;
+use report::SkipLog;
+use rule::{Settings, State};
+
+#[derive(Clone, Debug)]
+pub struct Scaler {
+    pub settings: Settings,
+    init_scale: f32,
+    precision: Precision,
+    /// Without autodiff.
+    pub device: Device,
+    pub warnings: WarningLog,
+    skips: Arc<Mutex<SkipLog>>,
+    run: Run,
+}
+
+/// The steps that the next one builds on. A record never changes, so clones are independent.
+#[derive(Clone, Debug)]
+struct Run {
+    scale: Tensor<1>,
+    /// Where an optimizer that has not stepped yet takes its own counts from.
+    start: Arc<Step>,
+    latest: Arc<Step>,
+    /// Each optimizer's latest step.
+    optimizers: BTreeMap<u64, Arc<Step>>,
+    monitor: Monitor,
+    no_gradients: bool,
+    health: Health,
+    /// The optimizers that have had their parts of the latest backward pass.
+    parts: Vec<Part>,
+    /// A divergence that came with a record, and so has no step to diagnose.
+    divergence: Option<Divergence>,
+}
+
+impl Run {
+    fn starting_at(state: &State, device: &Device) -> Self {
+        let start = Step::upload(state, device);
+        Self {
+            scale: from_floats(vec![state.scale], device),
+            latest: start.clone(),
+            start,
+            optimizers: BTreeMap::new(),
+            monitor: Monitor::default(),
+            no_gradients: false,
+            health: Health::starting_at(state),
+            parts: Vec::new(),
+            divergence: None,
+        }
+    }
+}
+
+/// Whose gradients a step takes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Part {
+    pub optimizer: u64,
+    /// The same in all the parts of a backward pass that was split.
+    pub pass: Option<u64>,
+}
+
+impl Scaler {
+    pub fn scale(&self) -> Tensor<1> {
+        self.run.scale.clone()
+    }
+
+    /// The record of the latest step, and that of this optimizer's latest.
+    pub fn records(&self, part: Part) -> [DispatchTensor; 2] {
+        let own = self
+            .run
+            .optimizers
+            .get(&part.optimizer)
+            .unwrap_or(&self.run.start);
+        [&self.run.latest, own].map(|step| step.words.tensor())
+    }
+
+    /// Whether the latest step took another part of the same backward pass. Gradients that come to the same
+    /// optimizer again are a clone, and count as a new pass.
+    pub fn continues_pass(&self, part: Part) -> bool {
+        let pass = self.run.parts.last().and_then(|latest| latest.pass);
+        pass.is_some() && pass == part.pass && !self.run.parts.contains(&part)
+    }
+
+    /// Takes the record of a step, and the scale that it has left.
+    pub fn push(&mut self, part: Part, step: Step, scale: DispatchTensor) {
+        if !self.continues_pass(part) {
+            self.run.parts.clear();
+        }
+        let (run, step) = (&mut self.run, Arc::new(step));
+        run.parts.push(part);
+        run.optimizers.insert(part.optimizer, step.clone());
+        run.monitor.push(step.clone());
+        (run.latest, run.scale, run.no_gradients) = (step, Tensor::from_dispatch(scale), false);
+    }
+
+    /// Takes each parameter of a step, and whether it had a gradient. `reached_any` tells whether the loss gave any.
+    pub fn note_gradients<'a>(
+        &mut self,
+        params: impl Iterator<Item = (&'a Arc<Parameter>, bool)>,
+        reached_any: bool,
+    ) {
+        self.run.health.note_gradients(params, reached_any);
+    }
+
+    /// In place of a step that has no gradients.
+    pub fn pass_over(&mut self) -> Result<()> {
+        self.run.no_gradients = true;
+        self.note(self.run.start.state()?);
+        self.run.health.check(self.settings.patience)
+    }
+
+    /// Acts on what the host has learned since the last call.
+    pub fn poll(&mut self) -> Result<()> {
+        let Some(state) = self.run.monitor.poll()? else {
+            return self.fail_if_diverged(&State::default());
+        };
+        self.run.health.note_state(&state);
+        self.fail_if_diverged(&self.note(state).state)
+    }
+
+    pub fn report(&self) -> Result<StepReport> {
+        let latest = &self.run.latest;
+        Ok(self.note(latest.known_state().map_or_else(|| latest.state(), Ok)?))
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.fail_if_diverged(&self.note(self.run.latest.state()?).state)?;
+        self.run.health.check(self.settings.patience)
+    }
+
+    fn note(&self, state: State) -> StepReport {
+        let mut noticed = self.warnings.standing();
+        noticed.extend(self.run.health.warnings(&state));
+        let report = StepReport {
+            state,
+            noticed,
+            no_gradients: self.run.no_gradients,
+        };
+        self.skips
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .note(&report);
+        for (warning, message) in report.explained() {
+            self.warnings.once(warning, &message);
+        }
+        report
+    }
+
+    fn divergence(&self, state: &State) -> Result<Option<Divergence>> {
+        match &self.run.divergence {
+            None if state.diverged != 0 => self.run.monitor.divergence(),
+            loaded => Ok(loaded.clone()),
+        }
+    }
+
+    fn fail_if_diverged(&self, state: &State) -> Result<()> {
+        let divergence = self.divergence(state)?;
+        divergence.map_or(Ok(()), |found| Err(Error::Diverged(Box::new(found))))
+    }
+}

@@ -1,0 +1,146 @@
+//! What the user is told about steps: the report.
+
+use super::rule::{State, floor, outcome};
+use crate::diagnose::Warning;
+use crate::notice::warn;
+
+/// Applied steps in a row with a gradient norm of zero before that is worth a warning.
+const ZERO_NORM_STEPS: u32 = 10;
+
+/// What became of a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The weights were updated.
+    Applied,
+    /// Skipped: a gradient was not finite.
+    Overflow,
+    /// Skipped: a loss was not finite.
+    BadLoss,
+    /// No parameter had a gradient. Such a step is not counted.
+    NoGradients,
+    /// Not taken, because training had diverged before it.
+    Halted,
+}
+
+/// The latest step, and the run so far.
+#[derive(Clone, Debug)]
+pub struct StepReport {
+    pub(super) state: State,
+    pub(super) no_gradients: bool,
+    /// The warnings that do not follow from `state`, with their messages.
+    pub(super) noticed: Vec<(Warning, String)>,
+}
+
+impl StepReport {
+    /// What became of the latest step. `None` if there was none since `init` or `load_record`.
+    pub fn outcome(&self) -> Option<Outcome> {
+        match self.state.outcome {
+            _ if self.no_gradients => Some(Outcome::NoGradients),
+            outcome::NONE => None,
+            outcome::APPLIED => Some(Outcome::Applied),
+            outcome::OVERFLOW => Some(Outcome::Overflow),
+            outcome::BAD_LOSS => Some(Outcome::BadLoss),
+            _ => Some(Outcome::Halted),
+        }
+    }
+
+    /// The scale that the next backward pass will use.
+    pub fn scale(&self) -> f32 {
+        self.state.scale
+    }
+
+    /// The global norm of the unscaled gradients before clipping, if the step was applied.
+    pub fn grad_norm(&self) -> Option<f32> {
+        (self.outcome() == Some(Outcome::Applied)).then_some(self.state.norm)
+    }
+
+    /// Steps so far that updated the weights.
+    pub fn applied_steps(&self) -> u64 {
+        self.state.applied.into()
+    }
+
+    /// Steps so far that were skipped, for either reason.
+    pub fn skipped_steps(&self) -> u64 {
+        self.overflow_steps() + self.bad_loss_steps()
+    }
+
+    /// Steps so far that were skipped for a gradient that was not finite.
+    pub fn overflow_steps(&self) -> u64 {
+        self.state.overflows.into()
+    }
+
+    /// Steps so far that were skipped for a loss that was not finite.
+    pub fn bad_loss_steps(&self) -> u64 {
+        self.state.bad_losses.into()
+    }
+
+    /// The warnings that hold now.
+    pub fn warnings(&self) -> Vec<Warning> {
+        let mut warnings: Vec<_> = self.explained().map(|(warning, _)| warning).collect();
+        warnings.dedup();
+        warnings
+    }
+
+    /// The same in words, with the parameters, layers or groups concerned and what to do.
+    pub fn warning_messages(&self) -> Vec<String> {
+        self.explained().map(|(_, message)| message).collect()
+    }
+
+    pub(super) fn explained(&self) -> impl Iterator<Item = (Warning, String)> {
+        let of_state = [
+            (
+                Warning::TrainingAtFloor,
+                self.state.floor == floor::TRAINING,
+            ),
+            (
+                Warning::ZeroGradients,
+                self.state.zero_norms >= ZERO_NORM_STEPS,
+            ),
+        ];
+        let holding = of_state.into_iter().filter(|(_, holds)| *holds);
+        let holding = holding.map(|(warning, _)| (warning, warning.to_string()));
+        holding.chain(self.noticed.iter().cloned())
+    }
+}
+
+/// The skipped steps that have been logged.
+#[derive(Debug, Default)]
+pub struct SkipLog {
+    overflows: u64,
+    bad_losses: u64,
+    no_gradients: bool,
+}
+
+impl SkipLog {
+    pub fn note(&mut self, report: &StepReport) {
+        let steps = report.applied_steps() + report.skipped_steps();
+        if has_doubled(&mut self.overflows, report.overflow_steps()) {
+            let (skipped, scale) = (self.overflows, report.scale());
+            log::info!(
+                "skipped {skipped} of {steps} steps for overflow; the loss scale is {scale}"
+            );
+        }
+        if has_doubled(&mut self.bad_losses, report.bad_loss_steps()) {
+            let skipped = self.bad_losses;
+            warn(&format!(
+                "skipped {skipped} of {steps} steps because the loss was not finite"
+            ));
+        }
+        if report.no_gradients && !std::mem::replace(&mut self.no_gradients, true) {
+            warn(
+                "a step had no gradients and did nothing. Check that the module is not frozen, is \
+                 on an autodiff device, and is the one that the loss was computed with",
+            );
+        }
+    }
+}
+
+/// A count is logged each time it doubles, so a million skips make twenty lines.
+fn has_doubled(logged: &mut u64, count: u64) -> bool {
+    let doubled = count > 0 && count >= 2 * *logged;
+    if doubled {
+        *logged = count;
+    }
+    doubled
+}

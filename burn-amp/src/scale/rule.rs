@@ -1,0 +1,288 @@
+//! The scale rule and the state that it acts on.
+//!
+//! This is ordinary Rust. `#[cube]` also compiles it into the deciding kernel, so the CPU and the
+//! GPU run the same text. That is why it has integer codes where one would expect enums.
+
+#[cfg(feature = "kernels")]
+use cubecl::prelude::*;
+
+/// Codes of [`State::outcome`].
+pub mod outcome {
+    pub const NONE: u32 = 0;
+    pub const APPLIED: u32 = 1;
+    pub const OVERFLOW: u32 = 2;
+    pub const BAD_LOSS: u32 = 3;
+    pub const HALTED: u32 = 4;
+}
+
+/// Codes of [`State::floor`].
+pub mod floor {
+    /// The scale is above `min_scale`, or started there.
+    pub const NOT_REACHED: u32 = 0;
+    /// The scale has backed off to `min_scale`.
+    pub const REACHED: u32 = 1;
+    /// It has, and a step was applied there.
+    pub const TRAINING: u32 = 2;
+}
+
+/// The bits of infinity. With the sign cleared, finite values are below it and NaNs above.
+pub const INFINITY_BITS: u32 = 0x7f80_0000;
+/// Clears the sign of an f32.
+pub const MAGNITUDE_MASK: u32 = 0x7fff_ffff;
+/// The bits of the largest finite f32.
+pub const FINITE_BITS: u32 = INFINITY_BITS - 1;
+/// The bits of 2^63. The square of a larger gradient would make a second moment infinite for good.
+pub const SQUARABLE_BITS: u32 = 0x5f00_0000;
+
+/// The checked settings.
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+#[cfg_attr(feature = "kernels", derive(CubeType, CubeLaunch))]
+pub struct Settings {
+    pub min_scale: f32,
+    pub max_scale: f32,
+    pub growth_factor: f32,
+    pub backoff_factor: f32,
+    pub growth_interval: u32,
+    pub hysteresis: u32,
+    /// Zero never gives up.
+    pub patience: u32,
+    /// Zero does not clip.
+    pub max_grad_norm: f32,
+}
+
+/// What one step's losses and unscaled gradients look like.
+#[cfg_attr(feature = "kernels", derive(CubeType))]
+pub struct Observed {
+    /// The largest bit pattern among the losses, sign cleared.
+    pub loss_peak: u32,
+    /// The same among the gradients.
+    pub grad_peak: u32,
+    /// The largest that the optimizer can take.
+    pub grad_limit: u32,
+    pub norm: f32,
+    /// The step before this one took another part of the same backward pass.
+    pub same_pass: bool,
+}
+
+/// The scaler after a step.
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "kernels", derive(CubeType, CubeTypeMut))]
+pub struct State {
+    pub scale: f32,
+    /// Applied steps since the scale last moved.
+    pub growth_tracker: u32,
+    /// Overflows that are left before the scale backs off.
+    pub hysteresis_tracker: u32,
+    pub diverged: u32,
+    pub floor: u32,
+    pub applied: u32,
+    pub overflows: u32,
+    pub bad_losses: u32,
+
+    // The scale moves once per backward pass, however many optimizers share its gradients.
+    /// The scale before the first of them stepped.
+    pub pass_scale: f32,
+    pub found_inf: u32,
+
+    // Each optimizer has its own copy of these three.
+    pub stalled: u32,
+    /// The first skipped step since the optimizer was last healthy, or zero.
+    pub trouble_began: u32,
+    /// Applied steps in a row whose gradient norm was exactly zero.
+    pub zero_norms: u32,
+
+    // These describe the last step alone.
+    pub outcome: u32,
+    pub loss_peak: u32,
+    pub grad_peak: u32,
+    pub norm: f32,
+    /// What the unscaled gradients are multiplied by.
+    pub clip: f32,
+}
+
+/// Runs the rule for one optimizer step that has gradients.
+#[cfg_attr(feature = "kernels", cube)]
+pub fn advance(state: &mut State, settings: &Settings, found: &Observed) {
+    let step = state.applied + state.overflows + state.bad_losses + 1;
+    state.loss_peak = found.loss_peak;
+    // Devices differ in the bits of their NaNs.
+    state.grad_peak = found.grad_peak.min(INFINITY_BITS + 1);
+    state.norm = found.norm;
+    state.clip = 1.0;
+    if !found.same_pass {
+        state.pass_scale = state.scale;
+        state.found_inf = 0;
+    }
+
+    if state.diverged != 0 {
+        state.outcome = outcome::HALTED;
+    } else {
+        if found.loss_peak >= INFINITY_BITS {
+            // No scale can mend a bad loss, so the scale stays.
+            state.outcome = outcome::BAD_LOSS;
+            state.bad_losses += 1;
+            state.stalled += 1;
+        } else if found.grad_peak > found.grad_limit {
+            back_off(state, settings);
+        } else {
+            accept(state, settings);
+            if !found.same_pass {
+                grow(state, settings);
+            }
+        }
+
+        if state.outcome != outcome::APPLIED && state.trouble_began == 0 {
+            state.trouble_began = step;
+        }
+        if settings.patience != 0 && state.stalled >= settings.patience {
+            state.diverged = 1;
+        }
+    }
+}
+
+#[cfg_attr(feature = "kernels", cube)]
+fn back_off(state: &mut State, settings: &Settings) {
+    state.outcome = outcome::OVERFLOW;
+    state.overflows += 1;
+    if state.pass_scale == settings.min_scale {
+        state.stalled += 1;
+    }
+
+    if state.found_inf == 0 {
+        state.found_inf = 1;
+        state.growth_tracker = 0;
+        state.hysteresis_tracker = state.hysteresis_tracker.max(1) - 1;
+        state.scale = state.pass_scale;
+        if state.hysteresis_tracker == 0 && state.scale != settings.min_scale {
+            state.scale = (state.scale * settings.backoff_factor).max(settings.min_scale);
+            if state.scale == settings.min_scale {
+                state.floor = floor::REACHED;
+            }
+        }
+    }
+}
+
+#[cfg_attr(feature = "kernels", cube)]
+fn accept(state: &mut State, settings: &Settings) {
+    state.outcome = outcome::APPLIED;
+    state.applied += 1;
+    state.stalled = state.stalled.max(1) - 1;
+    state.clip = clip_factor(state.norm, settings.max_grad_norm);
+
+    if state.stalled == 0 {
+        state.trouble_began = 0;
+    }
+    if state.floor == floor::REACHED && state.pass_scale == settings.min_scale {
+        state.floor = floor::TRAINING;
+    }
+    if state.norm == 0.0 {
+        state.zero_norms += 1;
+    } else {
+        state.zero_norms = 0;
+    }
+}
+
+#[cfg_attr(feature = "kernels", cube)]
+fn grow(state: &mut State, settings: &Settings) {
+    state.growth_tracker += 1;
+    // It can be past the interval if it was saved under a longer one.
+    if state.growth_tracker >= settings.growth_interval {
+        state.growth_tracker = 0;
+        state.hysteresis_tracker = settings.hysteresis;
+        state.scale = (state.scale * settings.growth_factor).min(settings.max_scale);
+        state.floor = floor::NOT_REACHED;
+    }
+}
+
+/// The factor that brings `norm` down to `limit`. A limit of zero does not clip.
+#[cfg_attr(feature = "kernels", cube)]
+pub fn clip_factor(norm: f32, limit: f32) -> f32 {
+    let mut factor = 1.0f32;
+    if limit != 0.0 && norm > limit {
+        factor = limit / norm;
+    }
+    factor
+}
+
+/// Two factors whose product is `1 / scale`, to be applied in turn. Above 2^126 the reciprocal
+/// alone is subnormal, and a GPU would flush it, and with it every gradient, to zero.
+#[cfg_attr(feature = "kernels", cube)]
+pub fn unscale_factors(scale: f32) -> (f32, f32) {
+    let mut second = 1.0f32;
+    if scale > 1e30 {
+        second = 0.0625;
+    }
+    (1.0 / (scale * second), second)
+}
+
+pub const DIVERGED_WORD: usize = 3;
+pub const OUTCOME_WORD: usize = 11;
+pub const CLIP_WORD: usize = 14;
+/// From here on, the number and the loss of each of the optimizer's latest applied steps, newest first.
+pub const HISTORY_WORD: usize = 18;
+/// Words in a stored [`State`] and its history. A step's record continues with two words per gradient
+/// tensor. The first is set if it is too large, or if its update was; the second if it holds a NaN.
+pub const STATE_WORDS: usize = HISTORY_WORD + 2 * 32;
+
+/// Reads the shared fields from the scaler's latest record, and the optimizer's own fields from the
+/// latest record of that optimizer.
+#[cfg_attr(feature = "kernels", cube)]
+pub fn load(shared: &[u32], own: &[u32]) -> State {
+    State {
+        scale: f32::from_bits(shared[0]),
+        growth_tracker: shared[1],
+        hysteresis_tracker: shared[2],
+        diverged: shared[DIVERGED_WORD],
+        floor: shared[4],
+        applied: shared[5],
+        overflows: shared[6],
+        bad_losses: shared[7],
+        stalled: own[8],
+        trouble_began: own[9],
+        zero_norms: own[10],
+        outcome: shared[OUTCOME_WORD],
+        loss_peak: shared[12],
+        norm: f32::from_bits(shared[13]),
+        clip: f32::from_bits(shared[CLIP_WORD]),
+        grad_peak: shared[15],
+        pass_scale: f32::from_bits(shared[16]),
+        found_inf: shared[17],
+    }
+}
+
+#[cfg_attr(feature = "kernels", cube)]
+pub fn store(state: &State, words: &mut [u32]) {
+    words[0] = state.scale.to_bits();
+    words[1] = state.growth_tracker;
+    words[2] = state.hysteresis_tracker;
+    words[DIVERGED_WORD] = state.diverged;
+    words[4] = state.floor;
+    words[5] = state.applied;
+    words[6] = state.overflows;
+    words[7] = state.bad_losses;
+    words[8] = state.stalled;
+    words[9] = state.trouble_began;
+    words[10] = state.zero_norms;
+    words[OUTCOME_WORD] = state.outcome;
+    words[12] = state.loss_peak;
+    words[13] = state.norm.to_bits();
+    words[CLIP_WORD] = state.clip.to_bits();
+    words[15] = state.grad_peak;
+    words[16] = state.pass_scale.to_bits();
+    words[17] = state.found_inf;
+}
+
+/// Carries the history of `own` over to `words`, with this step in it if it was applied.
+#[cfg_attr(feature = "kernels", cube)]
+#[allow(clippy::manual_memcpy, reason = "a kernel has no `copy_from_slice`")]
+pub fn extend_history(state: &State, own: &[u32], words: &mut [u32]) {
+    let mut added = 0usize;
+    if state.outcome == outcome::APPLIED {
+        words[HISTORY_WORD] = state.applied + state.overflows + state.bad_losses;
+        words[HISTORY_WORD + 1] = state.loss_peak;
+        added = 2;
+    }
+    for word in HISTORY_WORD + added..STATE_WORDS {
+        words[word] = own[word - added];
+    }
+}

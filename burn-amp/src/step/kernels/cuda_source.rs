@@ -1,0 +1,194 @@
+//! Every kernel, in every variant, through the CUDA compilers.
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::DType;
+use cubecl::prelude::*;
+
+use super::batch::{Slot, SlotLaunch, Strides, StridesLaunch};
+use super::decide::{Counts, CountsLaunch};
+use super::offline::*;
+use super::scan::Output;
+use super::{decide, prepare, scan, tuning, update};
+use crate::optim::formula::Formula;
+use crate::optim::{Method, WithFormula};
+use crate::scale::rule::{Settings, SettingsLaunch};
+
+fn buffers<A: LaunchArg<CompilationArg = BufferCompilationArg>>(
+    n: usize,
+) -> SequenceCompilationArg<A> {
+    std::iter::repeat_n(BUFFER, n).collect()
+}
+
+fn slots(count: usize) -> SequenceCompilationArg<Slot> {
+    let slot = |_| SlotLaunch::new(0, 0, 0, 0, 0, 0);
+    described::<Sequence<Slot>>((0..count).map(slot).collect())
+}
+
+fn layouts(count: usize, strided: bool) -> SequenceCompilationArg<Strides> {
+    let strided = (0..count).filter(|_| strided);
+    let layout = |_| StridesLaunch::new(0, 0, 0, 0, 0, 0, 0);
+    described::<Sequence<Strides>>(strided.map(layout).collect())
+}
+
+/// Elements per access, and per access to the gradient, whether that has strides, and a name. Vectors
+/// of four halves differ from those of eight only in a number.
+fn accesses(wide: usize) -> [(usize, usize, bool, &'static str); 4] {
+    [
+        (1, 1, true, "scalar"),
+        (wide, 1, true, "gathered"),
+        (wide, wide, true, "vector-rows"),
+        (wide, wide, false, "vector"),
+    ]
+}
+
+#[test]
+fn the_scan_becomes_cuda_for_every_type_width_and_output() {
+    let device = device();
+    for dtype in FLOATS {
+        for output in [Output::None, Output::Unscaled, Output::Sum] {
+            let count = scan::slots(&device.hardware, output);
+            for (width, read, strided, access) in accesses(tuning::width(&device.hardware, dtype)) {
+                let kernel = scan::scan::Scan::new(
+                    settings(),
+                    device.clone(),
+                    target(),
+                    buffers(count),
+                    buffers(if output == Output::Sum { count } else { 0 }),
+                    buffers(usize::from(output != Output::None)),
+                    slots(count),
+                    layouts(count, strided),
+                    BUFFER,
+                    BUFFER,
+                    (),
+                    (),
+                    (),
+                    width,
+                    read,
+                    super::UNITS,
+                    dtype_to_storage_type(dtype),
+                );
+                emit(
+                    &format!("scan-{access}-{}-{output:?}", dtype.name()),
+                    kernel,
+                    dtype,
+                );
+            }
+        }
+    }
+}
+
+/// One variant of the update. Without `moments` it assigns.
+struct Variant {
+    name: &'static str,
+    moments: Option<usize>,
+}
+
+impl WithFormula for Variant {
+    type Output = ();
+
+    fn with<F: Formula>(self, formula: F) {
+        let (device, moments) = (device(), self.moments.unwrap_or(0));
+        for dtype in FLOATS {
+            let half = dtype != DType::F32;
+            let master = half && self.moments.is_some();
+            let grad = if self.moments.is_some() {
+                dtype
+            } else {
+                DType::F32
+            };
+            let count = update::slots(&device.hardware, moments, master, half);
+            for (width, read, strided, access) in accesses(tuning::width(&device.hardware, dtype)) {
+                let kernel = update::update::Update::<F>::new(
+                    settings(),
+                    device.clone(),
+                    target(),
+                    buffers(count),
+                    buffers(if master { 0 } else { count }),
+                    buffers(moments),
+                    BUFFER,
+                    buffers(usize::from(half)),
+                    slots(count),
+                    layouts(count, strided),
+                    BUFFER,
+                    described::<F>(formula.argument()),
+                    (),
+                    (),
+                    (),
+                    width,
+                    read,
+                    width,
+                    self.moments.is_none(),
+                    count,
+                    [grad, dtype, DType::F32].map(dtype_to_storage_type),
+                );
+                emit(
+                    &format!(
+                        "update-{access}-{}-{}-moments{moments}",
+                        dtype.name(),
+                        self.name
+                    ),
+                    kernel,
+                    dtype,
+                );
+            }
+        }
+        let kernel = prepare::prepare::Prepare::<F>::new(
+            settings(),
+            device,
+            target(),
+            BUFFER,
+            BUFFER,
+            BUFFER,
+            BUFFER,
+            BUFFER,
+            BUFFER,
+            described::<F>(formula.argument()),
+            (),
+            (),
+            (),
+            (),
+        );
+        emit(&format!("prepare-all-{}", self.name), kernel, DType::F32);
+    }
+}
+
+#[test]
+fn the_update_becomes_cuda_for_every_formula_type_and_width() {
+    for (name, method) in Method::all() {
+        let counts: &[usize] = match name {
+            "sgd" => &[0, 1],
+            "adam" => &[2, 3],
+            "lion" => &[1],
+            _ => &[0, 1, 2, 3],
+        };
+        counts.iter().for_each(|count| {
+            method.apply(Variant {
+                name,
+                moments: Some(*count),
+            })
+        });
+    }
+    Method::Sgd(Default::default()).apply(Variant {
+        name: "assign",
+        moments: None,
+    });
+}
+
+#[test]
+fn the_deciding_kernel_becomes_cuda() {
+    let kernel = decide::decide::Decide::new(
+        settings(),
+        device(),
+        target(),
+        BUFFER,
+        BUFFER,
+        BUFFER,
+        BUFFER,
+        BUFFER,
+        BUFFER,
+        described::<Settings>(SettingsLaunch::new(0.0, 0.0, 0.0, 0.0, 0, 0, 0, 0.0)),
+        described::<Counts>(CountsLaunch::new(0, 0, 0, 0, 0, 0)),
+        (),
+    );
+    emit("decide", kernel, DType::F32);
+}

@@ -1,0 +1,89 @@
+//! A step's record, followed by a row of numbers for each parameter.
+//!
+//! The update reads the rows and writes to the record. WebGPU's default limit leaves it one binding
+//! for both.
+
+use burn::tensor::{DType, Shape};
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+use super::batch::{bind_handle, wrap};
+use crate::optim::formula::Rates;
+
+const ROW_WORDS: usize = 7;
+const WORD: usize = size_of::<u32>();
+
+/// One parameter's numbers for one step.
+#[derive(CubeType)]
+pub struct Row {
+    pub apply: bool,
+    /// The gradient is multiplied by these two in turn.
+    pub unscale: f32,
+    pub clip: f32,
+    pub rates: Rates,
+}
+
+#[cube]
+pub fn read_row(table: &[u32], first_row: u32, index: u32) -> Row {
+    let at = first_row as usize + index as usize * ROW_WORDS;
+    Row {
+        apply: table[at] != 0,
+        unscale: f32::from_bits(table[at + 1]),
+        clip: f32::from_bits(table[at + 2]),
+        rates: Rates {
+            lr: f32::from_bits(table[at + 3]),
+            weight_decay: f32::from_bits(table[at + 4]),
+            step_size: f32::from_bits(table[at + 5]),
+            correction: f32::from_bits(table[at + 6]),
+        },
+    }
+}
+
+#[cube]
+pub fn write_row(table: &mut [u32], first_row: u32, index: u32, row: &Row) {
+    let at = first_row as usize + index as usize * ROW_WORDS;
+    table[at] = u32::cast_from(row.apply);
+    table[at + 1] = row.unscale.to_bits();
+    table[at + 2] = row.clip.to_bits();
+    table[at + 3] = row.rates.lr.to_bits();
+    table[at + 4] = row.rates.weight_decay.to_bits();
+    table[at + 5] = row.rates.step_size.to_bits();
+    table[at + 6] = row.rates.correction.to_bits();
+}
+
+pub struct Table {
+    pub buffer: Handle,
+    /// Also the length of the record.
+    pub first_row: u32,
+}
+
+impl Table {
+    pub fn empty(client: &Client, record_words: usize, rows: usize) -> Self {
+        Self {
+            buffer: client.empty((record_words + rows * ROW_WORDS) * WORD),
+            first_row: record_words as u32,
+        }
+    }
+
+    /// With rows that say only that each update is to be applied.
+    pub fn applying(client: &Client, record: &[u32], rows: usize) -> Self {
+        let words = [record, &vec![1; rows * ROW_WORDS]].concat();
+        Self {
+            buffer: client.create_from_slice(u32::as_bytes(&words)),
+            first_row: record.len() as u32,
+        }
+    }
+
+    /// The record alone, on the device of `like`.
+    pub fn record(&self, like: &CubeTensor) -> CubeTensor {
+        let words = self.first_row as usize;
+        let rows = self.buffer.size_in_used() - (words * WORD) as u64;
+        let record = self.buffer.clone().offset_end(rows);
+        wrap(like, record, Shape::new([words]), DType::I32)
+    }
+
+    pub fn bind(&self) -> BufferArg {
+        bind_handle(&self.buffer, WORD)
+    }
+}

@@ -1,0 +1,244 @@
+//! One optimizer step.
+//!
+//! ```text
+//! collect gradients ─► scan ─► decide ─► update ─► hand the new weights to the module
+//! ```
+
+mod all_reduce;
+mod backward;
+mod gradients;
+#[cfg(feature = "kernels")]
+mod kernels;
+pub mod ops;
+mod plan;
+mod portable;
+mod scaler;
+mod stock;
+#[cfg(feature = "serve")]
+mod validate;
+
+use std::sync::Arc;
+
+use burn::backend::DispatchTensor;
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::Module;
+use burn::optim::ModuleOptimizer;
+
+#[cfg(feature = "train")]
+pub use backward::Source;
+pub use backward::{ScaledLoss, WithMasters};
+pub use gradients::{ScaledGradients, UnscaledGradients};
+pub use scaler::LossScaler;
+
+use crate::device::extension::{self, Route, Tensors};
+use crate::device::queue::{release, verify};
+use crate::device::readback::Readback;
+use crate::device::tensor::device_of;
+use crate::error::{Error, Result};
+use crate::notice::warn_once;
+use crate::optim::FusedOptimizer;
+use crate::optim::config::Clipping;
+use crate::params::vacancy::Vacancy;
+use crate::params::{Masters, Parameter, Table};
+use crate::scale::Step;
+use crate::scale::rule::{FINITE_BITS, SQUARABLE_BITS, State};
+use ops::{Check, Update};
+use plan::Plan;
+
+/// An optimizer that a [`LossScaler`] can drive: any of Burn's, as a `ModuleOptimizer`, or a
+/// [`FusedOptimizer`]. It cannot be implemented outside this crate; implement Burn's `Optimizer` instead.
+pub trait AmpOptimizer: Sealed {}
+
+impl<O: Sealed> AmpOptimizer for O {}
+
+pub trait Sealed {
+    fn kind(&mut self) -> Kind<'_>;
+}
+
+pub enum Kind<'a> {
+    Stock(&'a mut ModuleOptimizer),
+    Fused(&'a mut FusedOptimizer),
+}
+
+impl Sealed for ModuleOptimizer {
+    fn kind(&mut self) -> Kind<'_> {
+        Kind::Stock(self)
+    }
+}
+
+impl Sealed for FusedOptimizer {
+    fn kind(&mut self) -> Kind<'_> {
+        Kind::Fused(self)
+    }
+}
+
+/// What the device makes of a step.
+struct Stepped {
+    record: Readback,
+    /// See [`Step::decided`].
+    decided: Option<State>,
+    scale: DispatchTensor,
+}
+
+/// Steps `module`, whose parameters in `masters` are half-precision copies of those.
+pub fn step<M: Module>(
+    LossScaler {
+        scaler,
+        statistics,
+        plans,
+    }: &mut LossScaler,
+    mut optim: Kind,
+    rates: &ModuleLearningRate,
+    (module, masters): (&mut M, &mut Masters),
+    mut grads: ScaledGradients,
+) -> Result<()> {
+    let device = scaler.device.clone();
+    statistics.repair(module, grads.take_statistics(), &device);
+    scaler.poll()?;
+    grads.check_fault()?;
+    let reached: Vec<_> = grads.entries.iter().map(|it| it.grad.is_some()).collect();
+    if !reached.contains(&true) {
+        scaler.note_gradients(grads.params().zip(reached), grads.reached_any);
+        return scaler.pass_over();
+    }
+
+    // Where each gradient goes. Most steps find the plan of the one before.
+    let (part, table) = (grads.part(), Table::of(module));
+    let earlier = plans.get(&part.optimizer).cloned();
+    let plan = match earlier
+        .clone()
+        .filter(|it| it.holds(&table, &grads, masters, &optim))
+    {
+        Some(plan) => plan,
+        None => Arc::new(Plan::new(table, &grads, masters, &mut optim, scaler)?),
+    };
+    let lrs = plan.learning_rates(rates, &scaler.warnings)?;
+
+    // Scan, decide and update.
+    let (inputs, scanned) = grads.take_inputs(&plan, scaler.records(part), &device)?;
+    let clipped = (1..=SQUARABLE_BITS).contains(&scaler.settings.max_grad_norm.to_bits());
+    let squares = match &optim {
+        Kind::Stock(optim) => !optim.has_gradient_clipping(),
+        Kind::Fused(optim) => optim
+            .recipe()
+            .map(|it| it.squares && it.clipping == Clipping::NONE)?,
+    };
+    let check = Check {
+        settings: scaler.settings,
+        grads: scanned.len(),
+        counted: plan.params.len(),
+        grad_limit: if squares && !clipped {
+            SQUARABLE_BITS
+        } else {
+            FINITE_BITS
+        },
+        same_pass: scaler.continues_pass(part),
+    };
+    let is_queued = is_queued(&check, &inputs[0]);
+    let stepped = match optim {
+        Kind::Fused(optim) => fused(optim, (check, inputs), (&plan, lrs), (module, masters)),
+        Kind::Stock(optim) => {
+            stock::update(optim, (check, inputs), (&plan, rates), (module, masters))
+        }
+    };
+    let Stepped {
+        record,
+        decided,
+        scale,
+    } = stepped.inspect_err(|_| statistics.recover(module, &device))?;
+
+    // Take note of it.
+    if let Some(earlier) = earlier.filter(|it| !Arc::ptr_eq(it, &plan)) {
+        plan.set_apart_idle(&earlier, module, masters);
+    }
+    plans.insert(part.optimizer, plan);
+    if !is_queued {
+        record.get()?;
+    }
+    scaler.note_gradients(grads.params().zip(reached), grads.reached_any);
+    scaler.push(
+        part,
+        Step {
+            words: record,
+            params: scanned,
+            decided,
+        },
+        scale,
+    );
+    scaler.poll()
+}
+
+/// One operation does it all, and the host does not learn what it has decided. It writes to the masters and the
+/// moments only once it has every buffer that it needs, so after an error they are as they were.
+fn fused<M: Module>(
+    optim: &mut FusedOptimizer,
+    (check, mut inputs): (Check, Tensors),
+    (plan, lrs): (&Plan, Vec<f32>),
+    (module, masters): (&mut M, &mut Masters),
+) -> Result<Stepped> {
+    let (recipe, device) = (optim.recipe()?, device_of(&inputs[0]));
+    let update = Update {
+        check,
+        method: recipe.method,
+        moments: recipe.moments.len(),
+        clipping: recipe.clipping,
+        master_banks: masters.flat.banks(),
+        targets: plan.targets.clone(),
+        lrs,
+        #[cfg(feature = "kernels")]
+        launches: plan.launches.clone(),
+    };
+    let (planes, state) = (update.moments, &mut optim.state);
+    is_queued(&update, &inputs[0]);
+
+    let (vacancy, weights) = Vacancy::take(module, &plan.order, &inputs[0]);
+    // A weight without a master is its own only copy.
+    let can_fail = !crate::device::is_cpu(&device);
+    let plain = weights
+        .iter()
+        .zip(&*plan.targets)
+        .filter(|(_, it)| can_fail && it.master.is_none());
+    let spares: Tensors = plain.map(|(weight, _)| weight.clone()).collect();
+    inputs.extend(weights);
+    inputs.extend(masters.flat.check_out(&device));
+    inputs.extend(state.moments.check_out(&device));
+    inputs.extend(state.steps.clone());
+
+    let verified = |outputs: Tensors| verify(vec![outputs[0].clone()], &device).map(|()| outputs);
+    let mut outputs = match extension::run(update, inputs).and_then(verified) {
+        Ok(outputs) => outputs.into_iter(),
+        Err(error) => {
+            let (mut spares, flat) = (spares.into_iter(), &masters.flat);
+            let narrowed =
+                |it: &Arc<Parameter>| flat.narrowed(it.id, it.dtype).or_else(|| spares.next());
+            vacancy.refill(module, plan.params.iter().filter_map(narrowed));
+            return Err(Error::from(error));
+        }
+    };
+    let [record, scale] = ops::next(&mut outputs);
+    vacancy.refill(module, outputs.by_ref().take(plan.params.len()));
+    masters.flat.commit(&mut outputs, 1);
+    state.moments.commit(&mut outputs, planes);
+    state.steps = outputs.next();
+    release(spares, &device);
+    Ok(Stepped {
+        record: Readback::new(record),
+        decided: None,
+        scale,
+    })
+}
+
+/// Whether `op` returns before it has run. Warns of a GPU where it does not.
+fn is_queued(op: &impl extension::Op, first: &DispatchTensor) -> bool {
+    let route = extension::route(op, first);
+    if route == Route::Fallback {
+        let device = device_of(first);
+        if let Some(reason) = extension::why_no_kernels(&device) {
+            warn_once(format!(
+                "{device:?} steps without the fused kernels, which is much slower, since gradients and weights \
+                 pass through the host: {reason}"
+            ));
+        }
+    }
+    matches!(route, Route::Kernels | Route::Server)
+}

@@ -1,0 +1,265 @@
+//! The step's operations. [`super::kernels`] and [`super::portable`] have their two versions.
+
+use std::sync::Arc;
+
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::tensor::{DType, Shape, bf16, f16};
+use serde::{Deserialize, Serialize};
+
+#[cfg(feature = "kernels")]
+use super::kernels;
+use super::portable;
+#[cfg(feature = "serve")]
+use super::validate;
+#[cfg(feature = "kernels")]
+use crate::device::extension::cube::Buffers;
+use crate::device::extension::{Fallible, Op, Spec, Tensors, spec};
+use crate::optim::Method;
+use crate::optim::config::Clipping;
+use crate::params::flat::Place;
+use crate::scale::rule::{STATE_WORDS, Settings};
+
+/// The most elements in one tensor. The kernels index with 32 bits.
+pub const MAX_ELEMENTS: usize = (1 << 31) - 1;
+
+/// Divides gradients by their scale, in f32, and adds them to running sums if there are any.
+///
+/// - In: the scale, the gradients, and none or all of their sums.
+/// - Out: the new sums.
+#[derive(Serialize, Deserialize)]
+pub struct Unscale {
+    pub grads: usize,
+}
+
+/// Looks for values that are not finite, runs the scale rule, and unscales the gradients to f32.
+///
+/// - In: [`Checked`].
+/// - Out: the step's record, the next scale, and the gradients.
+#[derive(Serialize, Deserialize)]
+pub struct Check {
+    pub settings: Settings,
+    pub grads: usize,
+    /// How many of the gradients make up the norm. The rest are only searched.
+    pub counted: usize,
+    /// The bits of the largest of those that does not skip the step.
+    pub grad_limit: u32,
+    /// The latest step took another part of the same backward pass.
+    pub same_pass: bool,
+}
+
+/// What a step is judged on.
+pub struct Checked<T> {
+    /// The scale that made the gradients, which need not be the current one.
+    pub scale: T,
+    /// The losses before scaling, as one f32 vector.
+    pub losses: T,
+    /// The record of the scaler's latest step.
+    pub shared: T,
+    /// The record of this optimizer's latest step.
+    pub own: T,
+    pub grads: Vec<T>,
+}
+
+/// Judges a step as [`Check`] does and, unless it is skipped, applies an optimizer. A value that would leave its
+/// working copy's range stays as it was, and ends the run.
+///
+/// - In: [`Checked`], then [`Updated`].
+/// - Out: the step's record, the next scale, then [`Updated`].
+///
+/// The kernels overwrite the masters and the moments, whoever else holds them.
+#[derive(Serialize, Deserialize)]
+pub struct Update {
+    pub check: Check,
+    pub method: Method,
+    /// For each weight.
+    pub moments: usize,
+    pub clipping: Clipping,
+    pub master_banks: usize,
+    /// One of each for each counted gradient.
+    pub targets: Arc<[Target]>,
+    pub lrs: Vec<f32>,
+    #[cfg(feature = "kernels")]
+    #[serde(skip)]
+    pub launches: kernels::Cache,
+}
+
+/// One parameter's part in an [`Update`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Target {
+    /// With the type of its working copy. Without a master, the weight is f32.
+    pub master: Option<(Place, DType)>,
+    /// The index is also that of its step count.
+    pub moments: Place,
+    pub weight_decay: f32,
+}
+
+impl Target {
+    pub fn half(&self) -> Option<DType> {
+        self.master.map(|(_, half)| half)
+    }
+}
+
+/// What an [`Update`] changes.
+pub struct Updated<T> {
+    /// As the module has them.
+    pub weights: Vec<T>,
+    pub masters: Vec<T>,
+    /// Those of the first bank, then those of the second, and so on.
+    pub moments: Vec<T>,
+    /// How often each parameter has been updated, as one integer vector.
+    pub steps: T,
+}
+
+/// Takes the weights that one of Burn's optimizers proposes, as [`Update`] takes its own.
+///
+/// - In: the proposed weights, then the old ones in f32.
+/// - Out: the step's record, the weights in f32, then the working copies of those that have one.
+#[derive(Serialize, Deserialize)]
+pub struct Assign {
+    /// From [`Check`]. As bytes, each word has the same length on the wire.
+    pub record: Vec<[u8; 4]>,
+    /// The type of each weight's working copy.
+    pub halves: Vec<Option<DType>>,
+}
+
+/// The next operands of a list whose length has been checked.
+pub fn next<T, const N: usize>(operands: &mut impl Iterator<Item = T>) -> [T; N] {
+    [(); N].map(|()| operands.next().expect("the operands have been counted"))
+}
+
+impl Check {
+    pub const FIXED_INPUTS: usize = 4;
+
+    pub fn operands<T>(&self, inputs: &mut impl Iterator<Item = T>) -> Checked<T> {
+        let [scale, losses, shared, own] = next(inputs);
+        let grads = inputs.take(self.grads).collect();
+        Checked {
+            scale,
+            losses,
+            shared,
+            own,
+            grads,
+        }
+    }
+
+    /// The length of the step's record.
+    pub fn words(&self) -> usize {
+        STATE_WORDS + 2 * self.grads
+    }
+
+    fn decision(&self) -> [Spec; 2] {
+        [
+            (Shape::new([self.words()]), DType::I32),
+            (Shape::new([1]), DType::F32),
+        ]
+    }
+}
+
+impl Update {
+    pub fn operands<T>(&self, inputs: Vec<T>) -> (Checked<T>, Updated<T>) {
+        let mut inputs = inputs.into_iter();
+        let [steps] = next(&mut inputs.by_ref().rev());
+        let checked = self.check.operands(&mut inputs);
+        let weights = inputs.by_ref().take(self.targets.len()).collect();
+        let masters = inputs.by_ref().take(self.master_banks).collect();
+        (
+            checked,
+            Updated {
+                weights,
+                masters,
+                moments: inputs.collect(),
+                steps,
+            },
+        )
+    }
+}
+
+impl<T> Updated<T> {
+    /// The outputs of the [`Update`].
+    pub fn after(self, decision: [T; 2]) -> Vec<T> {
+        let stores = self
+            .masters
+            .into_iter()
+            .chain(self.moments)
+            .chain([self.steps]);
+        decision
+            .into_iter()
+            .chain(self.weights)
+            .chain(stores)
+            .collect()
+    }
+}
+
+impl Assign {
+    pub fn words(&self) -> Vec<u32> {
+        self.record
+            .iter()
+            .copied()
+            .map(u32::from_le_bytes)
+            .collect()
+    }
+}
+
+/// The bits of the largest weight whose working copy is finite.
+pub fn largest_weight(half: Option<DType>) -> u32 {
+    f32::to_bits(match half {
+        Some(DType::F16) => f16::MAX.to_f32(),
+        Some(_) => bf16::MAX.to_f32(),
+        None => f32::MAX,
+    })
+}
+
+fn widened(tensor: &DispatchTensor) -> Spec {
+    (tensor.shape(), DType::F32)
+}
+
+/// Declares each operation by its outputs. The modules of its versions each have a function of its name.
+macro_rules! operations {
+    ($($op:ident, $name:ident, |$this:ident, $inputs:ident| $outputs:expr;)+) => {$(
+        impl Op for $op {
+            const NAME: &'static str = concat!("burn_amp::", stringify!($name));
+
+            fn outputs(&self, $inputs: &[DispatchTensor]) -> Vec<Spec> {
+                let $this = self;
+                $outputs.collect()
+            }
+
+            fn portable(&self, inputs: Tensors) -> Fallible<Tensors> {
+                portable::$name(self, inputs)
+            }
+
+            #[cfg(feature = "kernels")]
+            fn fits(&self, hardware: &cubecl::ir::HardwareProperties, _: &DispatchTensor) -> bool {
+                kernels::Fits::fits(self, hardware)
+            }
+
+            #[cfg(feature = "kernels")]
+            fn launch(&self, inputs: Buffers) -> Fallible<Buffers> {
+                kernels::$name(self, inputs)
+            }
+
+            #[cfg(feature = "serve")]
+            fn accept(&self, mut inputs: Tensors) -> Result<Tensors, String> {
+                validate::$name(self, &mut inputs)?;
+                Ok(inputs)
+            }
+        }
+    )+};
+}
+
+operations! {
+    Unscale, unscale, |op, inputs| inputs[1..][..op.grads].iter().map(widened);
+    Check, check, |op, inputs| {
+        op.decision().into_iter().chain(inputs[Check::FIXED_INPUTS..].iter().map(widened))
+    };
+    Update, update, |op, inputs| {
+        let updated = inputs[Check::FIXED_INPUTS + op.check.grads..].iter().map(spec);
+        op.check.decision().into_iter().chain(updated)
+    };
+    Assign, assign, |op, inputs| {
+        let weights = &inputs[op.halves.len()..];
+        let halves = weights.iter().zip(&op.halves).filter_map(|(it, half)| Some((it.shape(), (*half)?)));
+        let record = (Shape::new([op.record.len()]), DType::I32);
+        std::iter::once(record).chain(weights.iter().map(widened)).chain(halves)
+    };
+}

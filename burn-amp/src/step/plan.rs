@@ -1,0 +1,180 @@
+//! Which gradient goes to which weight, master and moments. The kernels check no bounds, and rely on this.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use burn::backend::DispatchTensor;
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::{Module, ParamId};
+use burn::tensor::DType;
+
+use super::ops::Target;
+use super::{Kind, ScaledGradients};
+use crate::device::tensor::unshared;
+use crate::diagnose::{Warning, WarningLog};
+use crate::error::{Error, Result};
+use crate::params::{Masters, Parameter, Table, Values, walk};
+use crate::scale::Scaler;
+use crate::settings::checked;
+
+/// It is kept between steps, and holds no tensors.
+#[derive(Debug)]
+pub struct Plan {
+    table: Arc<Table>,
+    /// The parameters that have a gradient.
+    pub params: Arc<[Arc<Parameter>]>,
+    /// Each one's place in that list.
+    pub order: HashMap<ParamId, usize>,
+    /// One for each, if the optimizer is fused.
+    pub targets: Arc<[Target]>,
+    revisions: Option<[u64; 2]>,
+    #[cfg(feature = "kernels")]
+    pub launches: super::kernels::Cache,
+}
+
+/// Of the two stores that a fused optimizer's targets point into.
+fn revisions(masters: &Masters, optim: &Kind) -> Option<[u64; 2]> {
+    match optim {
+        Kind::Fused(optim) => Some([masters.flat.revision(), optim.state.moments.revision()]),
+        Kind::Stock(_) => None,
+    }
+}
+
+impl Plan {
+    pub fn holds(
+        &self,
+        table: &Arc<Table>,
+        grads: &ScaledGradients,
+        masters: &Masters,
+        optim: &Kind,
+    ) -> bool {
+        Arc::ptr_eq(table, &self.table)
+            && revisions(masters, optim) == self.revisions
+            && grads
+                .reached()
+                .map(Arc::as_ptr)
+                .eq(self.params.iter().map(Arc::as_ptr))
+    }
+
+    /// For a fused optimizer, this also makes room for the masters and the moments.
+    pub fn new(
+        table: Arc<Table>,
+        grads: &ScaledGradients,
+        masters: &mut Masters,
+        optim: &mut Kind,
+        scaler: &Scaler,
+    ) -> Result<Self> {
+        if let Some(path) = &table.half_frozen {
+            return Err(Error::parameter(path, walk::HALF_FROZEN));
+        }
+        let matched = |graded: &Arc<Parameter>| {
+            let problem = match table.get(graded.id) {
+                None => {
+                    "has a gradient but is not in the module given to `step`. Pass the module that \
+                         `backward` was given, or use `split_off`"
+                        .to_owned()
+                }
+                Some(param) if param.dtype != DType::F32 && !masters.contains(param.id) => format!(
+                    "is {}, but updates need f32 weights. Wrap the module in `MixedPrecision`",
+                    param.dtype.name()
+                ),
+                Some(param) if param.device != scaler.device => {
+                    format!(
+                        "is on {:?}, but the loss scaler is on {:?}",
+                        param.device, scaler.device
+                    )
+                }
+                Some(param) => return param.expect_shape(&graded.shape).map(|()| param.clone()),
+            };
+            Err(Error::parameter(graded.path(), problem))
+        };
+        let params: Arc<[_]> = grads.reached().map(matched).collect::<Result<_>>()?;
+
+        let mut targets = Arc::default();
+        if let Kind::Fused(optim) = optim {
+            let (recipe, state) = (
+                optim.recipe.as_ref().map_err(Error::clone)?,
+                &mut optim.state,
+            );
+            if state.steps.is_none() {
+                // A record that fits no parameter would otherwise restart the moments without a word.
+                if state.belongs_elsewhere(&table) {
+                    return Err(Error::record(
+                        "the optimizer's state belongs to none of this module's parameters. Load the module's \
+                         record as well, which restores their ids",
+                    ));
+                }
+                for message in recipe.unmatched_groups(&table) {
+                    scaler.warnings.raise(Warning::UnmatchedGroup, message);
+                }
+            }
+            // In this order, the two copies of the masters never meet the moments in memory.
+            masters.pack(&params, &scaler.device)?;
+            state.admit(&params, recipe.moments.len(), &scaler.device)?;
+            let target = |param: &Arc<Parameter>| Target {
+                master: masters
+                    .flat
+                    .get(param.id)
+                    .map(|(place, _)| (*place, param.dtype)),
+                moments: state
+                    .moments
+                    .get(param.id)
+                    .map(|(place, _)| *place)
+                    .unwrap_or_default(),
+                weight_decay: recipe.weight_decay_of(param),
+            };
+            targets = params.iter().map(target).collect();
+        }
+        Ok(Self {
+            order: params.iter().map(|param| param.id).zip(0..).collect(),
+            revisions: revisions(masters, optim),
+            #[cfg(feature = "kernels")]
+            launches: Default::default(),
+            table,
+            params,
+            targets,
+        })
+    }
+
+    pub fn learning_rates(
+        &self,
+        rates: &ModuleLearningRate,
+        warnings: &WarningLog,
+    ) -> Result<Vec<f32>> {
+        let of_param = |param: &Arc<Parameter>| {
+            let rate = |path: &String| rates.lr_from_param(param.id, Some(path)) as f32;
+            let (first, lr) = (param.path(), rate(&param.paths[0]));
+            if let Some(other) = param.paths[1..]
+                .iter()
+                .find(|it| rate(it).to_bits() != lr.to_bits())
+            {
+                let message = format!(
+                    "`{first}` and `{other}` are tied, and their groups have different learning rates. That of `{first}` counts"
+                );
+                warnings.raise(Warning::UnmatchedGroup, message);
+            }
+            checked("learning rate", lr, "finite and not negative", |lr| {
+                lr.is_finite() && lr >= 0.0
+            })
+        };
+        self.params.iter().map(of_param).collect()
+    }
+
+    /// The weights that one launch writes share a buffer. A parameter that has had a gradient under the `earlier`
+    /// plan and has none now would keep all of that buffer alive, so it moves to memory of its own.
+    pub fn set_apart_idle<M: Module>(&self, earlier: &Self, module: &mut M, masters: &mut Masters) {
+        let ids = earlier.params.iter().map(|param| param.id);
+        let idle: HashSet<_> = ids.filter(|id| !self.order.contains_key(id)).collect();
+        if idle.is_empty() {
+            return;
+        }
+        let mut apart = Values::new();
+        walk::visit(module, &mut |id, _: &str, value: DispatchTensor| {
+            let is_float = self.table.get(id).is_some_and(|it| it.dtype.is_float());
+            if is_float && idle.contains(&id) && apart.insert(id, unshared(value)).is_none() {
+                masters.set_apart(id);
+            }
+        });
+        *module = walk::replace(module.clone(), &apart);
+    }
+}

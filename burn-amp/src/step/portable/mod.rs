@@ -1,0 +1,342 @@
+//! The operations as loops on the host's threads. They serve the CPU, where they work in place, and are the
+//! reference for the kernels. Any other device without kernels has its tensors copied here and back.
+//!
+//! Chunks have a fixed size and are summed in order, so the number of threads changes no bit.
+
+mod array;
+mod loops;
+
+use burn::backend::DispatchTensor;
+use burn::tensor::{DType, Device};
+use rayon::prelude::*;
+
+use super::ops::{Assign, Check, Checked, Unscale, Update, Updated, next};
+use crate::device::extension::{Fallible, Tensors};
+use crate::device::tensor::{device_of, from_floats, from_words, read_words};
+use crate::optim::WithFormula;
+use crate::optim::formula::{Formula, Rates};
+use crate::params::flat::Place;
+use crate::scale::rule::{
+    self, DIVERGED_WORD, FINITE_BITS, INFINITY_BITS, MAGNITUDE_MASK, Observed, STATE_WORDS, State,
+    outcome,
+};
+use array::Array;
+use loops::{CHUNK, Chunk, Row, pieces};
+
+/// Runs `work` on each job, all of which are parts of `arrays`. A thread is woken only for a chunk's worth.
+fn in_parallel<J: Send, T: Send>(
+    arrays: &[Array],
+    jobs: Vec<J>,
+    work: impl Fn(J) -> T + Send + Sync,
+) -> Vec<T> {
+    let elements: usize = arrays.iter().map(Array::len).sum();
+    let least = (jobs.len() * CHUNK).div_ceil(elements.max(1));
+    jobs.into_par_iter().with_min_len(least).map(work).collect()
+}
+
+fn floats(tensor: DispatchTensor) -> Fallible<Vec<f32>> {
+    Ok(Array::of(tensor)?.floats_mut().to_vec())
+}
+
+fn tensors(arrays: Vec<Array>, device: &Device) -> Tensors {
+    arrays
+        .into_iter()
+        .map(|it| it.into_tensor(device))
+        .collect()
+}
+
+pub fn unscale(op: &Unscale, inputs: Tensors) -> Fallible<Tensors> {
+    let (device, mut inputs) = (device_of(&inputs[0]), inputs.into_iter());
+    let [scale] = next(&mut inputs);
+    let mut grads = Array::all(inputs.collect())?;
+    let sums = grads.split_off(op.grads);
+    Ok(tensors(
+        unscaled(&grads, rule::unscale_factors(floats(scale)?[0]), sums),
+        &device,
+    ))
+}
+
+fn unscaled(grads: &[Array], factors: (f32, f32), mut sums: Vec<Array>) -> Vec<Array> {
+    let add = !sums.is_empty();
+    if !add {
+        sums.extend(
+            grads
+                .iter()
+                .map(|it| Array::zeros(it.shape.clone(), DType::F32)),
+        );
+    }
+    let mut jobs = Vec::new();
+    for (grad, sum) in grads.iter().zip(&mut sums) {
+        jobs.extend(
+            pieces(0..grad.len(), CHUNK)
+                .zip(sum.floats_mut().chunks_mut(CHUNK))
+                .map(|it| (grad, it)),
+        );
+    }
+    in_parallel(grads, jobs, |(grad, (range, sums))| {
+        loops::unscale(grad, range, factors, sums, add)
+    });
+    sums
+}
+
+/// A step that has been scanned and decided.
+struct Decided {
+    grads: Vec<Array>,
+    factors: (f32, f32),
+    /// The sum of squares of each unscaled gradient.
+    squares: Vec<f64>,
+    state: State,
+    record: Vec<u32>,
+}
+
+impl Decided {
+    fn new(op: &Check, inputs: Checked<DispatchTensor>) -> Fallible<Self> {
+        let (grads, factors) = (
+            Array::all(inputs.grads)?,
+            rule::unscale_factors(floats(inputs.scale)?[0]),
+        );
+        let chunks = |(at, grad): (usize, &Array)| {
+            pieces(0..grad.len(), CHUNK).map(move |range| (at, range))
+        };
+        let jobs = grads.iter().enumerate().flat_map(chunks).collect();
+        let scanned = in_parallel(&grads, jobs, |(at, range)| {
+            (at, loops::scan(&grads[at], range, factors))
+        });
+
+        let (mut squares, mut record, mut grad_peak) =
+            (vec![0.0; grads.len()], vec![0; op.words()], 0);
+        for (at, (sum, peak)) in scanned {
+            squares[at] += sum;
+            let is_bad = peak
+                > if at < op.counted {
+                    op.grad_limit
+                } else {
+                    FINITE_BITS
+                };
+            record[STATE_WORDS + 2 * at + usize::from(peak > INFINITY_BITS)] |= u32::from(is_bad);
+            if is_bad || at < op.counted {
+                grad_peak = grad_peak.max(peak);
+            }
+        }
+        let losses = floats(inputs.losses)?
+            .into_iter()
+            .map(|loss| loss.to_bits() & MAGNITUDE_MASK);
+        let found = Observed {
+            loss_peak: losses.max().unwrap_or(0),
+            grad_peak,
+            grad_limit: op.grad_limit,
+            same_pass: op.same_pass,
+            norm: root(squares[..op.counted].iter().sum()),
+        };
+        let own = read_words(inputs.own)?;
+        let mut state = rule::load(&read_words(inputs.shared)?, &own);
+        rule::advance(&mut state, &op.settings, &found);
+        rule::store(&state, &mut record);
+        rule::extend_history(&state, &own, &mut record);
+        Ok(Self {
+            grads,
+            factors,
+            squares,
+            state,
+            record,
+        })
+    }
+
+    fn outputs(&self, device: &Device) -> [DispatchTensor; 2] {
+        [
+            from_words(&self.record, device),
+            from_floats(vec![self.state.scale], device).into_dispatch(),
+        ]
+    }
+}
+
+fn root(sum_of_squares: f64) -> f32 {
+    (sum_of_squares.sqrt() as f32).min(f32::MAX)
+}
+
+pub fn check(op: &Check, inputs: Tensors) -> Fallible<Tensors> {
+    let device = device_of(&inputs[0]);
+    let decided = Decided::new(op, op.operands(&mut inputs.into_iter()))?;
+    let grads = tensors(
+        unscaled(&decided.grads, decided.factors, Vec::new()),
+        &device,
+    );
+    Ok(decided.outputs(&device).into_iter().chain(grads).collect())
+}
+
+pub fn update(op: &Update, inputs: Tensors) -> Fallible<Tensors> {
+    let device = device_of(&inputs[0]);
+    let (checked, mut updated) = op.operands(inputs);
+    let mut decided = Decided::new(&op.check, checked)?;
+    if decided.state.outcome == outcome::APPLIED {
+        let mut steps = read_words(updated.steps)?;
+        op.targets
+            .iter()
+            .for_each(|it| steps[it.moments.index] += 1);
+        let mut arrays = [
+            Array::all(updated.weights)?,
+            Array::all(updated.masters)?,
+            Array::all(updated.moments)?,
+        ];
+        let strayed = op.method.apply(Apply {
+            op,
+            decided: &decided,
+            steps: &steps,
+            arrays: &mut arrays,
+        });
+        flag(&mut decided.record, strayed);
+        let [weights, masters, moments] = arrays.map(|it| tensors(it, &device));
+        updated = Updated {
+            weights,
+            masters,
+            moments,
+            steps: from_words(&steps, &device),
+        };
+    }
+    Ok(updated.after(decided.outputs(&device)))
+}
+
+/// Ends the run, for each of the weights that would have left its range.
+fn flag(record: &mut [u32], strayed: Vec<Option<usize>>) {
+    for at in strayed.into_iter().flatten() {
+        (record[DIVERGED_WORD], record[STATE_WORDS + 2 * at]) = (1, 1);
+    }
+}
+
+/// Each parameter's part of `banks`, or nothing for one that has no place.
+fn carve<'a>(
+    banks: impl Iterator<Item = &'a mut Array>,
+    places: impl Iterator<Item = Option<Place>>,
+    grads: &[Array],
+) -> Vec<&'a mut [f32]> {
+    let mut places: Vec<_> = places.enumerate().collect();
+    let mut parts: Vec<_> = places.iter().map(|_| Default::default()).collect();
+    let mut banks: Vec<_> = banks.map(Array::floats_mut).collect();
+    // From the back, so that the offsets hold in what is left.
+    places.sort_unstable_by_key(|(_, place)| std::cmp::Reverse(place.map(|it| it.offset)));
+    for (at, place) in places {
+        if let Some(Place { bank, offset, .. }) = place {
+            let part;
+            (banks[bank], part) = std::mem::take(&mut banks[bank]).split_at_mut(offset);
+            parts[at] = &mut part[..grads[at].len()];
+        }
+    }
+    parts
+}
+
+/// Cuts a parameter into chunks. A moment that is not kept is empty.
+fn chunks<'a>(
+    grad: &'a Array,
+    weights: &'a mut [f32],
+    moments: [&'a mut [f32]; 3],
+    half: Option<&'a mut Array>,
+) -> impl Iterator<Item = Chunk<'a>> {
+    let mut moments = moments.map(|it| it.chunks_mut(CHUNK));
+    let mut halves = half.map(|it| (it.dtype, it.bytes_mut().chunks_mut(2 * CHUNK)));
+    pieces(0..grad.len(), CHUNK)
+        .zip(weights.chunks_mut(CHUNK))
+        .map(move |(range, weights)| Chunk {
+            grad,
+            range,
+            weights,
+            moments: moments.each_mut().map(|it| it.next().unwrap_or_default()),
+            half: halves
+                .as_mut()
+                .and_then(|(dtype, bytes)| Some((*dtype, bytes.next()?))),
+        })
+}
+
+struct Apply<'a> {
+    op: &'a Update,
+    decided: &'a Decided,
+    steps: &'a [u32],
+    /// The weights, the masters and the moments.
+    arrays: &'a mut [Vec<Array>; 3],
+}
+
+impl WithFormula for Apply<'_> {
+    type Output = Vec<Option<usize>>;
+
+    fn with<F: Formula>(self, formula: F) -> Self::Output {
+        let Self {
+            op,
+            decided,
+            steps,
+            arrays: [weights, masters, moments],
+        } = self;
+        let (grads, targets) = (&decided.grads[..op.targets.len()], op.targets.iter());
+        let masters = carve(
+            masters.iter_mut(),
+            targets.clone().map(|it| Some(it.master?.0)),
+            grads,
+        );
+        let mut planes: [Vec<_>; 3] = Default::default();
+        for (at, bank) in moments.iter_mut().enumerate().filter(|_| op.moments > 0) {
+            planes[at % op.moments].push(bank);
+        }
+        let mut planes = planes.map(|banks| {
+            let is_kept = !banks.is_empty();
+            carve(
+                banks.into_iter(),
+                targets.clone().map(|it| is_kept.then_some(it.moments)),
+                grads,
+            )
+            .into_iter()
+        });
+
+        let mut jobs = Vec::new();
+        for (at, ((target, weight), master)) in targets.zip(weights).zip(masters).enumerate() {
+            let (clip, (first, second)) = (decided.state.clip, decided.factors);
+            let clip = clip * rule::clip_factor(root(decided.squares[at]) * clip, op.clipping.norm);
+            let (lr, weight_decay) = (op.lrs[at], target.weight_decay);
+            let (step_size, correction) = F::schedule(&formula, lr, steps[target.moments.index]);
+            let rates = Rates {
+                lr,
+                weight_decay,
+                step_size,
+                correction,
+            };
+            let row = Row {
+                factors: [first, second * clip],
+                limit: op.clipping.value,
+                rates,
+            };
+            let moments = planes.each_mut().map(|it| it.next().unwrap_or_default());
+            let (wide, half) = match target.master {
+                Some(_) => (master, Some(weight)),
+                None => (weight.floats_mut(), None),
+            };
+            jobs.extend(chunks(&grads[at], wide, moments, half).map(|chunk| (at, row, chunk)));
+        }
+        in_parallel(grads, jobs, |(at, row, chunk)| {
+            loops::update(formula, op.moments, row, chunk).then_some(at)
+        })
+    }
+}
+
+pub fn assign(op: &Assign, inputs: Tensors) -> Fallible<Tensors> {
+    let (device, mut record) = (device_of(&inputs[0]), op.words());
+    let mut proposed = Array::all(inputs)?;
+    let mut weights = proposed.split_off(op.halves.len());
+    let room = |(half, weight): (&Option<DType>, &Array)| {
+        Some(Array::zeros(weight.shape.clone(), (*half)?))
+    };
+    let mut halves: Vec<_> = op.halves.iter().zip(&weights).map(room).collect();
+
+    let mut jobs = Vec::new();
+    for (at, (weight, half)) in weights.iter_mut().zip(&mut halves).enumerate() {
+        let chunks = chunks(
+            &proposed[at],
+            weight.floats_mut(),
+            Default::default(),
+            half.as_mut(),
+        );
+        jobs.extend(chunks.map(|chunk| (at, chunk)));
+    }
+    let take = |(at, chunk)| loops::replace::<0, _>(chunk, |it| it.weight = it.grad).then_some(at);
+    flag(&mut record, in_parallel(&proposed, jobs, take));
+    weights.extend(halves.into_iter().flatten());
+    Ok(std::iter::once(from_words(&record, &device))
+        .chain(tensors(weights, &device))
+        .collect())
+}

@@ -1,0 +1,123 @@
+//! Drives Burn's own optimizers. They run on the host's say-so, which costs one read per step.
+
+use burn::backend::DispatchTensor;
+use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::module::{Module, Param};
+use burn::optim::{GradientsParams, ModuleOptimizer};
+use burn::tensor::Tensor;
+
+use super::Stepped;
+use super::ops::{Assign, Check, next};
+use super::plan::Plan;
+use crate::device::extension::{self, Tensors};
+use crate::device::queue::{release, verify};
+use crate::device::readback::Readback;
+use crate::device::tensor::{device_of, times};
+use crate::error::Result;
+use crate::params::vacancy::Vacancy;
+use crate::params::walk::{self, EachParam};
+use crate::params::{Masters, Values};
+use crate::scale::rule::{self, outcome};
+
+pub fn update<M: Module>(
+    optim: &mut ModuleOptimizer,
+    (check, inputs): (Check, Tensors),
+    (plan, rates): (&Plan, &ModuleLearningRate),
+    (module, masters): (&mut M, &mut Masters),
+) -> Result<Stepped> {
+    let mut checked = extension::run(check, inputs)?.into_iter();
+    let [record, scale] = next(&mut checked);
+    let (record, device) = (Readback::new(record), device_of(&scale));
+    let words = record.get()?;
+    let state = rule::load(words, words);
+    if state.outcome != outcome::APPLIED {
+        return Ok(Stepped {
+            record,
+            decided: None,
+            scale,
+        });
+    }
+
+    let ids = plan.params.iter().map(|param| param.id);
+    let grads = checked.map(|grad| in_f32(times(grad, state.clip)));
+    let grads = ranked(ids.zip(grads).collect(), module);
+    let mut wide = masters.values();
+    wide.retain(|id, _| plan.order.contains_key(id));
+    let before = walk::replace(module.clone(), &wide);
+    let old = weights_of(&before, plan);
+    let mut inputs = weights_of(&optim.step(rates.clone(), before, grads), plan);
+    inputs.extend(old);
+
+    let halves = plan
+        .params
+        .iter()
+        .map(|it| wide.contains_key(&it.id).then_some(it.dtype));
+    let assign = Assign {
+        record: words.iter().map(|it| it.to_le_bytes()).collect(),
+        halves: halves.collect(),
+    };
+    drop(wide);
+    let mut weights = extension::run(assign, inputs)?;
+    let mut halves = weights.split_off(1 + plan.params.len()).into_iter();
+    let record = weights.remove(0);
+    verify(vec![record.clone()], &device)?;
+
+    let (vacancy, mut old) = Vacancy::take(module, &plan.order, &scale);
+    let working = plan
+        .params
+        .iter()
+        .zip(weights)
+        .filter_map(|(param, weight)| {
+            if !masters.contains(param.id) {
+                return Some(weight);
+            }
+            old.extend(masters.set(param.id, weight));
+            halves.next()
+        });
+    vacancy.refill(module, working);
+    release(old, &device);
+    // Reading this would be a second wait. The next step's record tells if a weight overflowed.
+    Ok(Stepped {
+        record: Readback::new(record),
+        decided: Some(state),
+        scale,
+    })
+}
+
+/// Each from its first place, which is the only one that Burn updates.
+fn weights_of(module: &impl Module, plan: &Plan) -> Tensors {
+    let mut weights = vec![None; plan.params.len()];
+    walk::visit(module, &mut |id, _: &str, value: DispatchTensor| {
+        if let Some(at) = plan.order.get(&id) {
+            weights[*at].get_or_insert(value);
+        }
+    });
+    weights.into_iter().flatten().collect()
+}
+
+/// On an autocast device, all that the optimizer computes from the gradient is then in f32, Muon's
+/// matrix products too. [`Assign`] ends the region.
+fn in_f32(grad: DispatchTensor) -> DispatchTensor {
+    #[cfg(feature = "serve")]
+    if crate::device::autocast(&device_of(&grad)).is_some() {
+        return crate::device::host::Crossing::Enter.of(grad);
+    }
+    grad
+}
+
+/// Gives each gradient its parameter's rank back.
+pub fn ranked(grads: Values, module: &impl Module) -> GradientsParams {
+    let mut ranked = Ranked(grads, GradientsParams::new());
+    walk::visit(module, &mut ranked);
+    ranked.1
+}
+
+struct Ranked(Values, GradientsParams);
+
+impl EachParam for Ranked {
+    fn param<const D: usize>(&mut self, _: &str, param: &Param<Tensor<D>>) {
+        if let Some(grad) = self.0.remove(&param.id) {
+            self.1.register(param.id, Tensor::<D>::from_dispatch(grad));
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! The two passes of a training batch, as operations.
+
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
+use burn::tensor::{DType, Shape, Tensor};
+use serde::{Deserialize, Serialize};
+
+use super::extension::{Fallible, Op, Spec, Tensors, spec};
+use super::{Running, portable};
+#[cfg(feature = "kernels")]
+use super::{extension::cube::Buffers, kernels};
+
+/// Normalizes with the batch's statistics, and updates the running ones where they stay finite.
+///
+/// - In: input, γ, β, then [`Running`].
+/// - Out: output, mean, inverse deviation (NaN where rejected), then [`Running`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Forward {
+    pub epsilon: f32,
+    pub momentum: f32,
+    /// Multiplies the batch's variance on its way into the running one.
+    pub correction: f32,
+}
+
+/// - In: input, the output's gradient, γ, mean, inverse deviation.
+/// - Out: the gradients of the input, γ and β.
+#[derive(Serialize, Deserialize)]
+pub struct Backward;
+
+// The number in a name changes whenever the operation's settings or tensors do.
+impl Op for Forward {
+    const NAME: &'static str = "burn_safe_norm::forward_2";
+
+    fn outputs(&self, inputs: &[DispatchTensor]) -> Vec<Spec> {
+        like_input_and_vectors(&inputs[0], 5)
+    }
+
+    fn portable(&self, inputs: Tensors) -> Fallible<Tensors> {
+        let [input, gamma, beta, running @ ..] = counted::<_, 6>(inputs);
+        let (shape, parameters) = (input.shape(), [gamma, beta].map(Tensor::from_dispatch));
+        let (output, saved, running) = portable::forward(
+            *self,
+            rank_3(input),
+            parameters,
+            Running::from_tensors(running),
+        );
+        let outputs =
+            std::iter::once(reshaped(output, shape)).chain(saved.map(Tensor::into_dispatch));
+        Ok(outputs.chain(running.into_tensors()).collect())
+    }
+
+    #[cfg(feature = "kernels")]
+    fn fits(&self, hardware: &cubecl::ir::HardwareProperties, input: &DispatchTensor) -> bool {
+        kernels::fits(hardware, &input.shape())
+    }
+
+    #[cfg(feature = "kernels")]
+    fn launch(&self, inputs: Buffers) -> Fallible<Buffers> {
+        Ok(kernels::forward(*self, counted(inputs)).into())
+    }
+
+    #[cfg(feature = "serve")]
+    fn accept(&self, inputs: Tensors) -> Result<Tensors, String> {
+        accept(inputs, 1, 5)
+    }
+}
+
+impl Op for Backward {
+    const NAME: &'static str = "burn_safe_norm::backward_2";
+
+    fn outputs(&self, inputs: &[DispatchTensor]) -> Vec<Spec> {
+        like_input_and_vectors(&inputs[0], 2)
+    }
+
+    fn portable(&self, inputs: Tensors) -> Fallible<Tensors> {
+        Ok(backward(counted(inputs), |sums, count| (sums, count)))
+    }
+
+    #[cfg(feature = "kernels")]
+    fn fits(&self, hardware: &cubecl::ir::HardwareProperties, input: &DispatchTensor) -> bool {
+        kernels::fits(hardware, &input.shape())
+    }
+
+    #[cfg(feature = "kernels")]
+    fn launch(&self, inputs: Buffers) -> Fallible<Buffers> {
+        Ok(kernels::backward(counted(inputs)).into())
+    }
+
+    #[cfg(feature = "serve")]
+    fn accept(&self, inputs: Tensors) -> Result<Tensors, String> {
+        accept(inputs, 2, 3)
+    }
+}
+
+/// The portable [`Backward`], with `total` as [`portable::backward`] takes it.
+pub fn backward(
+    [input, upstream, vectors @ ..]: [DispatchTensor; 5],
+    total: impl FnOnce([Tensor<1>; 2], f32) -> ([Tensor<1>; 2], f32),
+) -> Tensors {
+    let (shape, vectors) = (input.shape(), vectors.map(Tensor::from_dispatch));
+    let (input_grad, grads) = portable::backward([input, upstream].map(rank_3), vectors, total);
+    std::iter::once(reshaped(input_grad, shape))
+        .chain(grads.map(Tensor::into_dispatch))
+        .collect()
+}
+
+pub fn counted<T, const N: usize>(tensors: Vec<T>) -> [T; N] {
+    let counted = tensors.try_into().ok();
+    counted.expect("an operation has a fixed number of tensors")
+}
+
+fn like_input_and_vectors(input: &DispatchTensor, vectors: usize) -> Vec<Spec> {
+    let vector = (Shape::new([input.shape()[1]]), DType::F32);
+    std::iter::once(spec(input))
+        .chain(std::iter::repeat_n(vector, vectors))
+        .collect()
+}
+
+/// The first `like_input` get the first one's type. The `vectors` after them are over its channels, and get f32.
+#[cfg(feature = "serve")]
+fn accept(tensors: Tensors, like_input: usize, vectors: usize) -> Result<Tensors, String> {
+    let input = tensors
+        .first()
+        .map(spec)
+        .filter(|(it, _)| it.num_dims() >= 2 && it.num_elements() > 0);
+    let Some(input) = input.filter(|_| tensors.len() == like_input + vectors) else {
+        return Err("the input is empty or has no channels, or tensors are missing".to_owned());
+    };
+    let vector = (Shape::new([input.0[1]]), DType::F32);
+    let accept = |(at, tensor): (usize, DispatchTensor)| {
+        let ((shape, dtype), expected) = (
+            spec(&tensor),
+            if at < like_input { &input } else { &vector },
+        );
+        if shape != expected.0 || !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
+            return Err(format!(
+                "tensor {at} is {} of {shape:?}, and must be a float of {:?}",
+                dtype.name(),
+                expected.0
+            ));
+        }
+        Ok(if dtype == expected.1 {
+            tensor
+        } else {
+            Dispatch::float_cast(tensor, expected.1.into())
+        })
+    };
+    tensors.into_iter().enumerate().map(accept).collect()
+}
+
+fn rank_3(tensor: DispatchTensor) -> Tensor<3> {
+    let shape = tensor.shape();
+    let shape = Shape::new([shape[0], shape[1], shape[2..].iter().product()]);
+    Tensor::from_dispatch(Dispatch::float_reshape(tensor, shape))
+}
+
+fn reshaped(tensor: Tensor<3>, shape: Shape) -> DispatchTensor {
+    Dispatch::float_reshape(tensor.into_dispatch(), shape)
+}
