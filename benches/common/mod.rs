@@ -5,6 +5,7 @@
 mod backend;
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, OnceLock};
@@ -241,7 +242,7 @@ impl Bench {
             }
         }
         let DispatchDevice::Cube(device) = self.device.clone().inner().as_dispatch().clone() else {
-            return Ok(None);
+            return self.time(1, side).map(|_| None);
         };
         self.sync()?;
         let (sender, readings) = channel();
@@ -250,12 +251,45 @@ impl Bench {
         Ok(readings.try_iter().max())
     }
 
-    /// The processor time of all threads for one step, from an idle device to an idle device.
-    pub fn processor_time(&self, steps: u32, side: Side) -> Result<Duration> {
+    /// The processor time for one step, from an idle device to an idle device, of all threads but the kernels'.
+    pub fn host_time(&self, steps: u32, side: Side) -> Result<Duration> {
         self.sync()?;
-        let started = ProcessTime::now();
+        let (in_kernels, started) = (self.kernel_time(), ProcessTime::now());
         self.time(steps, side)?;
-        Ok(started.elapsed() / steps)
+        let all = started.elapsed();
+        Ok(all.saturating_sub(self.kernel_time().saturating_sub(in_kernels)) / steps)
+    }
+
+    /// The time so far of the threads on which Mesa's software adapter runs kernels. They have its name or the
+    /// process's, and Burn's have their own.
+    fn kernel_time(&self) -> Duration {
+        let read =
+            |folder: &Path, file| std::fs::read_to_string(folder.join(file)).unwrap_or_default();
+        let (own, main) = (
+            read(Path::new("/proc/self"), "comm"),
+            std::process::id().to_string(),
+        );
+        let threads = std::fs::read_dir("/proc/self/task")
+            .into_iter()
+            .flatten()
+            .flatten();
+        let others = threads
+            .filter(|it| it.file_name() != *main)
+            .map(|it| it.path());
+        let mesas =
+            others.filter(|it| read(it, "comm") == own || read(it, "comm").starts_with("llvmpipe"));
+        let times = mesas.filter_map(|it| {
+            read(&it, "schedstat")
+                .split(' ')
+                .next()?
+                .parse::<u64>()
+                .ok()
+        });
+        Duration::from_nanos(if self.backend == BackendChoice::Wgpu && !self.is_gpu {
+            times.sum()
+        } else {
+            0
+        })
     }
 
     /// Bytes read plus bytes written by an elementwise kernel on 256 MiB, more than any GPU caches.

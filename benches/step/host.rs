@@ -29,7 +29,7 @@ pub fn per_tensor(bench: &Bench, count: usize) -> Result<Value> {
     bench.time(STEPS, step)?;
     let (mut processor, mut elapsed) = (Vec::new(), Vec::new());
     for _ in 0..bench.rounds {
-        processor.push(bench.processor_time(STEPS, step)?.as_secs_f64());
+        processor.push(bench.host_time(STEPS, step)?.as_secs_f64());
         elapsed.push(bench.time(STEPS, step)?.as_secs_f64());
     }
     let each = |seconds| rounded(median(seconds) * 1e6 / count as f64);

@@ -6,6 +6,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod deep;
 mod models;
 
 use std::ffi::OsString;
@@ -32,12 +33,14 @@ fn main() -> ExitCode {
 }
 
 pub fn run(args: Vec<OsString>) -> ExitCode {
-    let cases = ["transformer", "cnn", "cnn-groupnorm", "soak"].map(|name| (name, When::Always));
+    let cases =
+        ["transformer", "cnn", "cnn-groupnorm", "deep", "soak"].map(|name| (name, When::Always));
     common::run(args, &cases, |bench, case| {
         let (large, device) = (bench.is_gpu, &bench.device);
         device.seed(0);
         match case {
             "transformer" => compare(bench, &Text::new(large, device)),
+            "deep" => deep::measure(bench),
             "soak" => soak(bench, &Images::new(false, false, device)),
             _ => compare(bench, &Images::new(large, case == "cnn-groupnorm", device)),
         }

@@ -40,6 +40,28 @@ fn with_no_adapter_it_learns_the_digits_on_the_cpu_and_shrugs_off_bad_batches() 
 }
 
 #[test]
+fn each_optimizer_learns_and_resumes_only_its_own_checkpoint() {
+    let digests = [("sgd", "lion"), ("lion", "sgd"), ("adamw", "lion")].map(|(own, other)| {
+        let folder = tempfile::tempdir().unwrap();
+        let train = |optimizer: &str, steps: usize| {
+            let flags = format!(
+                "--backend cpu --json --resume --optimizer {optimizer} --steps {steps} --checkpoint"
+            );
+            Run::of(program("classify", &flags).arg(folder.path()))
+        };
+        train(own, 50).report();
+        train(other, 80).assert_fails(1, &["another kind of optimizer"]);
+        let report = train(own, 80).report();
+        assert!(
+            report["test_accuracy"].as_f64().unwrap() >= 0.9,
+            "{own}: {report}"
+        );
+        report["weights_digest"].clone()
+    });
+    assert!(digests[0] != digests[1] && digests[1] != digests[2]);
+}
+
+#[test]
 fn it_trains_on_the_gpu_backend_and_stops_when_every_batch_is_bad() {
     let backend = std::env::var("BURN_AMP_TEST_BACKEND").unwrap_or("wgpu".into());
     let common = format!("--backend {backend} --batch-size 16 --json --corrupt-steps");

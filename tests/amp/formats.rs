@@ -38,6 +38,7 @@ fn saved_json_keeps_every_field_and_a_newer_version_is_refused() {
     check::<FusedAdamWConfig>("adamw.json");
     check::<FusedAdamConfig>("adam.json");
     check::<FusedSgdConfig>("sgd.json");
+    check::<FusedLionConfig>("../lion-v1/lion.json");
     check::<LossScalerRecord>("scaler-state.json");
 }
 

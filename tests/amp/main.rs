@@ -11,6 +11,7 @@ mod formats;
 mod gradients;
 mod half;
 mod harness;
+mod in_place;
 mod kernels;
 mod language;
 mod layers;

@@ -8,6 +8,7 @@ use burn_amp::Server;
 use burn_ir::{CustomOpIr, ScalarIr, TensorIr};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
+use serde::Serialize;
 
 use super::counts::launches;
 use super::harness::alone;
@@ -18,7 +19,7 @@ type Spec = (Vec<usize>, DType);
 #[derive(Clone, Debug)]
 struct Call {
     name: &'static str,
-    scalars: Vec<ScalarIr>,
+    settings: Vec<u8>,
     inputs: Vec<Spec>,
     outputs: Vec<Spec>,
 }
@@ -45,11 +46,22 @@ impl Call {
                 *dtype,
             )
         };
+        let word = |bytes: &[u8]| {
+            bytes
+                .iter()
+                .rev()
+                .fold(0, |word, byte| word << 8 | u64::from(*byte))
+        };
         let mut results = client.register(CustomOpIr {
             id: self.name.to_owned(),
             inputs: self.inputs.iter().map(input).collect(),
             outputs: self.outputs.iter().map(output).collect(),
-            scalars: self.scalars.clone(),
+            scalars: self
+                .settings
+                .chunks(8)
+                .map(word)
+                .map(ScalarIr::UInt)
+                .collect(),
         });
         let first = results.remove(0);
         let read = match first.dtype().is_float() {
@@ -63,7 +75,7 @@ impl Call {
         let mut call = self.clone();
         let (at, scalar) = (
             rng.random_range(0..call.inputs.len()),
-            rng.random_range(0..call.scalars.len().max(1)),
+            rng.random_range(0..call.settings.len().max(1)),
         );
         let (shape, dtype) = &mut call.inputs[at];
         match rng.random_range(0..8) {
@@ -78,66 +90,67 @@ impl Call {
                 }
             }
             4 => drop(call.inputs.remove(at)),
-            5 => call.scalars.truncate(scalar),
+            5 => call.settings.truncate(scalar),
             _ => {
-                let word = [0, 1, 2, 3, 63, 64, 4096, 1 << 31, u64::MAX][rng.random_range(0..9)];
-                call.scalars
-                    .iter_mut()
-                    .skip(scalar)
-                    .take(1)
-                    .for_each(|it| *it = ScalarIr::UInt(word));
+                let numbers = [0, 1, 2, 3, 63, 128, 4096, 1 << 31, u64::MAX];
+                let number = encoded(&numbers[rng.random_range(0..9)]);
+                call.settings
+                    .splice(scalar..call.settings.len().min(scalar + 1), number);
             }
         }
         call
     }
 }
 
-/// One sound call of each operation, as `ops/wire.rs` and burn-safe-norm's `remote.rs` lay them out.
+fn encoded(settings: &impl Serialize) -> Vec<u8> {
+    postcard::to_allocvec(settings).unwrap()
+}
+
+/// The settings of a check that counts so many of its one gradient.
+fn checking(counted: usize) -> impl Serialize {
+    let rule = (1f32, 4f32, 2f32, 0.5f32, 9u32, 1u32, 0u32, 0f32);
+    (rule, 1usize, counted, 1e9f32.to_bits(), false)
+}
+
+/// Those of AdamW on one parameter, with the index, bank and offset of its master and of its moments.
+fn updating(master: [usize; 3], moments: [usize; 3]) -> Vec<u8> {
+    let (adam, clipping) = ((1u32, [0.9f32, 0.9, 1e-5, 1.0, 0.0]), [f32::MAX, 0.0]);
+    let targets = vec![(Some((master, DType::F16)), moments, 0f32)];
+    encoded(&(
+        checking(1),
+        adam,
+        2usize,
+        clipping,
+        1usize,
+        targets,
+        vec![0.1f32],
+    ))
+}
+
+/// One sound call of each operation, as `step/ops.rs` and burn-safe-norm's `passes.rs` lay them out.
 fn sound_calls() -> [Call; 6] {
     let (f, i) = (
         |shape: &[usize]| (shape.to_vec(), DType::F32),
         |len: usize| (vec![len], DType::I32),
     );
-    let words = |parts: &[&[u64]]| parts.concat().into_iter().map(ScalarIr::UInt).collect();
-    let bits = |value: f32| u64::from(value.to_bits());
-    let check = [
-        bits(1.0),
-        bits(4.0),
-        bits(2.0),
-        bits(0.5),
-        9,
-        1,
-        0,
-        0,
-        1,
-        bits(1e9),
-        0,
-    ];
-    let adam = [
-        2,
-        0,
-        1,
-        0,
-        0,
-        0,
-        bits(0.9),
-        bits(0.9),
-        bits(0.1),
-        bits(1e-5),
-        0,
-        0,
-    ];
     let (grad, record) = (f(&[2, 4]), i(84));
-    let evidence = vec![
+    let checked = vec![
+        f(&[1]),
+        f(&[1]),
+        record.clone(),
+        record.clone(),
         grad.clone(),
-        f(&[1]),
-        f(&[1]),
-        record.clone(),
-        record.clone(),
     ];
-    let call = |name, scalars, inputs, outputs| Call {
+    let updated = vec![
+        (vec![2, 4], DType::F16),
+        f(&[128]),
+        f(&[128]),
+        f(&[128]),
+        i(1),
+    ];
+    let call = |name, settings, inputs, outputs| Call {
         name,
-        scalars,
+        settings,
         inputs,
         outputs,
     };
@@ -145,43 +158,36 @@ fn sound_calls() -> [Call; 6] {
     [
         call(
             "burn_amp::unscale",
-            words(&[&[1, 1]]),
-            vec![grad.clone(), grad.clone(), f(&[1])],
+            encoded(&1usize),
+            vec![f(&[1]), grad.clone(), grad.clone()],
             vec![grad.clone()],
         ),
         call(
             "burn_amp::check",
-            words(&[&check, &[1]]),
-            evidence.clone(),
+            encoded(&checking(1)),
+            checked.clone(),
             vec![record.clone(), f(&[1]), grad.clone()],
         ),
         call(
             "burn_amp::update",
-            words(&[&check, &adam, &[1, 0, 0, 0, bits(0.1), 0, 0], &[1, 1, 2]]),
-            [evidence, vec![grad.clone(), f(&[64]), f(&[64]), i(1)]].concat(),
-            vec![
-                record.clone(),
-                f(&[1]),
-                grad.clone(),
-                f(&[64]),
-                f(&[64]),
-                i(1),
-            ],
+            updating([0; 3], [0; 3]),
+            [checked, updated.clone()].concat(),
+            [vec![record.clone(), f(&[1])], updated].concat(),
         ),
         call(
             "burn_amp::assign",
-            words(&[&[84], &[0; 84], &[1, 0, 1, 1]]),
-            vec![grad.clone(), grad.clone(), f(&[1])],
+            encoded(&(vec![[0u8; 4]; 84], vec![None::<DType>])),
+            vec![grad.clone(), grad.clone()],
             vec![record, grad],
         ),
         call(
-            "burn_safe_norm::forward_1",
-            [1e-5, 0.1, 1.0].map(ScalarIr::Float).into(),
+            "burn_safe_norm::forward_2",
+            encoded(&[1e-5f32, 0.1, 1.0]),
             [vec![image.clone()], vec![vector.clone(); 5]].concat(),
             [vec![image.clone()], vec![vector.clone(); 5]].concat(),
         ),
         call(
-            "burn_safe_norm::backward_1",
+            "burn_safe_norm::backward_2",
             Vec::new(),
             [vec![image.clone(); 2], vec![vector.clone(); 3]].concat(),
             vec![image, vector.clone(), vector],
@@ -208,23 +214,42 @@ fn an_operation_that_does_not_fit_its_tensors_is_an_error_before_any_launch() {
                 call.inputs[at].0 = shape.to_vec();
                 call
             };
-            let with_scalar = |call: &Call, at: usize, word: u64| {
-                let mut call = call.clone();
-                call.scalars[at] = ScalarIr::UInt(word);
-                call
+            let with_settings = |call: &Call, settings| Call {
+                settings,
+                ..call.clone()
             };
             let misfits = [
                 (with_input(&forward, 1, &[2]), "tensor 1"),
                 (with_input(&backward, 1, &[1, 3, 4]), "tensor 1"),
-                (with_input(&unscale, 1, &[2, 2]), "do not match"),
-                (with_input(&check, 3, &[15]), "record is too short"),
-                (with_scalar(&check, 8, 2), "counts other gradients"),
+                (with_input(&unscale, 2, &[2, 2]), "do not match"),
+                (with_input(&check, 2, &[15]), "record is too short"),
+                (
+                    with_settings(&check, encoded(&checking(2))),
+                    "counts other gradients",
+                ),
                 (with_input(&update, 5, &[4]), "do not match"),
-                (with_input(&update, 7, &[4]), "outside its bank"),
-                (with_scalar(&update, 24, 1), "step count"),
-                (with_scalar(&update, 25, 1), "outside its bank"),
-                (with_scalar(&update, 26, 64), "outside its bank"),
-                (with_scalar(&update, 26, 3), "not aligned"),
+                (with_input(&update, 6, &[4]), "outside its bank"),
+                (with_input(&update, 8, &[4]), "outside its bank"),
+                (
+                    with_settings(&update, updating([0; 3], [1, 0, 0])),
+                    "step count",
+                ),
+                (
+                    with_settings(&update, updating([0; 3], [0, 1, 0])),
+                    "outside its bank",
+                ),
+                (
+                    with_settings(&update, updating([0; 3], [0, 0, 128])),
+                    "outside its bank",
+                ),
+                (
+                    with_settings(&update, updating([0, 0, 128], [0; 3])),
+                    "outside its bank",
+                ),
+                (
+                    with_settings(&update, updating([0; 3], [0, 0, 3])),
+                    "not aligned",
+                ),
                 (with_input(&assign, 1, &[2]), "do not match"),
             ];
             for (call, reason) in misfits {

@@ -6,7 +6,9 @@ use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrSchedu
 use burn::module::{Module, ParamGroup};
 use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
-use burn::optim::{AdamConfig, AdamWConfig, GradientsParams, ModuleOptimizer, SgdConfig};
+use burn::optim::{
+    AdamConfig, AdamWConfig, GradientsParams, LionConfig, ModuleOptimizer, SgdConfig,
+};
 use burn::tensor::{DType, Device};
 use burn_amp::*;
 use rand::rngs::StdRng;
@@ -137,6 +139,15 @@ fn pairs() -> Vec<(&'static str, ModuleOptimizer, FusedOptimizer)> {
                 .with_cautious_weight_decay(true)
                 .with_weight_decay(0.3)
         ),
+        pair!(LionConfig, FusedLionConfig),
+        pair!(
+            LionConfig,
+            FusedLionConfig
+                .with_beta_1(0.5)
+                .with_beta_2(0.8)
+                .with_weight_decay(0.3)
+                .with_grad_clipping(Some(Clip::Value(0.2)))
+        ),
     ]
 }
 
@@ -147,6 +158,18 @@ fn every_option_matches_burn_under_a_schedule_with_groups_and_missing_gradients(
             println!("{name}");
             assert_matches(&stock, &fused, &device);
         }
+    }
+}
+
+#[test]
+fn through_a_server_each_kind_matches_burn() {
+    for device in devices().map(|it| it.amp(Precision::F16).unwrap()) {
+        let mut kinds = pairs();
+        kinds.dedup_by_key(|(name, ..)| name.split('.').next().map(str::trim));
+        assert_eq!(kinds.len(), 4);
+        kinds
+            .iter()
+            .for_each(|(_, stock, fused)| assert_matches(stock, fused, &device));
     }
 }
 
@@ -287,6 +310,7 @@ fn wrong_settings_and_foreign_records_are_errors() {
             "beta_2",
             FusedAdamConfig::new().with_beta_2(f32::NAN).init(),
         ),
+        ("beta_2", FusedLionConfig::new().with_beta_2(1.5).init()),
         ("epsilon", adamw().with_epsilon(0.0).init()),
         ("weight_decay", adamw().with_weight_decay(-1.0).init()),
         (
@@ -318,6 +342,7 @@ fn wrong_settings_and_foreign_records_are_errors() {
     step(&mut trained, &mut model, 0, 0.1.into());
     for mut other in [
         FusedSgdConfig::new().init(),
+        FusedLionConfig::new().init(),
         adamw().with_amsgrad(true).init(),
     ] {
         let error = other.load_record(trained.to_record().unwrap()).unwrap_err();

@@ -2,6 +2,7 @@
 
 #![cfg_attr(not(feature = "kernels"), allow(unused_variables))]
 
+use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::Device;
 #[cfg(feature = "kernels")]
 use burn::{backend::DispatchDevice, tensor::ExecutionError};
@@ -13,6 +14,16 @@ use super::extension::{Fallible, Tensors};
 /// Whether the work that writes these tensors could be queued, which it cannot once memory has run out.
 /// Whatever is computed from a lost tensor is lost too.
 pub fn verify(tensors: Tensors, device: &Device) -> Fallible<()> {
+    #[cfg(feature = "kernels")]
+    if matches!(device.as_dispatch(), DispatchDevice::Cube(_)) && !tensors.is_empty() {
+        let buffers = buffers_of(tensors)?;
+        return check(&buffers[0].client, buffers.iter().map(|it| &it.handle));
+    }
+    succeeded(tensors, device)
+}
+
+/// As [`verify`], for outputs of an operation that checks its own buffers. It does not wait for CubeCL's queue.
+pub fn succeeded(tensors: Tensors, device: &Device) -> Fallible<()> {
     #[cfg(feature = "serve")]
     if let Some(remote) = super::host::as_remote(device).filter(|_| super::is_hosted(device)) {
         let verified = super::host::verify(tensors, &remote);
@@ -20,8 +31,7 @@ pub fn verify(tensors: Tensors, device: &Device) -> Fallible<()> {
     }
     #[cfg(feature = "kernels")]
     if matches!(device.as_dispatch(), DispatchDevice::Cube(_)) && !tensors.is_empty() {
-        let buffers = buffers_of(tensors)?;
-        return check(&buffers[0].client, buffers.iter().map(|it| &it.handle));
+        buffers_of(tensors)?;
     }
     Ok(())
 }
@@ -41,7 +51,7 @@ pub fn check<'a>(
 #[cfg(feature = "kernels")]
 pub fn buffers_of(tensors: Tensors) -> Fallible<Buffers> {
     use burn::backend::ops::{FloatTensorOps, IntTensorOps};
-    use burn::backend::{Dispatch, TensorMetadata, read_sync};
+    use burn::backend::{Dispatch, read_sync};
 
     #[allow(
         irrefutable_let_patterns,
@@ -75,4 +85,18 @@ pub fn release(tensors: Tensors, device: &Device) {
     if matches!(device.as_dispatch(), DispatchDevice::Cube(_)) {
         _ = cube::queue("burn_amp::release", tensors, Vec::new(), |_| Ok(Vec::new()));
     }
+}
+
+/// Whether another clone of the tensor is known to exist. Without Fusion, a clone cannot be told from a view of
+/// the same buffer.
+pub fn is_held(tensor: &DispatchTensor) -> bool {
+    #[cfg(feature = "kernels")]
+    if matches!(tensor.kind, burn::backend::DispatchTensorKind::Cube(_)) {
+        use std::any::TypeId;
+
+        let has_fusion =
+            TypeId::of::<burn::backend::Cube>() != TypeId::of::<burn_cubecl::CubeBackend>();
+        return has_fusion && !tensor.can_mut();
+    }
+    !tensor.can_mut()
 }

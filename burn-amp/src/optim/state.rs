@@ -87,8 +87,8 @@ impl State {
         if let Some(from) = self.steps.as_ref().map(device_of).filter(|it| it != device) {
             earlier =
                 earlier.map(|it| ordered::moving(it, [&from, device], |it| it.to_device(device)));
+            self.moments.move_to(device)?;
             self.steps = earlier.clone().map(Tensor::into_dispatch);
-            self.moments.move_to(device);
         }
         if !new.is_empty() {
             let steps = earlier

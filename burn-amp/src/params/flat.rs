@@ -40,7 +40,7 @@ struct Bank {
     /// A buffer for each value that a weight has here, such as Adam's two moments.
     planes: Tensors,
     len: usize,
-    /// Somebody may hold a view of it.
+    /// Somebody may hold a view of it, or have a copy of it still in another stream's queue.
     lent: bool,
     /// A step has written it since it was allocated. Another stream waits only for the allocation.
     overwritten: bool,
@@ -62,6 +62,13 @@ fn lock(bank: &Mutex<Bank>) -> MutexGuard<'_, Bank> {
 
 fn shared(bank: Bank) -> Arc<Mutex<Bank>> {
     Arc::new(Mutex::new(bank))
+}
+
+impl Bank {
+    fn lend(&mut self) -> Tensors {
+        self.lent = true;
+        self.planes.clone()
+    }
 }
 
 fn room(param: &Parameter) -> usize {
@@ -141,7 +148,7 @@ impl Flat {
             let Some(writes) = writes.remove(&at) else {
                 continue;
             };
-            let earlier = (0, lock(bank).planes.clone());
+            let earlier = (0, lock(bank).lend());
             let plane = |plane: usize| {
                 let mut whole = Tensor::<1>::zeros([len], (device, DType::F32));
                 for (offset, values) in std::iter::once(&earlier).chain(&writes) {
@@ -175,7 +182,7 @@ impl Flat {
             match is_sole && !bank.lent {
                 true if is_cpu(device) => buffers.append(&mut bank.planes),
                 true => buffers.extend(bank.planes.iter().cloned()),
-                false => buffers.extend(bank.planes.iter().cloned().map(unshared)),
+                false => buffers.extend(bank.lend().into_iter().map(unshared)),
             }
         }
         buffers
@@ -195,8 +202,8 @@ impl Flat {
         self.stream = Some(StreamId::current());
     }
 
-    /// Each parameter's part of the first plane, which no later step changes.
-    pub fn views(&self) -> Values {
+    /// Each `wanted` parameter's part of the first plane, which no later step changes.
+    pub fn views(&self, wanted: impl Fn(ParamId) -> bool) -> Values {
         let lend = |bank: &Arc<Mutex<Bank>>| {
             let mut bank = lock(bank);
             let device = device_of(&bank.planes[0]);
@@ -210,14 +217,18 @@ impl Flat {
                     }
                 });
             }
-            bank.lent = true;
-            Tensor::<1>::from_dispatch(bank.planes[0].clone())
+            Tensor::<1>::from_dispatch(bank.lend().remove(0))
         };
-        let banks: Vec<_> = self.banks.iter().map(lend).collect();
-        let mut places: Vec<_> = self.places.values().collect();
+        let mut banks = vec![None; self.banks.len()];
+        let mut places: Vec<_> = self
+            .places
+            .values()
+            .filter(|(_, it)| wanted(it.id))
+            .collect();
         places.sort_unstable_by_key(|(place, _)| place.index);
         let view = |(place, param): &(Place, Arc<Parameter>)| {
-            (param.id, part(banks[place.bank].clone(), place, param))
+            let bank = banks[place.bank].get_or_insert_with(|| lend(&self.banks[place.bank]));
+            (param.id, part(bank.clone(), place, param))
         };
         places.into_iter().map(view).collect()
     }
@@ -247,22 +258,20 @@ impl Flat {
         }))
     }
 
-    pub fn move_to(&mut self, device: &Device) {
-        let moved = |plane: &DispatchTensor| {
-            ordered::to_device(Tensor::<1>::from_dispatch(plane.clone()), device).into_dispatch()
-        };
+    /// After an error the store is where it was.
+    pub fn move_to(&mut self, device: &Device) -> Fallible<()> {
+        let moved =
+            |plane| ordered::to_device(Tensor::<1>::from_dispatch(plane), device).into_dispatch();
         let moved = |bank: &Arc<Mutex<Bank>>| {
-            let Bank {
-                ref planes, len, ..
-            } = *lock(bank);
-            // Between logical devices, a move may keep the memory.
-            shared(Bank {
-                planes: planes.iter().map(moved).collect(),
-                len,
-                lent: true,
-                overwritten: false,
-            })
+            let mut bank = lock(bank);
+            let planes: Tensors = bank.lend().into_iter().map(moved).collect();
+            verify(planes.clone(), device)?;
+            // It counts as lent too, since a move between logical devices may keep the memory.
+            Ok(shared(Bank { planes, ..*bank }))
         };
-        self.banks = self.on_its_stream(|| self.banks.iter().map(moved).collect());
+        self.banks =
+            self.on_its_stream(|| self.banks.iter().map(moved).collect::<Fallible<_>>())?;
+        self.revise();
+        Ok(())
     }
 }

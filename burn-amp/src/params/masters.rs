@@ -9,7 +9,6 @@ use burn::tensor::Device;
 use super::flat::Flat;
 use super::{Parameter, Values};
 use crate::device::extension::Fallible;
-use crate::device::tensor::unshared;
 
 /// A master is a tensor of its own until a fused optimizer first updates it. So wrapping copies nothing, and
 /// neither a frozen weight nor one that Burn's optimizers step is ever packed.
@@ -33,10 +32,21 @@ impl Masters {
     }
 
     /// No later step changes them.
-    pub fn values(&self) -> Values {
-        let mut values = self.flat.views();
-        values.extend(self.loose.clone());
+    pub fn values(&self, wanted: impl Fn(ParamId) -> bool) -> Values {
+        let mut values = self
+            .flat
+            .views(|id| wanted(id) && !self.loose.contains_key(&id));
+        values.extend(
+            self.loose
+                .iter()
+                .filter(|(id, _)| wanted(**id))
+                .map(|(id, it)| (*id, it.clone())),
+        );
         values
+    }
+
+    pub fn loose(&self, id: ParamId) -> Option<DispatchTensor> {
+        self.loose.get(&id).cloned()
     }
 
     /// Returns the tensor that it replaces, if that was loose.
@@ -49,9 +59,7 @@ impl Masters {
 
     /// Moves those of `params` that are loose into the flat store.
     pub fn pack(&mut self, params: &[Arc<Parameter>], device: &Device) -> Fallible<()> {
-        let loose = |param: &Arc<Parameter>| {
-            Some((param.clone(), vec![self.loose.get(&param.id)?.clone()]))
-        };
+        let loose = |param: &Arc<Parameter>| Some((param.clone(), vec![self.loose(param.id)?]));
         let loose: Vec<_> = params.iter().filter_map(loose).collect();
         if loose.is_empty() {
             return Ok(());
@@ -62,12 +70,5 @@ impl Masters {
             .filter_map(|param| self.loose.remove(&param.id));
         crate::device::queue::release(packed.collect(), device);
         Ok(())
-    }
-
-    /// Gives a loose master memory of its own.
-    pub fn set_apart(&mut self, id: ParamId) {
-        self.loose
-            .entry(id)
-            .and_modify(|master| *master = unshared(master.clone()));
     }
 }

@@ -11,7 +11,7 @@ use crate::device::tensor::{flatten, read_floats};
 use crate::dtype::Precision;
 use crate::error::{Error, Result};
 use crate::params::groups;
-use crate::params::walk::{HALF_FROZEN, KEEP_F32, Path};
+use crate::params::walk::{HALF_FROZEN, KEEP_F32, OTHER_SHAPE, Path};
 use crate::settings::checked;
 
 /// Burn's layers that make or hold tensors of the device's default type, which no mapper reaches.
@@ -249,8 +249,7 @@ impl Survey {
                 "was computed from other tensors, so it would never get a gradient. Move a module \
                  with `fork`, not `to_device`; tie weights with `clone`, and transpose in `forward`"
             } else if first.value.shape() != found.value.shape() {
-                "shares its id with a parameter of another shape. Tie weights with `clone`, and \
-                 transpose in `forward`"
+                OTHER_SHAPE
             } else if found.value.dtype() == DType::F64 {
                 "is f64, and the f32 masters would lose its precision. Cast it to f32 first"
             } else if first.trained_on.is_some() != found.trained_on.is_some() {

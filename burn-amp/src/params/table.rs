@@ -53,8 +53,8 @@ pub struct Table {
     /// For each place in the order of a visit, its parameter's index.
     pub places: Vec<usize>,
     indices: HashMap<ParamId, usize>,
-    /// A place of a tied parameter that is trained in only some.
-    pub half_frozen: Option<String>,
+    /// About the first place of a tied parameter that cannot take the same values as the others.
+    pub bad_tie: Option<Error>,
     /// The module is, or holds, a `MixedPrecision`.
     pub has_wrapper: bool,
 }
@@ -100,8 +100,12 @@ impl EachParam for Table {
         self.places.push(at);
         if let Some(first) = self.params.get_mut(at) {
             Arc::make_mut(first).paths.push(path.to_owned());
-            if first.tracked != value.is_tracked() {
-                self.half_frozen.get_or_insert_with(|| path.to_owned());
+            if first.shape != value.shape() {
+                self.bad_tie
+                    .get_or_insert(Error::parameter(path, walk::OTHER_SHAPE));
+            } else if first.tracked != value.is_tracked() {
+                self.bad_tie
+                    .get_or_insert(Error::parameter(path, walk::HALF_FROZEN));
             }
             return;
         }

@@ -34,14 +34,14 @@ impl Vacancy {
     }
 
     /// Each place gets its autodiff settings back, and those of a tied weight share one leaf.
-    pub fn refill<M: Module>(self, module: &mut M, weights: impl Iterator<Item = DispatchTensor>) {
+    pub fn refill<M: Module>(&self, module: &mut M, weights: impl Iterator<Item = DispatchTensor>) {
         let mut weights: Vec<_> = weights.map(|weight| (Some(weight), 0)).collect();
         self.0
             .iter()
             .flatten()
             .for_each(|(at, _)| weights[*at].1 += 1);
         *module = module.clone().map(&mut Refill {
-            places: self.0.into_iter(),
+            places: self.0.iter(),
             weights,
         });
     }
@@ -68,15 +68,15 @@ impl ModuleMapper for Take<'_> {
     }
 }
 
-struct Refill {
-    places: std::vec::IntoIter<Option<(usize, Tracking)>>,
+struct Refill<'a> {
+    places: std::slice::Iter<'a, Option<(usize, Tracking)>>,
     /// With the number of places that still wait for each. After the first, it is that place's leaf.
     weights: Vec<(Option<DispatchTensor>, usize)>,
 }
 
-impl ModuleMapper for Refill {
+impl ModuleMapper for Refill<'_> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let Some((at, tracking)) = self.places.next().flatten() else {
+        let Some((at, tracking)) = self.places.next().copied().flatten() else {
             return param;
         };
         let (id, (weight, waiting)) = (param.id, &mut self.weights[at]);

@@ -46,6 +46,9 @@ pub const HALF_FROZEN: &str = "shares its id with another parameter, and only on
     trained. Keep a frozen copy, such as a target network, outside the module that you step, and \
     freeze a tied weight in all its places";
 
+pub const OTHER_SHAPE: &str = "shares its id with a parameter of another shape. Tie weights with \
+    `clone`, and transpose in `forward`";
+
 /// A closure that is generic over the rank.
 pub trait EachParam {
     fn param<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>);

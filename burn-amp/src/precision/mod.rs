@@ -238,7 +238,7 @@ impl<M: Module> MixedPrecision<M> {
         if !self.policy.inference {
             return self
                 .leaves
-                .replace(self.working.clone(), &self.masters.values());
+                .replace(self.working.clone(), &self.masters.values(|_| true));
         }
         let (mut widened, half) = (Values::new(), self.stored_dtype());
         walk::visit(&self.working, &mut |id, _: &str, value: DispatchTensor| {

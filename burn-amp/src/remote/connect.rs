@@ -17,15 +17,15 @@ use crate::device::tensor::read_words;
 pub const DESCRIBE: &str = "burn_amp::describe";
 pub const DESCRIPTION_BYTES: usize = 8192;
 /// Changes whenever an operation's scalars or tensors do.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 
 /// Connects to a [`Server`](crate::Server) at a URL such as `ws://10.0.0.2:3000`, and returns its
 /// devices. On them, the scaler and the fused optimizers run next to the GPU.
 ///
-/// For any other Burn server use Burn's `Device::remote_options`. This crate then works with plain
-/// tensor operations, and waits for the device at every step.
+/// For any other Burn server use Burn's `Device::remote_options`. Each step then brings the
+/// gradients, the weights and the optimizer's state to this machine, and sends them back.
 ///
 /// If the server stops answering and the connection stays open, as when its process is suspended, the
 /// program waits. It warns within 15 seconds.

@@ -31,18 +31,18 @@ pub use gradients::{ScaledGradients, UnscaledGradients};
 pub use scaler::LossScaler;
 
 use crate::device::extension::{self, Route, Tensors};
-use crate::device::queue::{release, verify};
+use crate::device::queue::{is_held, release, succeeded};
 use crate::device::readback::Readback;
 use crate::device::tensor::device_of;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::notice::warn_once;
 use crate::optim::FusedOptimizer;
 use crate::optim::config::Clipping;
 use crate::params::vacancy::Vacancy;
-use crate::params::{Masters, Parameter, Table};
+use crate::params::{Masters, Table};
 use crate::scale::Step;
 use crate::scale::rule::{FINITE_BITS, SQUARABLE_BITS, State};
-use ops::{Check, Update};
+use ops::{Check, Target, Update};
 use plan::Plan;
 
 /// An optimizer that a [`LossScaler`] can drive: any of Burn's, as a `ModuleOptimizer`, or a
@@ -192,35 +192,37 @@ fn fused<M: Module>(
     is_queued(&update, &inputs[0]);
 
     let (vacancy, weights) = Vacancy::take(module, &plan.order, &inputs[0]);
-    // A weight without a master is its own only copy.
+    // A weight without a master is its own only copy. One that somebody else holds costs nothing to keep.
     let can_fail = !crate::device::is_cpu(&device);
-    let plain = weights
-        .iter()
-        .zip(&*plan.targets)
-        .filter(|(_, it)| can_fail && it.master.is_none());
-    let spares: Tensors = plain.map(|(weight, _)| weight.clone()).collect();
+    let spare = |(weight, target): (&DispatchTensor, &Target)| {
+        (can_fail && (target.master.is_none() || is_held(weight))).then(|| weight.clone())
+    };
+    let spares: Vec<_> = weights.iter().zip(&*plan.targets).map(spare).collect();
     inputs.extend(weights);
     inputs.extend(masters.flat.check_out(&device));
     inputs.extend(state.moments.check_out(&device));
     inputs.extend(state.steps.clone());
 
-    let verified = |outputs: Tensors| verify(vec![outputs[0].clone()], &device).map(|()| outputs);
-    let mut outputs = match extension::run(update, inputs).and_then(verified) {
-        Ok(outputs) => outputs.into_iter(),
-        Err(error) => {
-            let (mut spares, flat) = (spares.into_iter(), &masters.flat);
-            let narrowed =
-                |it: &Arc<Parameter>| flat.narrowed(it.id, it.dtype).or_else(|| spares.next());
-            vacancy.refill(module, plan.params.iter().filter_map(narrowed));
-            return Err(Error::from(error));
+    // The module gets its new weights while Burn's threads are at work on them.
+    let result = match extension::run(update, inputs) {
+        Ok(outputs) => {
+            let mut outputs = outputs.into_iter();
+            let [record, scale] = ops::next(&mut outputs);
+            vacancy.refill(module, outputs.by_ref().take(plan.params.len()));
+            succeeded(vec![record.clone()], &device).map(|()| (record, scale, outputs))
         }
+        Err(error) => Err(error),
     };
-    let [record, scale] = ops::next(&mut outputs);
-    vacancy.refill(module, outputs.by_ref().take(plan.params.len()));
+    let (record, scale, mut outputs) = result.inspect_err(|_| {
+        let weights = spares.iter().cloned().zip(&*plan.params);
+        let weights = weights
+            .filter_map(|(spare, it)| spare.or_else(|| masters.flat.narrowed(it.id, it.dtype)));
+        vacancy.refill(module, weights);
+    })?;
     masters.flat.commit(&mut outputs, 1);
     state.moments.commit(&mut outputs, planes);
     state.steps = outputs.next();
-    release(spares, &device);
+    release(spares.into_iter().flatten().collect(), &device);
     Ok(Stepped {
         record: Readback::new(record),
         decided: None,

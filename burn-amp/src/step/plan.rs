@@ -3,13 +3,14 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use burn::backend::DispatchTensor;
+use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{Module, ParamId};
 use burn::tensor::DType;
 
 use super::ops::Target;
 use super::{Kind, ScaledGradients};
+use crate::device::queue::verify;
 use crate::device::tensor::unshared;
 use crate::diagnose::{Warning, WarningLog};
 use crate::error::{Error, Result};
@@ -48,7 +49,9 @@ impl Plan {
         masters: &Masters,
         optim: &Kind,
     ) -> bool {
+        let is_wide = |it: &Arc<Parameter>| it.dtype == DType::F32 || masters.contains(it.id);
         Arc::ptr_eq(table, &self.table)
+            && (self.revisions.is_some() || self.params.iter().all(is_wide))
             && revisions(masters, optim) == self.revisions
             && grads
                 .reached()
@@ -64,9 +67,7 @@ impl Plan {
         optim: &mut Kind,
         scaler: &Scaler,
     ) -> Result<Self> {
-        if let Some(path) = &table.half_frozen {
-            return Err(Error::parameter(path, walk::HALF_FROZEN));
-        }
+        table.bad_tie.clone().map_or(Ok(()), Err)?;
         let matched = |graded: &Arc<Parameter>| {
             let problem = match table.get(graded.id) {
                 None => {
@@ -168,13 +169,27 @@ impl Plan {
         if idle.is_empty() {
             return;
         }
-        let mut apart = Values::new();
+        let (mut apart, mut wide, device) = (Values::new(), Values::new(), &self.params[0].device);
         walk::visit(module, &mut |id, _: &str, value: DispatchTensor| {
-            let is_float = self.table.get(id).is_some_and(|it| it.dtype.is_float());
-            if is_float && idle.contains(&id) && apart.insert(id, unshared(value)).is_none() {
-                masters.set_apart(id);
+            // It may have been moved to another device since.
+            if idle.contains(&id)
+                && value.dtype().is_float()
+                && value.device() == *device.as_dispatch()
+            {
+                apart.insert(id, unshared(value));
+                wide.extend(masters.loose(id).map(|master| (id, unshared(master))));
             }
         });
-        *module = walk::replace(module.clone(), &apart);
+        // Without the memory for that, they stay.
+        if verify(
+            apart.values().chain(wide.values()).cloned().collect(),
+            device,
+        )
+        .is_ok()
+        {
+            *module = walk::replace(module.clone(), &apart);
+            wide.into_iter()
+                .for_each(|(id, master)| _ = masters.set(id, master));
+        }
     }
 }

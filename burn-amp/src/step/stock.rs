@@ -10,7 +10,7 @@ use super::Stepped;
 use super::ops::{Assign, Check, next};
 use super::plan::Plan;
 use crate::device::extension::{self, Tensors};
-use crate::device::queue::{release, verify};
+use crate::device::queue::{release, succeeded};
 use crate::device::readback::Readback;
 use crate::device::tensor::{device_of, times};
 use crate::error::Result;
@@ -41,8 +41,7 @@ pub fn update<M: Module>(
     let ids = plan.params.iter().map(|param| param.id);
     let grads = checked.map(|grad| in_f32(times(grad, state.clip)));
     let grads = ranked(ids.zip(grads).collect(), module);
-    let mut wide = masters.values();
-    wide.retain(|id, _| plan.order.contains_key(id));
+    let wide = masters.values(|id| plan.order.contains_key(&id));
     let before = walk::replace(module.clone(), &wide);
     let old = weights_of(&before, plan);
     let mut inputs = weights_of(&optim.step(rates.clone(), before, grads), plan);
@@ -60,7 +59,7 @@ pub fn update<M: Module>(
     let mut weights = extension::run(assign, inputs)?;
     let mut halves = weights.split_off(1 + plan.params.len()).into_iter();
     let record = weights.remove(0);
-    verify(vec![record.clone()], &device)?;
+    succeeded(vec![record.clone()], &device)?;
 
     let (vacancy, mut old) = Vacancy::take(module, &plan.order, &scale);
     let working = plan

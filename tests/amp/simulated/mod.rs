@@ -3,6 +3,7 @@
 mod devices;
 mod kernels;
 mod operations;
+mod step;
 mod trainer;
 mod transfers;
 

@@ -132,16 +132,13 @@ fn empty_like(vector: &CubeTensor) -> CubeTensor {
 pub fn check(op: &Check, inputs: Buffers) -> Fallible<Buffers> {
     let inputs = op.operands(&mut inputs.into_iter()).laid_out();
     let client = &inputs.scale.client;
-    // CubeCL would skip one launch for a lost gradient, and then take the next one's partials for the whole.
-    queue::check(client, inputs.all().map(|it| &it.handle))?;
+    let scan = scan::Plan::new(&inputs.grads, Output::Unscaled);
+    let (buffers, (_, decision)) = (scan.allocate(client), inputs.allocate(op, 0));
+    // CubeCL would skip one launch for a lost buffer, and then take the next one's partials for the whole.
+    queue::check(client, inputs.all().map(|it| &it.handle).chain(&buffers))?;
 
-    let (scan, (_, decision)) = (
-        scan::Plan::new(&inputs.grads, Output::Unscaled),
-        inputs.allocate(op, 0),
-    );
-    let partials = scan.allocate(client);
-    let unscaled = scan.launch([&inputs.grads, &[]], &inputs.scale, &partials);
-    decide::launch(op, &inputs, (&partials, scan.partials), &decision);
+    let unscaled = scan.launch([&inputs.grads, &[]], &inputs.scale, &buffers);
+    decide::launch(op, &inputs, (&buffers[0], scan.partials), &decision);
     Ok(decision.into_iter().chain(unscaled).collect())
 }
 
@@ -169,7 +166,10 @@ pub fn update(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
         update.allocate(client),
         inputs.allocate(&op.check, op.targets.len()),
     );
-    let (partials, requests) = (scan.allocate(client), prepare::requests(op, scan, &steps));
+    let (partials, requests) = (
+        scan.allocate(client).remove(0),
+        prepare::requests(op, scan, &steps),
+    );
     let new_steps = empty_like(&steps);
     let tensors = inputs
         .all()
@@ -185,7 +185,11 @@ pub fn update(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
         tensors.chain(fresh.handles()).chain([&partials, &requests]),
     )?;
 
-    scan.launch([&inputs.grads, &[]], &inputs.scale, &partials);
+    scan.launch(
+        [&inputs.grads, &[]],
+        &inputs.scale,
+        std::slice::from_ref(&partials),
+    );
     decide::launch(&op.check, &inputs, (&partials, scan.partials), &decision);
     op.method.apply(prepare::Launch {
         requests: &requests,

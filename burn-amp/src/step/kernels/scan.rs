@@ -155,9 +155,13 @@ impl Plan {
         }
     }
 
-    /// Room for the partials.
-    pub fn allocate(&self, client: &Client) -> Handle {
-        client.empty(self.partials * size_of::<[u32; 4]>())
+    /// Room for the partials, and then for each launch's output if there is any.
+    pub fn allocate(&self, client: &Client) -> Vec<Handle> {
+        let writing = self.batches.iter().filter(|_| self.output != Output::None);
+        let outputs = writing.map(|batch| batch.allocate(client, DType::F32));
+        std::iter::once(client.empty(self.partials * size_of::<[u32; 4]>()))
+            .chain(outputs)
+            .collect()
     }
 
     /// Returns the unscaled gradients or the new sums, if those are wanted.
@@ -165,17 +169,16 @@ impl Plan {
         &self,
         [grads, sums]: [&[CubeTensor]; 2],
         scale: &CubeTensor,
-        partials: &Handle,
+        buffers: &[Handle],
     ) -> Vec<CubeTensor> {
-        let (client, mut outputs) = (&scale.client, Vec::new());
+        let (client, partials, mut outputs) = (&scale.client, &buffers[0], Vec::new());
         let units = tuning::units(&client.properties().hardware);
-        for batch in &self.batches {
+        for (at, batch) in self.batches.iter().enumerate() {
             let mut written = SequenceArg::new();
-            if self.output != Output::None {
-                let buffer = batch.allocate(client, DType::F32);
+            if let Some(buffer) = buffers.get(1 + at) {
                 outputs.resize(grads.len(), None);
-                batch.share(&buffer, DType::F32, grads, &mut outputs);
-                written.push(bind_handle(&buffer, size_of::<f32>()));
+                batch.share(buffer, DType::F32, grads, &mut outputs);
+                written.push(bind_handle(buffer, size_of::<f32>()));
             }
             let added = match self.output {
                 Output::Sum => batch.bind(sums),

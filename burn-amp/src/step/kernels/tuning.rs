@@ -36,11 +36,11 @@ pub fn width(hardware: &HardwareProperties, narrowest: DType) -> usize {
 }
 
 /// The type and the number of the components that `width` values of `dtype` are moved as. A GPU moves
-/// a whole vector at once. A software adapter pays for each component, whatever its size.
+/// a whole vector at once. A software adapter pays for each component, so f32 values go in pairs.
 pub fn storage(device: &DeviceProperties, dtype: DType, width: usize) -> (ElemType, usize) {
     let word = dtype_to_storage_type(DType::U64);
     let packs = is_software(&device.hardware) && device.supports_type(word);
-    match packs && width > 1 && dtype != DType::BF16 {
+    match packs && width > 1 && dtype == DType::F32 {
         true => (word, width * dtype.size() / size_of::<u64>()),
         false => (dtype_to_storage_type(dtype), width),
     }

@@ -31,7 +31,7 @@ fn magnitude(value: f32) -> u32 {
 }
 
 /// The sum of the unscaled values' squares, and their largest bit pattern.
-#[multiversion(targets("x86_64+avx2+f16c", "x86_64+avx512f+f16c"))]
+#[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
 pub fn scan(grad: &Array, range: Range<usize>, (first, second): (f32, f32)) -> (f64, u32) {
     let (mut block, mut squares, mut peaks) = ([0.0; BLOCK], [0f64; LANES], [0; LANES]);
     for range in pieces(range, BLOCK) {
@@ -50,7 +50,7 @@ pub fn scan(grad: &Array, range: Range<usize>, (first, second): (f32, f32)) -> (
 }
 
 /// Adds the unscaled values in `range` to `sums`, or without `add` overwrites those.
-#[multiversion(targets("x86_64+avx2+f16c"))]
+#[multiversion(targets("x86_64+avx2"))]
 pub fn unscale(
     grad: &Array,
     range: Range<usize>,
@@ -78,7 +78,7 @@ pub struct Chunk<'a> {
 
 /// Replaces each weight with what `propose` makes of it, the gradient and the first `N` moments. Returns whether
 /// a weight would have left its range, and so stays as it was.
-#[multiversion(targets("x86_64+avx2+f16c", "x86_64+avx512f+f16c"))]
+#[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
 pub fn replace<const N: usize, P: Fn(&mut Element)>(chunk: Chunk, propose: P) -> bool {
     let Chunk {
         grad,
