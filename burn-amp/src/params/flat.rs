@@ -182,7 +182,9 @@ impl Flat {
             match is_sole && !bank.lent {
                 true if is_cpu(device) => buffers.append(&mut bank.planes),
                 true => buffers.extend(bank.planes.iter().cloned()),
-                false => buffers.extend(bank.lend().into_iter().map(unshared)),
+                false => {
+                    self.on_its_stream(|| buffers.extend(bank.lend().into_iter().map(unshared)))
+                }
             }
         }
         buffers
@@ -191,12 +193,12 @@ impl Flat {
     /// Takes the `planes` buffers of each bank back from an update.
     pub fn commit(&mut self, buffers: &mut impl Iterator<Item = DispatchTensor>, planes: usize) {
         for bank in &mut self.banks {
-            let Bank { len, lent, .. } = *lock(bank);
+            let len = lock(bank).len;
             *bank = shared(Bank {
                 planes: buffers.take(planes).collect(),
                 len,
                 lent: false,
-                overwritten: Arc::strong_count(bank) == 1 && !lent,
+                overwritten: true,
             });
         }
         self.stream = Some(StreamId::current());

@@ -192,10 +192,13 @@ fn fused<M: Module>(
     is_queued(&update, &inputs[0]);
 
     let (vacancy, weights) = Vacancy::take(module, &plan.order, &inputs[0]);
-    // A weight without a master is its own only copy. One that somebody else holds costs nothing to keep.
+    // A weight without a master is its own only copy. The others share buffers, which cost nothing to keep if somebody
+    // else holds a part, and would then leave no room to narrow the masters again.
     let can_fail = !crate::device::is_cpu(&device);
+    let mut targeted = weights.iter().zip(&*plan.targets);
+    let are_held = can_fail && targeted.any(|(weight, it)| it.master.is_some() && is_held(weight));
     let spare = |(weight, target): (&DispatchTensor, &Target)| {
-        (can_fail && (target.master.is_none() || is_held(weight))).then(|| weight.clone())
+        (are_held || can_fail && target.master.is_none()).then(|| weight.clone())
     };
     let spares: Vec<_> = weights.iter().zip(&*plan.targets).map(spare).collect();
     inputs.extend(weights);

@@ -35,22 +35,30 @@ fn when_memory_runs_out_inside_the_step_nothing_is_lost() {
     alone(&[("SIMULATED_CUDA_MIB", "64")], || {
         const SIZE: usize = 1 << 16;
         let ones = [[1.0; SIZE].as_slice(); 2];
-        // The first step makes the stores. A later one has to copy what a clone holds.
-        for (precision, earlier) in [
-            (Precision::F16, 0),
-            (Precision::F16, 1),
-            (Precision::F32, 1),
+        // The first step makes the stores. A later one has to copy the moments that a clone of the optimizer shares, or
+        // to find room for new weights beside those that a clone holds, all or one.
+        for (precision, earlier, weights) in [
+            (Precision::F16, 0, 2),
+            (Precision::F16, 1, 0),
+            (Precision::F16, 1, 1),
+            (Precision::F16, 1, 2),
+            (Precision::F32, 1, 2),
         ] {
             let config = MixedPrecisionConfig::new(precision).with_scaler(modest());
             let (mut model, mut optim) = (
                 config.init(Weights::new(&ones, &gpu())).unwrap(),
-                Kind::Fused.adamw(),
+                FusedAdamWConfig::new().with_weight_decay(0.0).init(),
             );
             let grads = model.given(model.scaler(), 1.0, &ones, DType::F16);
-            (0..earlier).for_each(|_| optim.step(&mut model, 0.25, grads.clone()).unwrap());
+            (0..earlier).for_each(|_| model.step(&mut optim, 0.25, grads.clone()).unwrap());
 
-            let held = (Weights::clone(&model), all_memory(SIZE / 2));
-            let error = optim.step(&mut model, 0.25, grads.clone()).unwrap_err();
+            let kept = model.w[..weights].to_vec();
+            let held = (
+                kept,
+                (weights == 0).then(|| optim.clone()),
+                all_memory(SIZE / 2),
+            );
+            let error = model.step(&mut optim, 0.25, grads.clone()).unwrap_err();
             assert!(matches!(error, Error::Execution { .. }), "{error}");
             assert_says(&error.to_string().to_lowercase(), &["memory"]);
             drop(held);
@@ -62,7 +70,7 @@ fn when_memory_runs_out_inside_the_step_nothing_is_lost() {
                 1e-5,
             );
             assert_close(&model.values().concat(), &[expected; 2 * SIZE], 1e-3);
-            optim.step(&mut model, 0.25, grads).unwrap();
+            model.step(&mut optim, 0.25, grads).unwrap();
             assert_close(&model.values().concat(), &[expected - 0.25; 2 * SIZE], 1e-3);
             assert_eq!(model.report().unwrap().applied_steps(), earlier + 1);
         }
