@@ -43,7 +43,7 @@ def milliseconds(step: Callable[[], None]) -> float:
 
 
 def take_turns() -> None:
-    """The step benchmark's side: GradScaler with fused AdamW. Its gradients are f32, and it keeps no half copy.
+    """The step benchmark's side: GradScaler with fused AdamW, on f32 gradients and with no half copy.
 
     The first line of input is the case. Each later one is a number of steps to time.
     """

@@ -16,3 +16,9 @@ mod several_devices {}
 
 #[doc = include_str!("recipes.md")]
 mod recipes {}
+
+#[doc = include_str!("optimizers.md")]
+mod optimizers {}
+
+#[doc = include_str!("nan.md")]
+mod nan {}

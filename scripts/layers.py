@@ -1,4 +1,4 @@
-"""Checks that burn-amp's modules import only from those that lib.rs lists after them, and never from the root."""
+"""Checks that burn-amp's modules import only from those that lib.rs lists after them, not from the root."""
 
 import re
 import sys

@@ -23,8 +23,8 @@ struct Side {
 }
 
 impl Side {
-    fn new(like: &Vec<Linear>, device: Device) -> Result<Self> {
-        let layers = layers(&device).load_record(like.clone().into_record());
+    fn new(like: &[Linear], device: Device) -> Result<Self> {
+        let layers = layers(&device).load_record(like.to_vec().into_record());
         let scaler = LossScalerConfig::new().with_static_scale(1.0);
         let model = MixedPrecisionConfig::new(Precision::F16)
             .with_scaler(scaler)

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use burn::tensor::{DType, Device};
+use burn::tensor::{DType, Device, bf16, f16};
 use serde::{Deserialize, Serialize};
 
 /// The floating-point type that a model computes in.
@@ -24,6 +24,32 @@ impl Precision {
             Self::Bf16 => DType::BF16,
             Self::F32 => DType::F32,
         }
+    }
+
+    /// The largest finite value.
+    pub(crate) fn largest(self) -> f32 {
+        match self {
+            Self::F16 => f16::MAX.to_f32(),
+            Self::Bf16 => bf16::MAX.to_f32(),
+            Self::F32 => f32::MAX,
+        }
+    }
+
+    /// The smallest normal value, and the smallest of all.
+    pub(crate) fn smallest(self) -> (f32, f32) {
+        match self {
+            Self::F16 => (
+                f16::MIN_POSITIVE.to_f32(),
+                f16::MIN_POSITIVE_SUBNORMAL.to_f32(),
+            ),
+            Self::Bf16 => (f32::MIN_POSITIVE, bf16::MIN_POSITIVE_SUBNORMAL.to_f32()),
+            Self::F32 => (f32::MIN_POSITIVE, f32::from_bits(1)),
+        }
+    }
+
+    /// How often a finite `size` other than zero can be doubled in this type.
+    pub(crate) fn bits_above(self, size: f32) -> Option<f32> {
+        Some(self.largest().log2() - size.log2()).filter(|bits| bits.is_finite())
     }
 
     /// The precisions that `device` can compute in.

@@ -43,13 +43,15 @@
 //! | other machines | `Server` and `connect` |
 //! | Burn's `Learner` | `LossStep` |
 //! | layers of Burn's that go wrong in half | [`Embedding`] and [`activations`] |
-//! | saving a run | [`MixedPrecision::save_checkpoint`] |
+//! | saving a run | [`MixedPrecision::save_checkpoint`], or for any run [`CheckpointWriter`] |
+//! | a loss that is NaN, or half that is quietly wrong | `MixedPrecision::diagnose` and `audit` |
+//! | a schedule or a weight average that ignores skipped steps | [`Schedule`] and [`Averaged`] |
 //!
 //! # Features
 //!
 //! None is on by default. `cuda`, `wgpu`, `vulkan` and `metal` turn on Burn's backend of that name
-//! and this crate's kernels; `flex` turns on Burn's CPU backend. `serve` adds autocast devices and
-//! the server, and `train` the support for `Learner`. Fusion and autotune follow what the application
+//! and this crate's kernels; `flex` turns on Burn's CPU backend. `serve` adds autocast devices, the server,
+//! and the replays that diagnose and audit a batch, and `train` the support for `Learner`. Fusion and autotune follow what the application
 //! chose in Burn.
 
 #![warn(missing_docs)]
@@ -59,6 +61,9 @@
 mod learner;
 
 mod parallel;
+
+#[cfg(feature = "serve")]
+mod replay;
 
 #[cfg(feature = "serve")]
 mod remote;
@@ -95,16 +100,30 @@ pub use autocast::region::{enter_f32, leave_f32};
 pub use autocast::{Amp, AmpDevice, AmpTensor};
 pub use device::{BackendChoice, DeviceError, DeviceSet};
 pub use diagnose::Warning;
+#[cfg(feature = "serve")]
+pub use diagnose::{
+    audit::{Audit, Finding},
+    diagnosis::{Diagnosis, Origin},
+    note::Pass,
+};
 pub use dtype::Precision;
 pub use error::{Cause, Divergence, Error};
 pub use layers::*;
 #[cfg(feature = "train")]
 pub use learner::{FiniteLossMetric, LossStep, ScalerMetric, Supervised};
 pub use optim::FusedOptimizer;
+pub use optim::average::Averaged;
 pub use optim::configs::*;
 pub use parallel::{DataParallel, Replica};
-pub use precision::{KeepF32, MixedPrecision, MixedPrecisionConfig, Wrapped, backward_shared};
+pub use precision::{
+    CheckpointPart, CheckpointReader, CheckpointWriter, KeepF32, MixedPrecision,
+    MixedPrecisionConfig, Wrapped, backward_shared,
+};
 #[cfg(feature = "serve")]
 pub use remote::{Autocast, Server, connect};
-pub use scale::{LossScalerConfig, LossScalerRecord, Outcome, StepReport};
-pub use step::{AmpOptimizer, LossScaler, ScaledGradients, UnscaledGradients};
+pub use scale::{
+    AmpLearningRate, LossScalerConfig, LossScalerRecord, Outcome, ScaleRule, Schedule, StepReport,
+};
+pub use step::{
+    AmpOptimizer, GradientRange, LossScaler, RangeReport, ScaledGradients, UnscaledGradients,
+};

@@ -1,5 +1,6 @@
 //! What the configs have in common.
 
+use std::cell::Cell;
 use std::fmt::Debug;
 use std::path::Path;
 
@@ -19,15 +20,19 @@ macro_rules! config {
         $name:ident {
             $($(#[$field_doc:meta])* $field:ident, $setter:ident: $type:ty = $default:expr,)*
         }
+        $(since $version:literal {
+            $($(#[$new_doc:meta])* $new:ident, $new_setter:ident: $new_type:ty,)*
+        })?
         $(and $list:ident: $item:ty)?
     ) => {
         $(#[$doc])*
         #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
         #[serde(default, deny_unknown_fields)]
         pub struct $name {
-            version: $crate::settings::Version,
+            version: $crate::settings::Version<$($version)?>,
             $($field: $type,)*
             $($list: Vec<$item>,)?
+            $($(#[serde(deserialize_with = "crate::settings::since_2")] $new: $new_type,)*)?
         }
 
         impl Default for $name {
@@ -36,6 +41,7 @@ macro_rules! config {
                     version: $crate::settings::Version,
                     $($field: $default,)*
                     $($list: Vec::new(),)?
+                    $($($new: Default::default(),)*)?
                 }
             }
         }
@@ -56,6 +62,15 @@ macro_rules! config {
                     self
                 }
             )*
+
+            $($(
+                $(#[$new_doc])*
+                #[must_use]
+                pub fn $new_setter(mut self, $new: $new_type) -> Self {
+                    self.$new = $new;
+                    self
+                }
+            )*)?
         }
     };
 }
@@ -86,33 +101,46 @@ pub fn load<C: Config>(path: &Path) -> Result<C, ConfigError> {
     }
 }
 
-/// The format version of everything that this crate saves.
+/// The version of a format whose newest is `N`. That is written, and any up to it is read.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Version;
+pub struct Version<const N: u64 = 1>;
 
-impl Version {
-    pub const NUMBER: u64 = 1;
-
-    pub fn accept(number: u64) -> Result<Self, String> {
-        if number == Self::NUMBER {
-            return Ok(Self);
-        }
-        Err(format!(
-            "it has format version {number}, and this release of burn-amp reads version {}",
-            Self::NUMBER
-        ))
-    }
+thread_local! {
+    /// The version that this thread has read last.
+    static READING: Cell<u64> = const { Cell::new(0) };
 }
 
-impl Serialize for Version {
+/// Whether a format whose `newest` version is this can be read in version `number`.
+pub fn accept_version(number: u64, newest: u64) -> Result<u64, String> {
+    if (1..=newest).contains(&number) {
+        return Ok(number);
+    }
+    Err(format!(
+        "it has format version {number}, and this release of burn-amp reads up to version {newest}"
+    ))
+}
+
+impl<const N: u64> Serialize for Version<N> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        Self::NUMBER.serialize(serializer)
+        N.serialize(serializer)
     }
 }
 
-impl<'de> Deserialize<'de> for Version {
+impl<'de, const N: u64> Deserialize<'de> for Version<N> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::accept(u64::deserialize(deserializer)?).map_err(D::Error::custom)
+        READING.set(accept_version(u64::deserialize(deserializer)?, N).map_err(D::Error::custom)?);
+        Ok(Self)
+    }
+}
+
+/// Reads a field that version 1 lacks. A format without names, such as postcard, asks for every field, and
+/// only the version before it tells whether it is there.
+pub fn since_2<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    match deserializer.is_human_readable() || READING.get() >= 2 {
+        true => T::deserialize(deserializer),
+        false => Ok(T::default()),
     }
 }
 

@@ -1,7 +1,8 @@
 //! Hears from burn-amp what only that crate knows. Neither depends on the other.
 //!
 //! Its mapper `NormSignal` is offered a flag with the id 0. The id that comes back is the message: its
-//! kind in the lowest 2 bits, then a count of replicas in 14, then a step's number.
+//! kind in the lowest 2 bits, then a count of replicas in 14, then a step's number. Its mapper `OwnNormCounts` parts
+//! a copy's counts from those of its clones.
 
 use std::any::type_name;
 
@@ -16,6 +17,9 @@ use crate::sync::team;
 
 impl Module for History {
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
+        if type_name::<M>().ends_with("::OwnNormCounts") {
+            return Self::default();
+        }
         if type_name::<M>().ends_with("::NormSignal") {
             let mut flag = Param::from_bool(false);
             flag.id = ParamId::from(0);

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use burn::optim::momentum::MomentumConfig;
 use burn_amp::{
-    BackendChoice, FusedAdamWConfig, FusedLionConfig, FusedOptimizer, FusedSgdConfig, Precision,
+    BackendChoice, FusedAdamWConfig, FusedLionConfig, FusedOptimizer, FusedSgdConfig,
+    LossScalerConfig, Precision, ScaleRule,
 };
 
 use super::idx;
@@ -29,6 +30,26 @@ pub struct Flags {
     /// The fused optimizer. Each has a learning rate that suits it
     #[arg(long, default_value = "adamw")]
     pub optimizer: Optimizer,
+
+    /// How the loss scale grows
+    #[arg(long, default_value = "classic")]
+    pub scale_rule: Rule,
+
+    /// Skips a step whose gradients are more than 6 deviations above the usual
+    #[arg(long)]
+    pub skip_spikes: bool,
+
+    /// Raises the learning rate over this many applied steps. The whole schedule then follows applied steps
+    #[arg(long, value_name = "N")]
+    pub warmup: Option<usize>,
+
+    /// Keeps a moving average of the weights with this decay, and evaluates that too
+    #[arg(long, value_name = "DECAY", value_parser = decay)]
+    pub ema: Option<f64>,
+
+    /// Compares the first batch in half and in f32, prints what differs, and trains
+    #[arg(long)]
+    pub audit: bool,
 
     /// Trains on this many devices. The default is one, or with --remote all
     #[arg(long, value_name = "N")]
@@ -83,13 +104,26 @@ pub struct Flags {
     #[arg(long, requires = "checkpoint")]
     pub resume: bool,
 
-    /// Draws the loss, the scale and the skipped steps. Each step then waits for the device
+    /// Draws the loss, the scale, the headroom and the skipped steps. Each step then waits for the device
     #[arg(long, value_name = "FILE.svg")]
     pub plot: Option<PathBuf>,
 
-    /// Puts NaN into the forward pass of steps A to B - 1, counted from 0
+    /// Spoils steps A to B - 1, counted from 0
     #[arg(long, value_name = "A..B", value_parser = step_range)]
     pub corrupt_steps: Option<Range<usize>>,
+
+    /// How those steps are spoiled
+    #[arg(long, default_value = "loss", requires = "corrupt_steps")]
+    pub corrupt: Corruption,
+
+    /// Spoils only the first of those steps, and every Nth after it
+    #[arg(
+        long,
+        value_name = "N",
+        default_value = "1",
+        requires = "corrupt_steps"
+    )]
+    pub corrupt_every: NonZeroUsize,
 
     /// Prints the report as one line of JSON
     #[arg(long)]
@@ -103,6 +137,24 @@ pub enum Mode {
     Master,
     /// The model is in f32, and the device picks a precision for each operation
     Autocast,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Rule {
+    /// After 2,000 steps without an overflow
+    Classic,
+    /// As soon as the gradients leave room, back to a scale that has worked
+    Headroom,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Corruption {
+    /// NaN in the forward pass
+    Loss,
+    /// NaN in the gradients, under a finite loss
+    Gradient,
+    /// A loss that is 1,000 times too large
+    Spike,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -147,9 +199,28 @@ impl Flags {
         per_device.get().saturating_mul(devices)
     }
 
-    pub fn corrupts(&self, step: usize) -> bool {
-        self.corrupt_steps.iter().any(|steps| steps.contains(&step))
+    pub fn scaler(&self) -> LossScalerConfig {
+        let rule = match self.scale_rule {
+            Rule::Classic => ScaleRule::Classic,
+            Rule::Headroom => ScaleRule::Headroom,
+        };
+        LossScalerConfig::new()
+            .with_scale_rule(rule)
+            .with_spike_threshold(self.skip_spikes.then_some(6.0))
     }
+
+    pub fn corruption(&self, step: usize) -> Option<Corruption> {
+        let steps = self
+            .corrupt_steps
+            .as_ref()
+            .filter(|steps| steps.contains(&step))?;
+        ((step - steps.start) % self.corrupt_every == 0).then_some(self.corrupt)
+    }
+}
+
+fn decay(text: &str) -> Result<f64, &'static str> {
+    let decay = text.parse().ok().filter(|it| (0.0..1.0).contains(it));
+    decay.ok_or("expected a number from 0 to below 1, such as 0.999")
 }
 
 fn step_range(text: &str) -> Result<Range<usize>, &'static str> {

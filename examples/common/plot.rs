@@ -1,4 +1,4 @@
-//! A picture of a run: its loss, its loss scale and the steps that were skipped.
+//! A picture of a run: its loss, its loss scale, its headroom and the steps that were skipped.
 
 use std::path::{Path, PathBuf};
 
@@ -9,7 +9,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 
 const LINE: RGBColor = RGBColor(31, 95, 168);
-const SKIPS: [(Outcome, &str, RGBColor); 2] = [
+const SKIPS: [(Outcome, &str, RGBColor); 3] = [
     (
         Outcome::BadLoss,
         "skipped: bad loss",
@@ -20,15 +20,25 @@ const SKIPS: [(Outcome, &str, RGBColor); 2] = [
         "skipped: overflow",
         RGBColor(245, 176, 65),
     ),
+    (Outcome::Spike, "skipped: spike", RGBColor(190, 170, 225)),
 ];
 const FONT: (&str, u32) = ("sans-serif", 16);
 /// A longer run is drawn from every so many steps.
 const MOST_POINTS: usize = 4000;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Panel {
+    Loss,
+    /// Its axis is in powers of two.
+    Scale,
+    Headroom,
+}
+
 struct Point {
     step: f64,
     loss: f64,
     scale: f64,
+    headroom: f64,
     outcome: Option<Outcome>,
 }
 
@@ -55,6 +65,7 @@ impl Plot {
             step: step as f64,
             loss: shares.sum::<Result<_, _>>()?,
             scale: report.scale().into(),
+            headroom: report.headroom_bits().map_or(f64::NAN, f64::from),
             outcome: report.outcome(),
         });
         Ok(())
@@ -63,20 +74,26 @@ impl Plot {
     pub fn draw(self) -> Result<()> {
         let mut svg = String::new();
         {
-            let page = SVGBackend::with_string(&mut svg, (860, 440)).into_drawing_area();
+            let page = SVGBackend::with_string(&mut svg, (860, 590)).into_drawing_area();
             page.fill(&WHITE)?;
             let (upper, lower) = page.split_vertically(270);
-            self.panel(&upper, true)?;
-            self.panel(&lower, false)?;
+            let (middle, lower) = lower.split_vertically(148);
+            self.panel(&upper, Panel::Loss)?;
+            self.panel(&middle, Panel::Scale)?;
+            self.panel(&lower, Panel::Headroom)?;
             page.present()?;
         }
         std::fs::write(&self.path, svg)
             .with_context(|| format!("cannot write {}", self.path.display()))
     }
 
-    /// The loss, or else the scale, whose axis is in powers of two.
-    fn panel(&self, area: &DrawingArea<SVGBackend, Shift>, of_loss: bool) -> Result<()> {
-        let value = |it: &Point| if of_loss { it.loss } else { it.scale.log2() };
+    fn panel(&self, area: &DrawingArea<SVGBackend, Shift>, panel: Panel) -> Result<()> {
+        let (of_loss, is_last) = (panel == Panel::Loss, panel == Panel::Headroom);
+        let (name, value): (_, fn(&Point) -> f64) = match panel {
+            Panel::Loss => ("loss", |it| it.loss),
+            Panel::Scale => ("loss scale", |it| it.scale.log2()),
+            Panel::Headroom => ("headroom, bits", |it| it.headroom),
+        };
         let finite = self.points.iter().map(value).filter(|it| it.is_finite());
         let (least, most) = (finite.clone().reduce(f64::min), finite.reduce(f64::max));
         let (low, high) = match of_loss {
@@ -86,12 +103,13 @@ impl Plot {
         let first = self.points.first().map_or(0.0, |it| it.step);
         let mut chart = ChartBuilder::on(area)
             .margin(12)
-            .x_label_area_size(if of_loss { 20 } else { 44 })
+            .x_label_area_size(if is_last { 44 } else { 20 })
             .y_label_area_size(84)
             .build_cartesian_2d(first..first + self.points.len().max(1) as f64, low..high)?;
-        let label = |it: &f64| match of_loss {
-            true => format!("{it:.2}"),
-            false => format!("{}", it.exp2().round()),
+        let label = |it: &f64| match panel {
+            Panel::Loss => format!("{it:.2}"),
+            Panel::Scale => format!("{}", it.exp2().round()),
+            Panel::Headroom => format!("{it:.0}"),
         };
         chart
             .configure_mesh()
@@ -101,8 +119,8 @@ impl Plot {
             .x_label_formatter(&|step| format!("{step:.0}"))
             .y_label_formatter(&label)
             .y_labels(if of_loss { 6 } else { 4 })
-            .x_desc(if of_loss { "" } else { "step" })
-            .y_desc(if of_loss { "loss" } else { "loss scale" })
+            .x_desc(if is_last { "step" } else { "" })
+            .y_desc(name)
             .draw()?;
 
         for (outcome, name, colour) in SKIPS {

@@ -19,6 +19,19 @@ pub struct Evaluation {
     pub test_accuracy: f32,
 }
 
+/// What the trainer knows beside the scaler's report.
+#[derive(Serialize)]
+pub struct Results {
+    #[serde(flatten)]
+    pub evaluation: Evaluation,
+    /// With the averaged weights.
+    pub ema_test_loss: Option<f32>,
+    /// Of the last applied step.
+    pub learning_rate: Option<f64>,
+    pub norm_fallbacks: u64,
+    pub audit_findings: Option<usize>,
+}
+
 /// The closing summary of a run.
 #[derive(Serialize)]
 pub struct Report {
@@ -30,13 +43,14 @@ pub struct Report {
     steps: u64,
     applied_steps: u64,
     skipped_steps: u64,
-    /// Those of the skipped steps whose loss was not finite. The others overflowed.
+    /// Those of the skipped steps whose loss was not finite.
     bad_loss_steps: u64,
+    /// Those whose gradients spiked. The others overflowed.
+    spike_steps: u64,
     loss_scale: f32,
     final_loss: Option<f32>,
     #[serde(flatten)]
-    evaluation: Evaluation,
-    norm_fallbacks: u64,
+    results: Results,
     samples_per_second: f64,
     weights_digest: String,
 }
@@ -46,8 +60,7 @@ impl Report {
         (hardware, mode): (&Hardware, Mode),
         model: &MixedPrecision<M>,
         progress: &Progress,
-        evaluation: Evaluation,
-        norm_fallbacks: u64,
+        results: Results,
     ) -> Result<Self> {
         let steps = model.report()?;
         let mut digest = WeightsDigest(Sha256::new());
@@ -62,10 +75,10 @@ impl Report {
             applied_steps: steps.applied_steps(),
             skipped_steps: steps.skipped_steps(),
             bad_loss_steps: steps.bad_loss_steps(),
+            spike_steps: steps.spike_steps(),
             loss_scale: steps.scale(),
             final_loss: progress.loss(),
-            evaluation,
-            norm_fallbacks,
+            results,
             samples_per_second: progress.samples_per_second(),
             weights_digest: format!("{:x}", digest.0.finalize()),
         })
@@ -76,24 +89,31 @@ impl Report {
         if json {
             return Ok(writeln!(out, "{}", serde_json::to_string(self)?)?);
         }
-        let overflows = self.skipped_steps - self.bad_loss_steps;
+        let overflows = self.skipped_steps - self.bad_loss_steps - self.spike_steps;
         writeln!(
             out,
-            "steps          {} applied, {overflows} skipped for overflow, {} for a bad loss",
-            self.applied_steps, self.bad_loss_steps
+            "steps          {} applied, {overflows} skipped for overflow, {} for a bad loss, {} for a spike",
+            self.applied_steps, self.bad_loss_steps, self.spike_steps
         )?;
         writeln!(out, "loss scale     {}", self.loss_scale)?;
-        writeln!(out, "norm fallbacks {}", self.norm_fallbacks)?;
+        writeln!(out, "norm fallbacks {}", self.results.norm_fallbacks)?;
         writeln!(
             out,
             "training loss  {:.4}",
             self.final_loss.unwrap_or(f32::NAN)
         )?;
-        writeln!(out, "test loss      {:.4}", self.evaluation.test_loss)?;
+        writeln!(
+            out,
+            "test loss      {:.4}",
+            self.results.evaluation.test_loss
+        )?;
+        if let Some(loss) = self.results.ema_test_loss {
+            writeln!(out, "  of the average {loss:.4}")?;
+        }
         writeln!(
             out,
             "test accuracy  {:.2}%",
-            100.0 * self.evaluation.test_accuracy
+            100.0 * self.results.evaluation.test_accuracy
         )?;
         writeln!(
             out,

@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use burn::module::Module;
 use burn::tensor::Device;
-use burn_amp::{Error, FusedOptimizer, MixedPrecision};
+use burn_amp::{Error, MixedPrecision};
 use serde::{Deserialize, Serialize};
 
 use super::Flags;
 use super::batches::Position;
+use super::optimizer::Optimizer;
 use super::program::say;
 use super::signals;
 
@@ -99,12 +100,12 @@ impl Checkpoints {
         place: &mut Place,
         samples: usize,
         model: &mut MixedPrecision<N>,
-        optim: &mut FusedOptimizer,
+        optim: &mut Optimizer,
     ) -> Result<()> {
         if !self.exists {
             return Ok(());
         }
-        let saved: Place = model.load_checkpoint(&self.path, optim)?;
+        let saved = optim.load(model, &self.path)?;
         let file = self.path.display();
         ensure!(
             saved.version == VERSION,

@@ -1,20 +1,20 @@
 //! The training loop.
 
-use std::f64::consts::PI;
-
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use burn::module::Module;
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::tensor::{DType, Device, Int, Tensor};
-use burn_amp::{DataParallel, Error, FusedOptimizer, MixedPrecision, MixedPrecisionConfig};
+use burn_amp::{Cause, DataParallel, Divergence, Error, MixedPrecision, MixedPrecisionConfig};
 use burn_safe_norm::SyncGroup;
 
 use super::batches::{Batches, derived_seed};
-use super::flags::Mode;
+use super::flags::{Corruption, Mode};
+use super::optimizer::{LearningRate, Optimizer};
 use super::plot::Plot;
 use super::program::{say, without_panic};
 use super::progress::Progress;
-use super::report::{Evaluation, Report};
+use super::replay;
+use super::report::{Evaluation, Report, Results};
 use super::resume::{Checkpoints, Place};
 use super::signals::interrupted;
 use super::{Flags, Hardware};
@@ -75,7 +75,8 @@ struct Run<'a, N, T> {
     hardware: &'a Hardware,
     flags: &'a Flags,
     model: DataParallel<N>,
-    optim: FusedOptimizer,
+    optim: Optimizer,
+    rate: LearningRate,
     group: Option<SyncGroup>,
     batches: Batches,
     checkpoints: Option<Checkpoints>,
@@ -86,8 +87,10 @@ struct Run<'a, N, T> {
 
 impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
     fn start(net: N, task: &'a T, hardware: &'a Hardware, flags: &'a Flags) -> Result<Self> {
-        let mut model = MixedPrecisionConfig::new(flags.precision).init(net)?;
-        let mut optim = flags.optimizer.init();
+        let mut model = MixedPrecisionConfig::new(flags.precision)
+            .with_scaler(flags.scaler())
+            .init(net)?;
+        let mut optim = Optimizer::new(flags)?;
         let (samples, devices) = (task.samples(Part::Train), hardware.devices.len());
 
         let checkpoints = Checkpoints::open(flags, &hardware.devices)?;
@@ -99,6 +102,8 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         let size = flags.step_size(devices);
         let batches = Batches::new(samples, size, flags.seed, (first, start.position));
         let by_epochs = batches.steps_in(flags.epochs.get());
+        let steps = first..flags.steps.map_or(by_epochs, usize::from).max(first);
+        let peak = flags.optimizer.learning_rate(task.learning_rate());
 
         say(format_args!(
             "training on {} in {}, with backend {} on {}{}",
@@ -113,12 +118,13 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             }
         ));
         Ok(Self {
+            rate: LearningRate::new(flags, peak, steps.end, &model.report()?)?,
             model: DataParallel::new(model, &hardware.devices)?,
             group: task
                 .sync_norm()
                 .then(|| SyncGroup::new(devices))
                 .transpose()?,
-            steps: first..flags.steps.map_or(by_epochs, usize::from).max(first),
+            steps,
             task,
             hardware,
             flags,
@@ -130,8 +136,9 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
     }
 
     fn finish(mut self) -> Result<()> {
-        let mut progress = Progress::new(self.steps.clone())?;
         let mut plot = self.flags.plot.as_deref().map(Plot::new).transpose()?;
+        let audit_findings = self.flags.audit.then(|| self.audit()).transpose()?;
+        let mut progress = Progress::new(self.steps.clone())?;
         let trained = self.run_steps(&mut progress, &mut plot);
         let diverged =
             |error: &anyhow::Error| matches!(error.downcast_ref(), Some(Error::Diverged(_)));
@@ -139,7 +146,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             self.save()?;
         }
         let drawn = plot.map_or(Ok(()), Plot::draw);
-        trained.and(drawn)?;
+        trained.map_err(|error| self.explained(error)).and(drawn)?;
         if let Some(checkpoints) = self.checkpoints.as_ref().filter(|_| interrupted()) {
             bail!(
                 "interrupted after {} steps, which are saved in {}. --resume continues the run",
@@ -147,16 +154,74 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
                 checkpoints.path.display()
             );
         }
-        self.model.finish()?;
+        self.model
+            .finish()
+            .map_err(|error| self.explained(error.into()))?;
 
         let (model, device) = (
             MixedPrecision::valid(&self.model),
             &self.hardware.devices[0],
         );
-        let evaluation = self.evaluate(&model, device)?;
+        let average = self
+            .optim
+            .average(&model)?
+            .map(|it| self.evaluate(&it, device));
+        let results = Results {
+            evaluation: self.evaluate(&model, device)?,
+            ema_test_loss: average.transpose()?.map(|it| it.test_loss),
+            learning_rate: self.rate.of_last_applied_step(&model.report()?)?,
+            norm_fallbacks: self.fallbacks(),
+            audit_findings,
+        };
         self.task.show(&model, device)?;
-        let setup = (self.hardware, self.flags.mode);
-        Report::new(setup, &model, &progress, evaluation, self.fallbacks())?.print(self.flags.json)
+        Report::new((self.hardware, self.flags.mode), &model, &progress, results)?
+            .print(self.flags.json)
+    }
+
+    /// The samples of each micro-batch of a step.
+    fn parts_of(&mut self, step: usize) -> Vec<(usize, Vec<usize>)> {
+        let chunks = self.batches.at(step).chunks(self.flags.batch_size.get());
+        chunks.map(|samples| (step, samples.to_vec())).collect()
+    }
+
+    fn audit(&mut self) -> Result<usize> {
+        let (_, samples) = self.parts_of(self.steps.start).remove(0);
+        replay::audit(&self.model, |model| {
+            loss::<N, T>(
+                self.task,
+                model,
+                (&model.devices()[0], self.dtype()),
+                &samples,
+                None,
+            )
+        })
+    }
+
+    /// Adds the diagnosis to a divergence that has one.
+    fn explained(&mut self, error: anyhow::Error) -> anyhow::Error {
+        let has_one =
+            |it: &Divergence| ![Cause::HugeGradient, Cause::WeightOverflow].contains(&it.cause());
+        let steps = match error.downcast_ref() {
+            Some(Error::Diverged(divergence)) if has_one(divergence) => {
+                [divergence.first_step(), divergence.step()]
+            }
+            _ => return error,
+        };
+        let steps = steps.map(|step| (step as usize - 1).max(self.steps.start));
+        let batches = steps
+            .into_iter()
+            .flat_map(|step| self.parts_of(step))
+            .collect();
+        let found = replay::diagnosis(&self.model, batches, |model, step, samples| {
+            loss::<N, T>(
+                self.task,
+                model,
+                (&model.devices()[0], self.dtype()),
+                samples,
+                self.flags.corruption(step),
+            )
+        });
+        anyhow!("{error}\n{found}")
     }
 
     fn run_steps(&mut self, progress: &mut Progress, plot: &mut Option<Plot>) -> Result<()> {
@@ -187,30 +252,24 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         let (grads, losses) = self.model.backward(indices.len(), |replica| {
             let (rank, device) = (replica.rank(), replica.device().clone());
             let guard = group.as_ref().map(|group| group.enter(rank)).transpose()?;
-            let cross_entropy = CrossEntropyLossConfig::new().init(&device);
             let mut share = Tensor::zeros([1], (&devices[rank], DType::F32));
 
             let chunks = indices.chunks(flags.batch_size.get());
             for own in chunks.skip(rank).step_by(devices.len()) {
-                let (part, corrupt) = (Part::Train, flags.corrupts(step));
-                let batch = Batch {
-                    part,
-                    indices: own,
-                    device: &device,
-                    dtype,
-                    corrupt,
-                };
-                let (logits, targets) = task.predict(replica, batch);
-                let loss = cross_entropy.forward(logits.cast(DType::F32), targets);
+                let loss =
+                    loss::<N, T>(task, replica, (&device, dtype), own, flags.corruption(step));
                 replica.backward(loss.clone(), own.len())?;
                 share = share + loss.inner() * (own.len() as f64 / indices.len() as f64);
             }
             guard.map(|guard| guard.finish()).transpose()?;
             Ok(share)
         })?;
-        let cosine = (1.0 + (PI * step as f64 / self.steps.end as f64).cos()) / 2.0;
-        let peak = self.flags.optimizer.learning_rate(task.learning_rate());
-        self.model.step(&mut self.optim, peak * cosine, grads)?;
+        match &mut self.rate.schedule {
+            Some(schedule) => self.optim.step(&mut self.model, schedule, grads)?,
+            None => self
+                .optim
+                .step(&mut self.model, self.rate.at(step), grads)?,
+        }
         Ok((losses, indices.len()))
     }
 
@@ -239,9 +298,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             norm_fallbacks: self.fallbacks(),
             ..self.start.clone()
         };
-        Ok(self
-            .model
-            .save_checkpoint(&checkpoints.path, &self.optim, &place)?)
+        Ok(self.optim.save(&self.model, &checkpoints.path, &place)?)
     }
 
     fn evaluate(&self, net: &N, device: &Device) -> Result<Evaluation> {
@@ -275,6 +332,33 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             test_loss: (loss / rows as f64) as f32,
             test_accuracy: correct as f32 / rows as f32,
         })
+    }
+}
+
+/// The mean loss of some training samples.
+fn loss<N, T: Task<N>>(
+    task: &T,
+    net: &N,
+    (device, dtype): (&Device, DType),
+    indices: &[usize],
+    corruption: Option<Corruption>,
+) -> Tensor<1> {
+    let batch = Batch {
+        part: Part::Train,
+        indices,
+        device,
+        dtype,
+        corrupt: corruption == Some(Corruption::Loss),
+    };
+    let (logits, targets) = task.predict(net, batch);
+    let loss = CrossEntropyLossConfig::new()
+        .init(device)
+        .forward(logits.cast(DType::F32), targets);
+    match corruption {
+        // The logarithm's slope at zero is infinite, and the clamp multiplies that by zero.
+        Some(Corruption::Gradient) => loss.clone() + (loss * 0.0).log().clamp_min(0.0),
+        Some(Corruption::Spike) => loss * 1000.0,
+        _ => loss,
     }
 }
 

@@ -299,8 +299,8 @@ fn the_plot_marks_skipped_steps_and_is_drawn_after_a_divergence_too() {
             .matches("fill=\"#F7BEBE\"")
             .count()
     };
-    // One is the legend's, and a band is drawn in both panels.
+    // One is the legend's, and a band is drawn in all three panels.
     assert_eq!(bands("--steps 5"), 1);
-    assert_eq!(bands("--corrupt-steps 3..9999"), 3);
+    assert_eq!(bands("--corrupt-steps 3..9999"), 4);
     run("--backend cpu --plot no/such/run.svg", None, &[]).assert_fails(1, &["no/such/run.svg"]);
 }

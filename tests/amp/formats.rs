@@ -22,24 +22,93 @@ fn parse<C: Config>(json: &Value) -> Result<C, String> {
     C::load_binary(json.to_string().as_bytes()).map_err(|error| error.to_string())
 }
 
+/// Whether `again` has every value of `saved`. A version may have risen, and fields have been added.
+fn keeps(again: &Value, saved: &Value) -> bool {
+    match (again, saved) {
+        (Value::Object(again), Value::Object(saved)) => {
+            let mut fields = saved.iter().filter(|(name, _)| *name != "version");
+            fields.all(|(name, saved)| again.get(name).is_some_and(|it| keeps(it, saved)))
+        }
+        (Value::Array(again), Value::Array(saved)) => {
+            again.len() == saved.len() && again.iter().zip(saved).all(|(a, b)| keeps(a, b))
+        }
+        _ => again == saved,
+    }
+}
+
 /// No setting in these fixtures is a default, so a field that was dropped would show.
 #[test]
 fn saved_json_keeps_every_field_and_a_newer_version_is_refused() {
-    fn check<C: Config>(name: &str) {
+    fn check<C: Config>(name: &str, newest: u64) {
         let mut saved = saved_json(name);
         let again = serde_json::to_string(&C::load(fixture(name)).unwrap()).unwrap();
-        assert_eq!(serde_json::from_str::<Value>(&again).unwrap(), saved);
+        let again: Value = serde_json::from_str(&again).unwrap();
+        assert!(
+            keeps(&again, &saved) && again["version"] == newest,
+            "{again}"
+        );
 
-        saved["version"] = json!(2);
+        saved["version"] = json!(newest + 1);
         let error = parse::<C>(&saved).unwrap_err();
-        assert!(error.contains("format version 2"), "{name}: {error}");
+        assert!(
+            error.contains(&format!("format version {}", newest + 1)),
+            "{name}: {error}"
+        );
     }
-    check::<MixedPrecisionConfig>("mixed-precision.json");
-    check::<FusedAdamWConfig>("adamw.json");
-    check::<FusedAdamConfig>("adam.json");
-    check::<FusedSgdConfig>("sgd.json");
-    check::<FusedLionConfig>("../lion-v1/lion.json");
-    check::<LossScalerRecord>("scaler-state.json");
+    check::<MixedPrecisionConfig>("mixed-precision.json", 1);
+    check::<FusedAdamWConfig>("adamw.json", 1);
+    check::<FusedAdamConfig>("adam.json", 1);
+    check::<FusedSgdConfig>("sgd.json", 1);
+    check::<FusedLionConfig>("../lion-v1/lion.json", 1);
+    check::<LossScalerRecord>("scaler-state.json", 2);
+    check::<LossScalerConfig>("../v2/scaler.json", 2);
+    check::<LossScalerRecord>("../v2/scaler-state.json", 2);
+}
+
+/// The tuples are version 1's fields, in their order.
+#[test]
+fn version_1_also_loads_from_a_format_without_names() {
+    let config = (
+        1u64,
+        [8f32, 2.0, 64.0, 4.0, 0.25],
+        10u32,
+        2u32,
+        Some(5u32),
+        None::<f32>,
+    );
+    let own = vec![(7u64, 1u32, 2u32, 0u32), (8, 0, 0, 0)];
+    let record = (
+        1u64,
+        Precision::F16,
+        16f32,
+        [3u32, 1, 0, 20, 2, 1],
+        own,
+        None::<()>,
+    );
+    let saved = postcard::to_allocvec(&(config, record, "what follows")).unwrap();
+
+    let (config, record, rest): (LossScalerConfig, LossScalerRecord, &str) =
+        postcard::from_bytes(&saved).unwrap();
+    let mut scaler = config.init(&cpu()).unwrap();
+    assert_eq!(
+        (scaler.report().unwrap().scale(), rest),
+        (8.0, "what follows")
+    );
+    scaler.load_record(record).unwrap();
+    let report = scaler.report().unwrap();
+    assert_eq!(
+        (
+            report.scale(),
+            report.applied_steps(),
+            report.skipped_steps()
+        ),
+        (16.0, 20, 3)
+    );
+
+    let newest = LossScalerRecord::load(fixture("../v2/scaler-state.json")).unwrap();
+    let again: LossScalerRecord =
+        postcard::from_bytes(&postcard::to_allocvec(&newest).unwrap()).unwrap();
+    assert_eq!(again, newest);
 }
 
 #[test]

@@ -159,3 +159,81 @@ fn over_a_long_run_with_overflows_and_bad_batches_memory_is_flat_and_the_scale_i
         assert!(spread < 16_384, "{memory:?}");
     });
 }
+
+/// The pages that this process has in memory.
+#[cfg(target_os = "linux")]
+fn resident_pages() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/statm").unwrap();
+    status.split(' ').nth(1).unwrap().parse().unwrap()
+}
+
+/// `BURN_AMP_SOAK_STEPS` lengthens it.
+#[test]
+#[cfg(target_os = "linux")]
+fn on_the_cpu_both_rules_come_through_every_kind_of_bad_step_with_finite_weights_and_flat_memory() {
+    alone(&[], || {
+        let steps: u64 =
+            std::env::var("BURN_AMP_SOAK_STEPS").map_or(4000, |it| it.parse().unwrap());
+        for rule in [ScaleRule::Classic, ScaleRule::Headroom] {
+            let config = modest()
+                .with_growth_interval(20)
+                .with_min_scale(4.0)
+                .with_max_scale(2048.0);
+            let config = config.with_scale_rule(rule).with_spike_threshold(Some(6.0));
+            let mut model = wrap(Weights::new(&[&[1.0; 4], &[-1.0]], &cpu()), config);
+            let mut optim = Averaged::new(FusedAdamWConfig::new().init(), 0.999).unwrap();
+            let mut schedule = Schedule::new(burn::lr_scheduler::constant::ConstantLr::new(1e-3));
+            let (mut rng, mut counts, mut pages) = (StdRng::seed_from_u64(0), [0; 5], Vec::new());
+            let (mut lowest, mut highest) = (f32::MAX, 0.0);
+            for step in 0..steps {
+                let kind = rng
+                    .random_range(0..[200, 20][step as usize / 500 % 2])
+                    .min(4);
+                counts[kind] += 1;
+                let loss = model.sum()
+                    * rng.random_range(0.2..0.3)
+                    * if rng.random() { 1.0 } else { -1.0 };
+                let grads = model.backward(match kind {
+                    0 => loss * f32::NAN,
+                    1 => loss.clone() + (loss.clone() - loss).sqrt(),
+                    2 => loss * 1e7,
+                    3 => loss * 50.0,
+                    _ => loss,
+                });
+                model.step(&mut optim, &mut schedule, grads).unwrap();
+
+                let scale = model.report().unwrap().scale();
+                (lowest, highest) = (scale.min(lowest), scale.max(highest));
+                assert!(model.values().concat().iter().all(|it| it.is_finite()));
+                if step % (steps / 10) == 0 {
+                    pages.push(resident_pages());
+                }
+            }
+            let report = model.report().unwrap();
+            println!(
+                "{rule:?}: {counts:?}, {} spikes skipped, pages {pages:?}",
+                report.spike_steps()
+            );
+            assert_eq!(
+                [report.bad_loss_steps(), report.overflow_steps()],
+                [counts[0], counts[1] + counts[2]]
+            );
+            assert!((counts[3] * 9 / 10..=counts[3]).contains(&report.spike_steps()));
+            assert!(
+                lowest >= 4.0
+                    && (lowest == 4.0 || rule == ScaleRule::Headroom)
+                    && highest == 2048.0
+            );
+            assert!(
+                optim
+                    .average_of(&model.finish().unwrap())
+                    .unwrap()
+                    .values()
+                    .concat()
+                    .iter()
+                    .all(|it| it.is_finite())
+            );
+            assert!(pages[9] < pages[3] + 64, "{pages:?}");
+        }
+    });
+}

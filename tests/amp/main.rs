@@ -1,11 +1,15 @@
 //! Everything but the parity vectors, in one binary, since each binary takes long to link.
 
+mod applied_steps;
+mod audit;
 mod autocast;
+mod checkpoint_parts;
 mod checkpoints;
 mod classify;
 mod counts;
 mod decorator;
 mod devices;
+mod diagnosis;
 mod failures;
 mod formats;
 mod gradients;
@@ -32,6 +36,8 @@ mod programs;
 mod resuming;
 mod scaling;
 mod serving;
+mod shaky;
+mod shaky_trainers;
 mod signals;
 mod silence;
 #[cfg(feature = "simulated")]

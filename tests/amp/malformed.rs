@@ -108,8 +108,8 @@ fn encoded(settings: &impl Serialize) -> Vec<u8> {
 
 /// The settings of a check that counts so many of its one gradient.
 fn checking(counted: usize) -> impl Serialize {
-    let rule = (1f32, 4f32, 2f32, 0.5f32, 9u32, 1u32, 0u32, 0f32);
-    (rule, 1usize, counted, 1e9f32.to_bits(), false)
+    let rule = (1f32, 4f32, 2f32, 0.5f32, 9u32, 1u32, 0u32, 0f32, 1u32, 6f32);
+    (rule, 1usize, counted, 1e9f32.to_bits(), false, Some(0u32))
 }
 
 /// Those of AdamW on one parameter, with the index, bank and offset of its master and of its moments.
@@ -124,6 +124,8 @@ fn updating(master: [usize; 3], moments: [usize; 3]) -> Vec<u8> {
         1usize,
         targets,
         vec![0.1f32],
+        0u32,
+        None::<f32>,
     ))
 }
 
@@ -133,7 +135,7 @@ fn sound_calls() -> [Call; 6] {
         |shape: &[usize]| (shape.to_vec(), DType::F32),
         |len: usize| (vec![len], DType::I32),
     );
-    let (grad, record) = (f(&[2, 4]), i(84));
+    let (grad, record) = (f(&[2, 4]), i(218));
     let checked = vec![
         f(&[1]),
         f(&[1]),
@@ -176,7 +178,7 @@ fn sound_calls() -> [Call; 6] {
         ),
         call(
             "burn_amp::assign",
-            encoded(&(vec![[0u8; 4]; 84], vec![None::<DType>])),
+            encoded(&(vec![[0u8; 4]; 218], vec![None::<DType>])),
             vec![grad.clone(), grad.clone()],
             vec![record, grad],
         ),

@@ -80,7 +80,8 @@ fn nan_gradients_take_the_scale_to_its_floor_and_end_in_an_error_that_names_the_
              loss scale. The trouble began at step 1, and the loss scale is 1. Gradients not \
              finite: w.1. Look for a square root, logarithm or division at zero, or for inputs of \
              GELU beyond ±40 or of ELU beyond 11 in f16. Keep that part of the model in f32, or use \
-             bf16. No skipped step has changed the weights."
+             bf16. To find the operation and the layer, replay the batch of step 1 with \
+             `MixedPrecision::diagnose`, which needs the feature `serve`. No skipped step has changed the weights."
         );
         assert_eq!(model.masters().values(), [vec![1.0, 2.0], vec![3.0]]);
         assert_eq!(model.values(), [vec![1.0, 2.0], vec![3.0]]);

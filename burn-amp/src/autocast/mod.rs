@@ -9,6 +9,8 @@ mod policy;
 pub mod region;
 mod table;
 pub mod tensor;
+#[cfg(feature = "serve")]
+pub mod watch;
 
 use std::marker::PhantomData;
 

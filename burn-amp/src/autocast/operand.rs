@@ -37,15 +37,29 @@ macro_rules! unchanged {
                 self
             }
         }
+
+        #[cfg(feature = "serve")]
+        impl<B: Backend> super::watch::Repeatable<B> for $type {
+            fn again(&self, _: &mut super::watch::Swap<B>) -> Self {
+                Clone::clone(self)
+            }
+        }
     )+};
 }
 
 unchanged! {
     bool, usize, f64, [usize; 2], [usize; 3], &[usize], &[(usize, usize)], &[Slice], Range<i64>,
-    Shape, TensorData, Distribution, FloatDType, IntDType, BoolDType, IndexingUpdateOp, &QuantScheme,
+    Shape, TensorData, Distribution, IntDType, BoolDType, IndexingUpdateOp, &QuantScheme,
     ConvOptions<1>, ConvOptions<2>, ConvOptions<3>, DeformConvOptions<2>,
     ConvTransposeOptions<1>, ConvTransposeOptions<2>, ConvTransposeOptions<3>,
     UnfoldOptions, InterpolateOptions, GridSampleOptions, AttentionModuleOptions
+}
+
+impl<B: Backend> Operand<B> for FloatDType {
+    type Inner = Self;
+    fn lower(self, _: &Plan) -> Self {
+        self
+    }
 }
 
 impl<B: Backend> Operand<B> for Scalar {
@@ -215,6 +229,14 @@ macro_rules! results {
                     $($field: Output::<B>::failed(failure),)+
                     $($wide: Output::<B>::failed(failure),)*
                 }
+            }
+        }
+
+        #[cfg(feature = "serve")]
+        impl<B: Backend> super::watch::Floats<B> for $name<Amp<B>> {
+            fn floats<'a>(&'a mut self, all: &mut Vec<&'a mut AmpTensor<B>>) {
+                $(self.$field.floats(all);)+
+                $(self.$wide.floats(all);)*
             }
         }
     )+};

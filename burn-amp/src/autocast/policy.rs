@@ -56,6 +56,11 @@ macro_rules! policy {
     };
 }
 
+#[cfg(feature = "serve")]
+pub fn is_product(op: &str) -> bool {
+    matches!(rule(op).0, Compute::Half | Compute::HalfIfSummedWide)
+}
+
 policy! {
     // Products, which is where half precision is faster.
     Half, AsComputed:

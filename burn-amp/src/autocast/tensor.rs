@@ -115,6 +115,9 @@ impl Mark {
 pub struct AmpTensor<B: BackendTypes> {
     pub(crate) stored: Slot<B::FloatTensorPrimitive>,
     pub(crate) mark: Mark,
+    /// Only in a replay.
+    #[cfg(feature = "serve")]
+    pub(crate) trace: Option<Box<super::watch::Trace<B::FloatTensorPrimitive>>>,
 }
 
 impl<B: Backend> AmpTensor<B> {
@@ -124,14 +127,21 @@ impl<B: Backend> AmpTensor<B> {
     }
 
     pub(crate) fn new(stored: B::FloatTensorPrimitive, mark: Mark) -> Self {
-        let stored = Slot::Held(stored);
-        Self { stored, mark }
+        Self {
+            mark,
+            ..Self::lacking(Slot::Held(stored))
+        }
     }
 
     /// For a slot that holds no tensor.
     pub(crate) fn lacking(stored: Slot<B::FloatTensorPrimitive>) -> Self {
         let mark = Mark::new(Precision::F32, Form::Plain, 0);
-        Self { stored, mark }
+        Self {
+            stored,
+            mark,
+            #[cfg(feature = "serve")]
+            trace: None,
+        }
     }
 
     /// The type that it is held in.

@@ -1,16 +1,16 @@
 //! A whole run in one file.
 //!
-//! The file is one of Burn's records. It has the module's tensors under their paths, so Burn loads
-//! the weights from it with `allow_unused`. Beside them:
+//! The file is one of Burn's records. A run is a list of named parts, each with tensors, a record and a text, or some of
+//! these. The tensors of the part `model` stand under their bare paths, so Burn loads them with `allow_unused`.
 //!
 //! | Entry | Kind | Holds |
 //! |---|---|---|
 //! | `burn_amp.checkpoint` | scalar | the format version |
 //! | `burn_amp.crc32` | scalar | a checksum of the tensors and the metadata |
-//! | `burn_amp.optimizer.N` | byte tensors | the optimizer's record, in pieces |
 //! | `burn_amp.state.N` | byte tensors | the caller's state as CBOR, which unlike JSON holds NaN and infinity |
-//! | `burn_amp.scaler` | metadata | the scaler's record, as JSON |
-//! | `burn_amp.moments` | metadata | how many moments the optimizer has for each weight |
+//! | `burn_amp.parts` | metadata | each part's name and kind, as JSON. Version 1 has just `model` and `optimizer` |
+//!
+//! [`entries`] has the names of the rest.
 
 mod file;
 
@@ -19,43 +19,88 @@ use std::path::Path;
 
 use burn::tensor::{Bytes, DType};
 use burn_pack::{Reader, Scalar, Tensor, Writer};
+use serde::{Deserialize, Serialize};
 
-use crate::settings::Version;
+use crate::settings::accept_version;
 
+const NEWEST: u64 = 2;
 const VERSION: &str = "burn_amp.checkpoint";
 const CHECKSUM: &str = "burn_amp.crc32";
-const OPTIMIZER: &str = "burn_amp.optimizer.";
-const SCALER: &str = "burn_amp.scaler";
-const MOMENTS: &str = "burn_amp.moments";
+const PARTS: &str = "burn_amp.parts";
 const STATE: &str = "burn_amp.state.";
+pub const MODEL: &str = "model";
+pub const OPTIMIZER: &str = "optimizer";
 /// Burn refuses to read a tensor above a limit, which an optimizer's whole record can pass.
 const PIECE_BYTES: usize = 1 << 30;
 
 pub type Problem = Box<dyn std::error::Error>;
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    MixedPrecision,
+    Module,
+    LossScaler,
+    FusedOptimizer,
+    ModuleOptimizer,
+    AveragedFusedOptimizer,
+    AveragedModuleOptimizer,
+    Schedule,
+}
+
+#[derive(Default)]
+pub struct Part {
+    /// A module's weights, or their averages.
+    pub tensors: Vec<Tensor>,
+    /// An optimizer's.
+    pub record: Vec<u8>,
+    /// A scaler's record as JSON, a fused optimizer's number of moments, or a schedule's position.
+    pub text: String,
+}
+
 pub struct Checkpoint {
-    pub weights: Vec<Tensor>,
-    pub optimizer: Bytes,
+    pub parts: Vec<(String, Kind, Part)>,
     pub state: Vec<u8>,
-    pub scaler: String,
-    pub moments: String,
+}
+
+/// The prefixes of a part's tensors and of its record's pieces, and the key of its text.
+fn entries(index: usize, name: &str) -> [String; 3] {
+    match name {
+        MODEL => ["", "burn_amp.model.", "burn_amp.scaler"].map(String::from),
+        OPTIMIZER => [
+            "burn_amp.average.",
+            "burn_amp.optimizer.",
+            "burn_amp.moments",
+        ]
+        .map(String::from),
+        _ => ["tensor.", "record.", "text"].map(|entry| format!("burn_amp.{index}.{entry}")),
+    }
 }
 
 impl Checkpoint {
     pub fn write(self, path: &Path) -> Result<(), Problem> {
-        let metadata = BTreeMap::from([
-            (SCALER.to_owned(), self.scaler),
-            (MOMENTS.to_owned(), self.moments),
-        ]);
-        let mut tensors = self.weights;
-        tensors.extend(pieces(OPTIMIZER, &self.optimizer).chain(pieces(STATE, &self.state)));
-        drop(self.optimizer);
+        let list: Vec<_> = self
+            .parts
+            .iter()
+            .map(|(name, kind, _)| (name, kind))
+            .collect();
+        let mut metadata = BTreeMap::from([(PARTS.to_owned(), serde_json::to_string(&list)?)]);
+        let mut tensors: Vec<_> = pieces(STATE, &self.state).collect();
+        for (index, (name, _, part)) in self.parts.into_iter().enumerate() {
+            let [prefix, record, text] = entries(index, &name);
+            for mut tensor in part.tensors {
+                tensor.name.insert_str(0, &prefix);
+                tensors.push(tensor);
+            }
+            tensors.extend(pieces(&record, &part.record));
+            metadata.insert(text, part.text);
+        }
 
         let checksum = checksum(&tensors, &metadata)?;
         let mut writer = Writer::new(tensors)
             .auto_extension(false)
             .overwrite(true)
-            .with_scalar(VERSION, Scalar::UInt(Version::NUMBER))
+            .with_scalar(VERSION, Scalar::UInt(NEWEST))
             .with_scalar(CHECKSUM, Scalar::UInt(checksum));
         for (key, value) in &metadata {
             writer = writer.with_metadata(key, value);
@@ -64,14 +109,41 @@ impl Checkpoint {
     }
 
     pub fn read(path: &Path) -> Result<Self, Problem> {
-        let (mut metadata, mut weights) = verified(path)?;
-        Ok(Self {
-            optimizer: Bytes::from_elems(take_joined(OPTIMIZER, &mut weights)?),
-            state: take_joined(STATE, &mut weights)?,
-            scaler: metadata.remove(SCALER).unwrap_or_default(),
-            moments: metadata.remove(MOMENTS).unwrap_or_default(),
-            weights,
-        })
+        let (mut metadata, mut all) = verified(path)?;
+        let list: Vec<(String, Kind)> = match metadata.get(PARTS) {
+            Some(list) => serde_json::from_str(list)?,
+            None => vec![
+                (MODEL.into(), Kind::MixedPrecision),
+                (OPTIMIZER.into(), Kind::FusedOptimizer),
+            ],
+        };
+        let (state, mut parts) = (take_joined(STATE, &mut all)?, Vec::new());
+        for (index, (name, kind)) in list.into_iter().enumerate() {
+            let [prefix, record, text] = entries(index, &name);
+            let is_own = |it: &mut Tensor| {
+                it.name
+                    .strip_prefix(&prefix)
+                    .is_some_and(|rest| !rest.starts_with("burn_amp."))
+            };
+            let mut tensors: Vec<_> = all.extract_if(.., is_own).collect();
+            tensors
+                .iter_mut()
+                .for_each(|it| it.name.replace_range(..prefix.len(), ""));
+            let (record, text) = (
+                take_joined(&record, &mut all)?,
+                metadata.remove(&text).unwrap_or_default(),
+            );
+            parts.push((
+                name,
+                kind,
+                Part {
+                    tensors,
+                    record,
+                    text,
+                },
+            ));
+        }
+        Ok(Self { parts, state })
     }
 }
 
@@ -104,7 +176,10 @@ fn verified(path: &Path) -> Result<(BTreeMap<String, String>, Vec<Tensor>), Prob
     Reader::from_file_exact(path).map_err(damaged)?;
     let reader = Reader::from_bytes(Bytes::from_elems(std::fs::read(path)?)).map_err(damaged)?;
     let number = |name: &str| u64::try_from(*reader.scalars().get(name)?).ok();
-    Version::accept(number(VERSION).ok_or("it is one of Burn's records, but not a checkpoint")?)?;
+    accept_version(
+        number(VERSION).ok_or("it is one of Burn's records, but not a checkpoint")?,
+        NEWEST,
+    )?;
 
     let (expected, metadata) = (number(CHECKSUM), reader.metadata().clone());
     let tensors = reader.into_tensors().map_err(damaged)?;

@@ -93,3 +93,32 @@ impl Crossing {
         send(&device, CROSS, &[self as u64], vec![tensor], outputs).remove(0)
     }
 }
+
+/// Controls a replay. Its scalars are a [`Command`] and one number.
+pub const WATCH: &str = "burn_amp::watch";
+
+/// Those without a tensor give one word, which the client reads so that no operation can pass them in its queue.
+#[derive(Clone, Copy)]
+pub enum Command {
+    /// The number is the bits of the tolerance.
+    Begin,
+    /// Gives its tensor back as the parameter with this index.
+    Parameter,
+    /// Gives its tensor back as the loss scale.
+    Scale,
+    Backward,
+    /// Gives a summary of each of its tensors.
+    Summarize,
+    End,
+}
+
+impl Command {
+    pub const ALL: [Self; 6] = [
+        Self::Begin,
+        Self::Parameter,
+        Self::Scale,
+        Self::Backward,
+        Self::Summarize,
+        Self::End,
+    ];
+}

@@ -28,7 +28,7 @@ use host::Host;
 
 /// Whether `device` is one of this crate's server.
 #[cfg(feature = "serve")]
-fn is_hosted(device: &Device) -> bool {
+pub fn is_hosted(device: &Device) -> bool {
     Host::of(device, |_| ()).is_some()
 }
 

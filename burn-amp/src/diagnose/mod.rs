@@ -1,6 +1,12 @@
-//! What is wrong with a model or a run that still goes on.
+//! What is wrong with a model, a batch, or a run that still goes on.
 
+#[cfg(feature = "serve")]
+pub mod audit;
+#[cfg(feature = "serve")]
+pub mod diagnosis;
 pub mod hazards;
+#[cfg(feature = "serve")]
+pub mod note;
 mod outline;
 mod warning;
 

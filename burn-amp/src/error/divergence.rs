@@ -114,7 +114,15 @@ impl fmt::Display for Divergence {
         if let Some(largest) = self.history.largest_gradient {
             write!(f, "The largest is {largest:.2e}. ")?;
         }
-        write!(f, "{advice} {}", self.history)
+        write!(f, "{advice} ")?;
+        if heading == NOT_FINITE {
+            write!(
+                f,
+                "To find the operation and the layer, replay the batch of step {first_step} with \
+                 `MixedPrecision::diagnose`, which needs the feature `serve`. "
+            )?;
+        }
+        write!(f, "{}", self.history)
     }
 }
 

@@ -111,6 +111,14 @@ pub enum Error {
         message: String,
     },
 
+    /// A batch could not be replayed for a diagnosis or an audit.
+    #[error("cannot replay the batch: {problem}")]
+    #[non_exhaustive]
+    Replay {
+        /// What is wrong, and what to do.
+        problem: String,
+    },
+
     /// The device failed while running or reading a step.
     #[error("the device failed: {message}")]
     #[non_exhaustive]

@@ -1,5 +1,6 @@
 //! The fused optimizers. Each is one file, and one line in the list below.
 
+pub mod average;
 pub mod config;
 pub mod formula;
 mod record;

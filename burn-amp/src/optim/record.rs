@@ -13,14 +13,14 @@ use burn_pack::{Reader, Scalar, Writer};
 use super::config::Recipe;
 use super::state::Saved;
 use crate::error::{Error, Result};
-use crate::settings::Version;
+use crate::settings::accept_version;
 
 const VERSION: &str = "burn_amp.version";
 const RANK: &str = "__rank";
 
 pub fn encode(recipe: &Recipe, params: HashMap<ParamId, Saved>) -> Result<OptimizerRecord> {
     let params: BTreeMap<_, _> = params.into_iter().map(|(id, it)| (id.val(), it)).collect();
-    let mut scalars = vec![(VERSION.to_owned(), Version::NUMBER)];
+    let mut scalars = vec![(VERSION.to_owned(), 1)];
     let (mut tensors, mut paths) = (Vec::new(), Vec::new());
     for (id, saved) in params {
         scalars.push((format!("{id}.{RANK}"), saved.shape.num_dims() as u64));
@@ -56,7 +56,7 @@ pub fn decode(recipe: &Recipe, record: OptimizerRecord) -> Result<HashMap<ParamI
     let reader = Reader::from_bytes(bytes).map_err(Error::record)?;
     let (scalars, paths) = (reader.scalars().clone(), reader.metadata().clone());
     let number = |name: &str| scalars.get(name).and_then(|it| u64::try_from(*it).ok());
-    Version::accept(number(VERSION).unwrap_or(Version::NUMBER)).map_err(Error::record)?;
+    accept_version(number(VERSION).unwrap_or(1), 1).map_err(Error::record)?;
 
     let mut by_param: HashMap<u64, HashMap<String, TensorData>> = HashMap::new();
     for tensor in reader.into_tensors().map_err(Error::record)? {

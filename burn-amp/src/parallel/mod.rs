@@ -8,7 +8,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use burn::backend::{DispatchTensor, StreamId};
-use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{Module, ParamId};
 use burn::tensor::Device;
 
@@ -22,6 +21,7 @@ use crate::notice::warn_once;
 use crate::params::norm_signal::Signal;
 use crate::params::walk;
 use crate::precision::MixedPrecision;
+use crate::scale::AmpLearningRate;
 use crate::settings::checked;
 use crate::step::{AmpOptimizer, ScaledGradients};
 use replica::Placed;
@@ -247,7 +247,7 @@ impl<M: Module> DataParallel<M> {
     pub fn step(
         &mut self,
         optim: &mut impl AmpOptimizer,
-        lr: impl Into<ModuleLearningRate>,
+        lr: impl AmpLearningRate,
         grads: impl Into<ScaledGradients>,
     ) -> Result<()> {
         self.current = false;

@@ -89,6 +89,13 @@ impl Flat {
         self.places.get(&id)
     }
 
+    /// In the order in which they came. Another store that gets them in this order gives them the same places.
+    pub fn params(&self) -> Vec<Arc<Parameter>> {
+        let mut places: Vec<_> = self.places.values().collect();
+        places.sort_unstable_by_key(|(place, _)| place.index);
+        places.into_iter().map(|(_, param)| param.clone()).collect()
+    }
+
     pub fn banks(&self) -> usize {
         self.banks.len()
     }

@@ -45,3 +45,10 @@ impl Signal {
         signal.heard
     }
 }
+
+/// Gives such layers counts of their own, which a clone would share. They know this mapper by its name too.
+#[cfg(feature = "serve")]
+pub struct OwnNormCounts;
+
+#[cfg(feature = "serve")]
+impl ModuleMapper for OwnNormCounts {}

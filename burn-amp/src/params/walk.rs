@@ -108,7 +108,8 @@ impl Tracking {
         Self {
             strategy: tensor.gradient_checkpointing_strategy(),
             tracked: tensor.is_tracked(),
-            distributed: tensor.is_distributed(),
+            // Burn panics at this question without autodiff.
+            distributed: tensor.is_tracked() && tensor.is_distributed(),
         }
     }
 

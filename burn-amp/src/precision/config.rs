@@ -89,6 +89,7 @@ impl MixedPrecisionConfig {
             kept: HashSet::new(),
             inference: !survey.has_autodiff(),
             refusal: None,
+            is_replay: false,
         };
         Ok(MixedPrecision::narrow(module, survey, policy, scaler))
     }

@@ -10,10 +10,10 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use burn::backend::{DispatchTensor, TensorMetadata};
-use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{Module, ParamGroup, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
+pub use checkpoint::{CheckpointPart, CheckpointReader, CheckpointWriter};
 pub use config::MixedPrecisionConfig;
 pub use module::KeepF32;
 pub use shared::{Wrapped, backward_shared};
@@ -26,7 +26,7 @@ use crate::params::survey::Survey;
 use crate::params::walk;
 use crate::params::walk::Leaves;
 use crate::params::{Masters, Values};
-use crate::scale::StepReport;
+use crate::scale::{AmpLearningRate, StepReport};
 use crate::step::{AmpOptimizer, LossScaler, ScaledGradients};
 
 /// A module that runs in half precision and is updated in f32. See the [crate] for a whole program.
@@ -56,6 +56,8 @@ struct Policy {
     inference: bool,
     /// Why the module cannot run on the device that it was moved to. It waits there in f32.
     refusal: Option<Error>,
+    /// It is the copy that a replay runs, to which `cast` also brings inputs from the original's device.
+    is_replay: bool,
 }
 
 impl Policy {
@@ -104,13 +106,34 @@ impl<M: Module> MixedPrecision<M> {
         }
     }
 
+    /// The f32 `module` in a wrapper like this one.
+    #[cfg(feature = "serve")]
+    pub(crate) fn for_replay(&self, module: M, scaler: crate::scale::Scaler) -> Self {
+        let survey = Survey::of(&module, &self.policy.groups, &self.policy.kept);
+        let policy = Policy {
+            is_replay: true,
+            ..Policy::clone(&self.policy)
+        };
+        Self::narrow(module, survey, policy, LossScaler::new(scaler))
+    }
+
     /// The precision that the module computes in.
     pub fn precision(&self) -> Precision {
         self.policy.precision
     }
 
     /// Casts an input to the type of the working copy.
-    pub fn cast<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+    pub fn cast<const D: usize>(&self, mut input: Tensor<D>) -> Tensor<D> {
+        if self.policy.is_replay {
+            let device = self
+                .scaler
+                .device()
+                .clone()
+                .with_autodiff_context_from(&input.device());
+            if input.device() != device {
+                input = input.to_device(&device);
+            }
+        }
         input.cast(self.stored_dtype())
     }
 
@@ -135,7 +158,7 @@ impl<M: Module> MixedPrecision<M> {
         &self.leaves
     }
 
-    fn check_device(&self) -> Result<()> {
+    pub(crate) fn check_device(&self) -> Result<()> {
         self.policy.refusal.clone().map_or(Ok(()), Err)
     }
 
@@ -194,7 +217,7 @@ impl<M: Module> MixedPrecision<M> {
     pub fn step(
         &mut self,
         optim: &mut impl AmpOptimizer,
-        lr: impl Into<ModuleLearningRate>,
+        lr: impl AmpLearningRate,
         grads: impl Into<ScaledGradients>,
     ) -> Result<()> {
         self.check_trainable()?;
@@ -202,8 +225,8 @@ impl<M: Module> MixedPrecision<M> {
         let weights = (&mut self.working, &mut self.masters);
         crate::step::step(
             &mut self.scaler,
-            optim.kind(),
-            &lr.into(),
+            optim.parts(),
+            lr.into_rate(),
             weights,
             grads.into(),
         )

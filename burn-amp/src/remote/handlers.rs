@@ -14,13 +14,15 @@ use super::server::{RemoteOp, Server, cannot_serve};
 use crate::autocast::failure::{Failure, Slot, attempt, contain_on_this_thread};
 use crate::autocast::handle::Handle;
 use crate::autocast::tensor::{Carried, Form, Mark};
+use crate::autocast::watch::{self, Repeatable, watched};
 use crate::autocast::{Amp, AmpDevice, AmpTensor};
 use crate::device::DeviceError;
 use crate::device::extension::Op;
 use crate::device::extension::remote::handle;
-use crate::device::host::{CROSS, Crossing, Host, VERIFY};
+use crate::device::host::{CROSS, Command, Crossing, Host, VERIFY, WATCH};
 use crate::device::queue::verify;
 use crate::device::tensor::device_of;
+use crate::diagnose::note::SUMMARY_WORDS;
 use crate::dtype::Precision;
 use crate::step::ops::{Assign, Check, Unscale, Update};
 
@@ -111,7 +113,10 @@ pub fn server<B: Hostable>(
     for ((name, op), follows_region) in ops {
         server = server.with_custom_op(name, move |handles, ir, device| {
             answer::<B>(handles, ir, |inputs| {
-                run::<B>(&op, follows_region, ir, inputs, device.precision)
+                let run = |inputs| run::<B>(&op, follows_region, ir, inputs, device.precision);
+                let replayed =
+                    follows_region.then(|| watched(name, |swap| run(inputs.again(swap))));
+                replayed.flatten().unwrap_or_else(|| run(inputs))
             });
         });
     }
@@ -138,6 +143,11 @@ pub fn server<B: Hostable>(
             vec![HandleKind::Int(Carried::lacking(Slot::Receipt))]
         });
     });
+    let server = server.with_custom_op(WATCH, |handles, ir, device| {
+        answer::<B>(handles, ir, |inputs| {
+            control_replay::<B>(ir, inputs, device)
+        });
+    });
     Ok(server.with_custom_op(CROSS, |handles, ir, device| {
         answer::<B>(handles, ir, |inputs| {
             let (Ok([HandleKind::Float(tensor)]), [word]) =
@@ -146,10 +156,57 @@ pub fn server<B: Hostable>(
                 panic!("`{CROSS}` takes one float tensor and one scalar");
             };
             let depth = Crossing::apply(word.elem(), tensor.mark.depth);
-            let mark = Mark::new(device.precision, Form::Plain, depth);
-            vec![HandleKind::Float(AmpTensor::new(tensor.into_inner(), mark))]
+            let (trace, mark) = (
+                tensor.trace.clone(),
+                Mark::new(device.precision, Form::Plain, depth),
+            );
+            vec![HandleKind::Float(AmpTensor {
+                trace,
+                ..AmpTensor::new(tensor.into_inner(), mark)
+            })]
         });
     }))
+}
+
+fn control_replay<B: Hostable>(
+    ir: &CustomOpIr,
+    inputs: Vec<Operand<B>>,
+    device: &AmpDevice<B::Device>,
+) -> Vec<Operand<B>> {
+    let words: Vec<u64> = ir.scalars.iter().map(|it| it.elem()).collect();
+    let (Some(command), [_, number]) = (
+        words.first().and_then(|it| Command::ALL.get(*it as usize)),
+        &words[..],
+    ) else {
+        panic!("`{WATCH}` takes a command and a number");
+    };
+    let tensors = inputs.into_iter().map(|input| match input {
+        HandleKind::Float(tensor) => tensor,
+        _ => panic!("`{WATCH}` takes only float tensors"),
+    });
+    match command {
+        Command::Begin => watch::begin(f32::from_bits(*number as u32)),
+        Command::Backward => watch::begin_backward(),
+        Command::End => watch::end(),
+        Command::Parameter | Command::Scale => {
+            let parameter = matches!(command, Command::Parameter).then_some(*number as u32);
+            return tensors
+                .map(|it| HandleKind::Float(watch::labelled(it, parameter)))
+                .collect();
+        }
+        Command::Summarize => {
+            let mut words = Vec::new();
+            for (at, tensor) in tensors.enumerate() {
+                let bytes = postcard::to_allocvec(&watch::summary(&tensor)).unwrap_or_default();
+                words.extend(bytes.into_iter().map(i32::from));
+                words.resize((at + 1) * SUMMARY_WORDS, 0);
+            }
+            let shape = [words.len()];
+            let inner = B::int_from_data(TensorData::new(words, shape), &device.inner);
+            return vec![HandleKind::Int(Carried::new(inner, device.precision))];
+        }
+    }
+    vec![HandleKind::Int(Carried::lacking(Slot::Receipt))]
 }
 
 /// Gives the operation's outputs what `work` makes of its inputs, or the reason why it could not.

@@ -61,22 +61,29 @@ pub trait Sealed {}
 
 impl Sealed for Device {}
 
+/// `device` behind a server in this process, which is started once for each precision.
+pub fn hosted(device: &Device, autocast: Option<Precision>) -> Result<Device, DeviceError> {
+    type Key = (Device, Option<Precision>);
+    static HOSTED: Mutex<Vec<(Key, Device)>> = Mutex::new(Vec::new());
+    let mut hosted = HOSTED.lock().unwrap_or_else(PoisonError::into_inner);
+    let key = (device.clone().without_autodiff(), autocast);
+    hosted.retain(|(known, served)| *known != key || !is_lost(served));
+    let served = match hosted.iter().find(|(known, _)| *known == key) {
+        Some((_, served)) => served.clone(),
+        None => {
+            let mut server = Server::new([key.0.clone()]);
+            server.autocast = autocast;
+            let served = server.host()?.remove(0);
+            hosted.push((key, served.clone()));
+            served
+        }
+    };
+    Ok(served.with_autodiff_context_from(device))
+}
+
 impl Autocast for Device {
     fn amp(&self, precision: Precision) -> Result<Device, DeviceError> {
-        static HOSTED: Mutex<Vec<((Device, Precision), Device)>> = Mutex::new(Vec::new());
-        let mut hosted = HOSTED.lock().unwrap_or_else(PoisonError::into_inner);
-        let key = (self.clone().without_autodiff(), precision);
-        hosted.retain(|(known, device)| *known != key || !is_lost(device));
-        let device = match hosted.iter().find(|(known, _)| *known == key) {
-            Some((_, device)) => device.clone(),
-            None => {
-                let server = Server::new([key.0.clone()]).with_autocast(precision);
-                let device = server.host()?.remove(0);
-                hosted.push((key, device.clone()));
-                device
-            }
-        };
-        Ok(device.with_autodiff_context_from(self))
+        hosted(self, Some(precision))
     }
 
     fn autocast(&self) -> Option<Precision> {

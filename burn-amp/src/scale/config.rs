@@ -1,10 +1,24 @@
 use burn::tensor::Device;
+use serde::{Deserialize, Serialize};
 
 use super::rule::{Settings, State};
 use super::{Run, Scaler};
 use crate::dtype::Precision;
 use crate::error::Result;
 use crate::settings::{checked, config, positive};
+
+/// How the loss scale grows. Under both rules it backs off on an overflow, and keeps its bounds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum ScaleRule {
+    /// After `growth_interval` applied steps without an overflow, as in PyTorch.
+    #[default]
+    Classic,
+    /// Only while the largest gradient leaves room. It then returns at every step towards the scale that has worked, and
+    /// tries a higher one after a tenth of `growth_interval`. So neither a burst nor an occasional NaN costs range for long.
+    Headroom,
+}
 
 config! {
     /// Settings of a [`LossScaler`](crate::LossScaler).
@@ -28,6 +42,13 @@ config! {
         patience, with_patience: Option<u32> = Some(50),
         /// Clips the global norm of the unscaled gradients. Default: `None`.
         max_grad_norm, with_max_grad_norm: Option<f32> = None,
+    }
+    since 2 {
+        /// How the scale grows. Default: [`ScaleRule::Classic`].
+        scale_rule, with_scale_rule: ScaleRule,
+        /// Skips a step whose gradient norm is more than this many standard deviations above the mean of the latest
+        /// 128 applied steps. 6 is usual. A lasting rise is accepted after 8 skips. Default: `None`.
+        spike_threshold, with_spike_threshold: Option<f32>,
     }
 }
 
@@ -56,6 +77,8 @@ impl LossScalerConfig {
         let device = device.clone().without_autodiff();
         let state = State {
             scale: init_scale,
+            aim: init_scale,
+            worked: init_scale,
             hysteresis_tracker: settings.hysteresis,
             ..State::default()
         };
@@ -82,6 +105,9 @@ impl LossScalerConfig {
         let max_grad_norm = self
             .max_grad_norm
             .map(|norm| positive("max_grad_norm", norm));
+        let spike_threshold = self
+            .spike_threshold
+            .map(|it| positive("spike_threshold", it));
         Ok(Settings {
             min_scale,
             max_scale: checked(
@@ -106,6 +132,8 @@ impl LossScalerConfig {
             hysteresis: count("hysteresis", self.hysteresis)?,
             patience: patience.transpose()?.unwrap_or(0),
             max_grad_norm: max_grad_norm.transpose()?.unwrap_or(0.0),
+            headroom: (self.scale_rule == ScaleRule::Headroom).into(),
+            spike_threshold: spike_threshold.transpose()?.unwrap_or(0.0),
         })
     }
 }

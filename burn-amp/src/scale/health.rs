@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use burn::module::ParamId;
 
-use super::rule::State;
+use super::rule::{State, steps};
 use crate::diagnose::Warning;
 use crate::error::{Error, Result};
 use crate::notice::abridged;
@@ -27,10 +27,6 @@ pub struct Health {
     unreached: HashMap<ParamId, (Arc<Parameter>, u32)>,
     /// The states at which the two stretches began, the older first.
     marks: [State; 2],
-}
-
-fn steps(state: &State) -> u32 {
-    state.applied + state.overflows + state.bad_losses
 }
 
 impl Health {
@@ -94,23 +90,30 @@ impl Health {
 
     fn frequent_skips(&self, state: &State) -> Option<String> {
         let since = |count: fn(&State) -> u32| count(state).saturating_sub(count(&self.marks[0]));
-        let (all, losses, gradients) = (
-            since(steps),
-            since(|it| it.bad_losses),
-            since(|it| it.overflows),
-        );
-        let skipped = u64::from(losses + gradients);
+        let [all, losses, gradients, spikes] = [
+            steps,
+            |it: &State| it.bad_losses,
+            |it: &State| it.overflows,
+            |it: &State| it.spikes,
+        ]
+        .map(since);
+        let skipped = u64::from(losses + gradients + spikes);
         if all < STRETCH || skipped * u64::from(STEPS_PER_SKIP) < all.into() {
             return None;
         }
-        let advice = match losses >= gradients {
-            true => "Check the batches for bad values, and compute the loss in f32",
-            false => {
-                "Look for a square root, logarithm or division at zero, or for a layer that goes wrong in half"
-            }
+        let advice = if spikes > losses.max(gradients) {
+            "Look for a kind of batch whose gradients are much larger than the others', or raise `spike_threshold`"
+        } else if losses >= gradients {
+            "Check the batches for bad values, and compute the loss in f32"
+        } else {
+            "Look for a square root, logarithm or division at zero, or for a layer that goes wrong in half"
+        };
+        let spikes = match spikes {
+            0 => String::new(),
+            _ => format!("{spikes} for a spike, "),
         };
         Some(format!(
-            "{}% of the last {all} steps were skipped: {losses} for a loss that was not finite, and \
+            "{}% of the last {all} steps were skipped: {spikes}{losses} for a loss that was not finite, and \
              {gradients} for a gradient that was not. {advice}",
             (100 * skipped + u64::from(all / 2)) / u64::from(all)
         ))

@@ -6,6 +6,8 @@ mod monitor;
 mod record;
 mod report;
 pub mod rule;
+mod schedule;
+pub mod spikes;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,10 +15,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use burn::backend::DispatchTensor;
 use burn::tensor::{Device, Tensor};
 
-pub use config::LossScalerConfig;
+pub use config::{LossScalerConfig, ScaleRule};
 pub use monitor::{INTERVAL, Step};
 pub use record::LossScalerRecord;
 pub use report::{Outcome, StepReport};
+pub use schedule::{AmpLearningRate, Rate, Schedule, Upcoming};
 
 use crate::device::tensor::from_floats;
 use crate::diagnose::WarningLog;
@@ -32,7 +35,7 @@ use rule::{Settings, State};
 pub struct Scaler {
     pub settings: Settings,
     init_scale: f32,
-    precision: Precision,
+    pub precision: Precision,
     /// Without autodiff.
     pub device: Device,
     pub warnings: WarningLog,
@@ -60,7 +63,7 @@ struct Run {
 
 impl Run {
     fn starting_at(state: &State, device: &Device) -> Self {
-        let start = Step::upload(state, device);
+        let start = Step::upload(state, &[], device);
         Self {
             scale: from_floats(vec![state.scale], device),
             latest: start.clone(),
@@ -88,14 +91,15 @@ impl Scaler {
         self.run.scale.clone()
     }
 
+    /// This optimizer's latest step.
+    pub fn latest_of(&self, part: Part) -> &Arc<Step> {
+        let own = self.run.optimizers.get(&part.optimizer);
+        own.unwrap_or(&self.run.start)
+    }
+
     /// The record of the latest step, and that of this optimizer's latest.
     pub fn records(&self, part: Part) -> [DispatchTensor; 2] {
-        let own = self
-            .run
-            .optimizers
-            .get(&part.optimizer)
-            .unwrap_or(&self.run.start);
-        [&self.run.latest, own].map(|step| step.words.tensor())
+        [&self.run.latest, self.latest_of(part)].map(|step| step.words.tensor())
     }
 
     /// Whether the latest step took another part of the same backward pass. Gradients that come to the same
@@ -158,6 +162,7 @@ impl Scaler {
         let report = StepReport {
             state,
             noticed,
+            precision: self.precision,
             no_gradients: self.run.no_gradients,
         };
         self.skips

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use burn::tensor::Device;
 
-use super::rule::{self, HISTORY_WORD, INFINITY_BITS, STATE_WORDS, State, outcome};
+use super::rule::{self, HISTORY_WORD, INFINITY_BITS, NORMS_WORD, STATE_WORDS, State, outcome};
 use crate::device::readback::Readback;
 use crate::device::tensor::from_words;
 use crate::error::{Cause, Divergence, History, Result};
@@ -26,10 +26,13 @@ pub struct Step {
 }
 
 impl Step {
-    /// Puts a state on the device.
-    pub fn upload(state: &State, device: &Device) -> Arc<Self> {
+    /// Puts a state on the device, with the latest `norms`.
+    pub fn upload(state: &State, norms: &[f32], device: &Device) -> Arc<Self> {
         let mut words = vec![0; STATE_WORDS];
         rule::store(state, &mut words);
+        for (word, norm) in words[NORMS_WORD..].iter_mut().zip(norms) {
+            *word = norm.to_bits();
+        }
         Arc::new(Self {
             words: Readback::known(from_words(&words, device), words),
             params: Arc::default(),
@@ -41,6 +44,14 @@ impl Step {
     pub fn state(&self) -> Result<State> {
         let words = self.words.get()?;
         Ok(rule::load(words, words))
+    }
+
+    /// May wait for the device.
+    pub fn norms(&self) -> Result<Vec<f32>> {
+        let kept = self.words.get()?[NORMS_WORD..STATE_WORDS]
+            .iter()
+            .take_while(|it| **it != 0);
+        Ok(kept.copied().map(f32::from_bits).collect())
     }
 
     pub fn known_state(&self) -> Option<State> {
@@ -65,11 +76,11 @@ impl Step {
             _ if any_nan => Cause::NanGradient,
             _ => Cause::InfiniteGradient,
         };
-        let applied = self.words.get()?[HISTORY_WORD..STATE_WORDS].rchunks_exact(2);
+        let applied = self.words.get()?[HISTORY_WORD..NORMS_WORD].rchunks_exact(2);
         let applied = applied
             .filter(|it| it[0] != 0)
             .map(|it| (it[0], f32::from_bits(it[1])));
-        let step = state.applied + state.overflows + state.bad_losses;
+        let step = rule::steps(&state);
         Ok(Divergence {
             cause,
             step: step.into(),

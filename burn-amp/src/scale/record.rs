@@ -3,18 +3,18 @@
 use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
 
-use super::rule::{State, floor};
+use super::rule::{self, State, floor};
 use super::{Run, Scaler, Step};
 use crate::dtype::Precision;
 use crate::error::Divergence;
 use crate::error::{Error, Result};
-use crate::settings::{Version, saved_as_json};
+use crate::settings::{Version, saved_as_json, since_2};
 
 /// The state of a [`LossScaler`](crate::LossScaler), without its settings. Save and load it with any serde format, or
 /// as JSON through Burn's [`Config`](burn::config::Config) trait.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LossScalerRecord {
-    version: Version,
+    version: Version<2>,
     precision: Precision,
     scale: f32,
     #[serde(rename = "clean")]
@@ -27,16 +27,26 @@ pub struct LossScalerRecord {
     bad_losses: u32,
     optimizers: Vec<OptimizerState>,
     divergence: Option<Divergence>,
+    #[serde(default, deserialize_with = "since_2")]
+    spikes: u32,
+    #[serde(default, deserialize_with = "since_2")]
+    last_applied: u32,
+    #[serde(default, deserialize_with = "since_2")]
+    aim: f32,
+    #[serde(default, deserialize_with = "since_2")]
+    worked: f32,
 }
 
 saved_as_json!(LossScalerRecord);
 
 #[cfg(feature = "train")]
 impl LossScalerRecord {
-    /// Drops the last parameter that a divergence names, or failing that an optimizer's counts.
+    /// Drops the last parameter that a divergence names, or failing that an optimizer's oldest norm, or its counts.
     pub(crate) fn shorten(&mut self) -> bool {
         let named = self.divergence.as_mut().and_then(|it| it.parameters.pop());
-        named.is_some() || self.optimizers.pop().is_some()
+        let norms = self.optimizers.iter_mut().map(|it| &mut it.norms);
+        let longest = norms.max_by_key(|it| it.len());
+        named.is_some() || longest.and_then(Vec::pop).is_some() || self.optimizers.pop().is_some()
     }
 }
 
@@ -46,17 +56,25 @@ struct OptimizerState {
     stalled: u32,
     trouble_began: u32,
     zero_norms: u32,
+    #[serde(default, deserialize_with = "since_2")]
+    spike_tracker: u32,
+    /// Newest first.
+    #[serde(default, deserialize_with = "since_2")]
+    norms: Vec<f32>,
 }
 
 impl Scaler {
     pub fn to_record(&self) -> Result<LossScalerRecord> {
         let state = self.run.latest.state()?;
         let optimizers = self.run.optimizers.iter().map(|(key, step)| {
-            step.state().map(|own| OptimizerState {
+            let own = step.state()?;
+            Ok(OptimizerState {
                 key: *key,
                 stalled: own.stalled,
                 trouble_began: own.trouble_began,
                 zero_norms: own.zero_norms,
+                spike_tracker: own.spike_tracker,
+                norms: step.norms()?,
             })
         });
         Ok(LossScalerRecord {
@@ -71,6 +89,10 @@ impl Scaler {
             bad_losses: state.bad_losses,
             optimizers: optimizers.collect::<Result<_>>()?,
             divergence: self.divergence(&state)?,
+            spikes: state.spikes,
+            last_applied: state.last_applied,
+            aim: state.aim,
+            worked: rule::worked(&state),
         })
     }
 
@@ -79,14 +101,19 @@ impl Scaler {
             return Err(Error::record(format!("its loss scale is {}", record.scale)));
         }
         let own = record.optimizers.iter();
+        let mut norms = own.clone().flat_map(|own| &own.norms);
+        if let Some(norm) = norms.find(|it| !(**it > 0.0 && it.is_normal())) {
+            return Err(Error::record(format!("it has a gradient norm of {norm}")));
+        }
         let counts = own.flat_map(|own| [own.stalled, own.zero_norms]);
         let counts = counts.chain([
             record.growth_tracker,
             record.applied,
             record.overflows,
             record.bad_losses,
+            record.spikes,
         ]);
-        if let Some(count) = counts.max().filter(|count| *count > 1 << 30) {
+        if let Some(count) = counts.max().filter(|count| *count >= 1 << 30) {
             return Err(Error::record(format!("it counts {count} steps")));
         }
         if record.precision != self.precision {
@@ -109,6 +136,14 @@ impl Scaler {
             applied: record.applied,
             overflows: record.overflows,
             bad_losses: record.bad_losses,
+            spikes: record.spikes,
+            last_applied: record.last_applied,
+            aim: record.aim.max(scale).min(settings.max_scale),
+            worked: if record.worked > 0.0 {
+                record.worked
+            } else {
+                scale
+            },
             ..State::default()
         };
         let mut run = Run::starting_at(&state, &self.device);
@@ -117,10 +152,11 @@ impl Scaler {
                 stalled: own.stalled,
                 trouble_began: own.trouble_began,
                 zero_norms: own.zero_norms,
+                spike_tracker: own.spike_tracker,
                 ..state
             };
             run.optimizers
-                .insert(own.key, Step::upload(&state, &self.device));
+                .insert(own.key, Step::upload(&state, &own.norms, &self.device));
         }
         run.divergence = record.divergence;
         self.run = run;
@@ -150,7 +186,7 @@ impl Scaler {
     }
 
     fn restart_scale(&self, record: &mut LossScalerRecord) {
-        record.scale = self.init_scale;
+        [record.scale, record.aim, record.worked] = [self.init_scale; 3];
         record.growth_tracker = 0;
         record.hysteresis_tracker = self.settings.hysteresis;
         record.floor = floor::NOT_REACHED;

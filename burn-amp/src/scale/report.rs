@@ -2,6 +2,7 @@
 
 use super::rule::{State, floor, outcome};
 use crate::diagnose::Warning;
+use crate::dtype::Precision;
 use crate::notice::warn;
 
 /// Applied steps in a row with a gradient norm of zero before that is worth a warning.
@@ -21,12 +22,15 @@ pub enum Outcome {
     NoGradients,
     /// Not taken, because training had diverged before it.
     Halted,
+    /// Skipped: the gradients were finite, but their norm was far above the usual.
+    Spike,
 }
 
 /// The latest step, and the run so far.
 #[derive(Clone, Debug)]
 pub struct StepReport {
     pub(super) state: State,
+    pub(super) precision: Precision,
     pub(super) no_gradients: bool,
     /// The warnings that do not follow from `state`, with their messages.
     pub(super) noticed: Vec<(Warning, String)>,
@@ -41,6 +45,7 @@ impl StepReport {
             outcome::APPLIED => Some(Outcome::Applied),
             outcome::OVERFLOW => Some(Outcome::Overflow),
             outcome::BAD_LOSS => Some(Outcome::BadLoss),
+            outcome::SPIKE => Some(Outcome::Spike),
             _ => Some(Outcome::Halted),
         }
     }
@@ -60,9 +65,9 @@ impl StepReport {
         self.state.applied.into()
     }
 
-    /// Steps so far that were skipped, for either reason.
+    /// Steps so far that were skipped, for any reason.
     pub fn skipped_steps(&self) -> u64 {
-        self.overflow_steps() + self.bad_loss_steps()
+        self.overflow_steps() + self.bad_loss_steps() + self.spike_steps()
     }
 
     /// Steps so far that were skipped for a gradient that was not finite.
@@ -73,6 +78,23 @@ impl StepReport {
     /// Steps so far that were skipped for a loss that was not finite.
     pub fn bad_loss_steps(&self) -> u64 {
         self.state.bad_losses.into()
+    }
+
+    /// Steps so far that were skipped for a spike.
+    pub fn spike_steps(&self) -> u64 {
+        self.state.spikes.into()
+    }
+
+    /// The number of the latest step that updated the weights, counted from 1.
+    pub fn last_applied_step(&self) -> Option<u64> {
+        Some(self.state.last_applied.into()).filter(|step| *step > 0)
+    }
+
+    /// How often the largest scaled gradient could have been doubled without an overflow, if the step was applied
+    /// and a gradient was not zero.
+    pub fn headroom_bits(&self) -> Option<f32> {
+        let largest = f32::from_bits(self.state.grad_peak) * self.state.pass_scale;
+        self.grad_norm().and(self.precision.bits_above(largest))
     }
 
     /// The warnings that hold now.
@@ -109,6 +131,7 @@ impl StepReport {
 pub struct SkipLog {
     overflows: u64,
     bad_losses: u64,
+    spikes: u64,
     no_gradients: bool,
 }
 
@@ -126,6 +149,12 @@ impl SkipLog {
             warn(&format!(
                 "skipped {skipped} of {steps} steps because the loss was not finite"
             ));
+        }
+        if has_doubled(&mut self.spikes, report.spike_steps()) {
+            log::info!(
+                "skipped {} of {steps} steps for a spike of the gradients",
+                self.spikes
+            );
         }
         if report.no_gradients && !std::mem::replace(&mut self.no_gradients, true) {
             warn(

@@ -6,6 +6,8 @@
 #[cfg(feature = "kernels")]
 use cubecl::prelude::*;
 
+use super::spikes;
+
 /// Codes of [`State::outcome`].
 pub mod outcome {
     pub const NONE: u32 = 0;
@@ -13,6 +15,7 @@ pub mod outcome {
     pub const OVERFLOW: u32 = 2;
     pub const BAD_LOSS: u32 = 3;
     pub const HALTED: u32 = 4;
+    pub const SPIKE: u32 = 5;
 }
 
 /// Codes of [`State::floor`].
@@ -34,6 +37,11 @@ pub const FINITE_BITS: u32 = INFINITY_BITS - 1;
 /// The bits of 2^63. The square of a larger gradient would make a second moment infinite for good.
 pub const SQUARABLE_BITS: u32 = 0x5f00_0000;
 
+/// The headroom rule grows the scale while the largest gradient would stay below this, which is three bits under f16's end.
+const ROOMY: f32 = 8188.0;
+/// It tries a scale that has never worked this many times as often as the classic rule.
+const PROBES: u32 = 10;
+
 /// The checked settings.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 #[cfg_attr(feature = "kernels", derive(CubeType, CubeLaunch))]
@@ -48,6 +56,10 @@ pub struct Settings {
     pub patience: u32,
     /// Zero does not clip.
     pub max_grad_norm: f32,
+    /// Zero for the classic rule.
+    pub headroom: u32,
+    /// Zero skips no spikes.
+    pub spike_threshold: f32,
 }
 
 /// What one step's losses and unscaled gradients look like.
@@ -60,6 +72,8 @@ pub struct Observed {
     /// The largest that the optimizer can take.
     pub grad_limit: u32,
     pub norm: f32,
+    /// The norm is far above those of the optimizer's latest steps.
+    pub is_spike: bool,
     /// The step before this one took another part of the same backward pass.
     pub same_pass: bool,
 }
@@ -78,18 +92,29 @@ pub struct State {
     pub applied: u32,
     pub overflows: u32,
     pub bad_losses: u32,
+    pub spikes: u32,
+    /// The number of the latest applied step, or zero.
+    pub last_applied: u32,
+    /// The scale that the headroom rule returns to.
+    pub aim: f32,
+    /// The scale of the latest backward pass that was applied whole, not counting this one.
+    pub worked: f32,
 
     // The scale moves once per backward pass, however many optimizers share its gradients.
     /// The scale before the first of them stepped.
     pub pass_scale: f32,
     pub found_inf: u32,
 
-    // Each optimizer has its own copy of these three.
+    // Each optimizer has its own copy of these.
     pub stalled: u32,
     /// The first skipped step since the optimizer was last healthy, or zero.
     pub trouble_began: u32,
     /// Applied steps in a row whose gradient norm was exactly zero.
     pub zero_norms: u32,
+    /// How far its skipped spikes outnumber the usual steps since.
+    pub spike_tracker: u32,
+    /// Its place in a schedule, which each applied step advances.
+    pub position: u32,
 
     // These describe the last step alone.
     pub outcome: u32,
@@ -100,16 +125,33 @@ pub struct State {
     pub clip: f32,
 }
 
+/// The steps so far, applied or skipped.
+#[cfg_attr(feature = "kernels", cube)]
+pub fn steps(state: &State) -> u32 {
+    state.applied + state.overflows + state.bad_losses + state.spikes
+}
+
+/// [`State::worked`], once the latest backward pass has ended.
+#[cfg_attr(feature = "kernels", cube)]
+pub fn worked(state: &State) -> f32 {
+    let mut scale = state.worked;
+    if state.outcome == outcome::APPLIED && state.found_inf == 0 {
+        scale = state.pass_scale;
+    }
+    scale
+}
+
 /// Runs the rule for one optimizer step that has gradients.
 #[cfg_attr(feature = "kernels", cube)]
 pub fn advance(state: &mut State, settings: &Settings, found: &Observed) {
-    let step = state.applied + state.overflows + state.bad_losses + 1;
+    let step = steps(&*state) + 1;
     state.loss_peak = found.loss_peak;
     // Devices differ in the bits of their NaNs.
     state.grad_peak = found.grad_peak.min(INFINITY_BITS + 1);
     state.norm = found.norm;
     state.clip = 1.0;
     if !found.same_pass {
+        state.worked = worked(&*state);
         state.pass_scale = state.scale;
         state.found_inf = 0;
     }
@@ -124,9 +166,19 @@ pub fn advance(state: &mut State, settings: &Settings, found: &Observed) {
             state.stalled += 1;
         } else if found.grad_peak > found.grad_limit {
             back_off(state, settings);
+        } else if found.is_spike && state.spike_tracker < spikes::PATIENCE {
+            state.outcome = outcome::SPIKE;
+            state.spikes += 1;
+            state.spike_tracker += 1;
         } else {
             accept(state, settings);
-            if !found.same_pass {
+            state.last_applied = step;
+            if !found.is_spike {
+                state.spike_tracker = state.spike_tracker.max(1) - 1;
+            }
+            if settings.headroom != 0 {
+                use_headroom(state, settings, found);
+            } else if !found.same_pass {
                 grow(state, settings);
             }
         }
@@ -150,13 +202,20 @@ fn back_off(state: &mut State, settings: &Settings) {
 
     if state.found_inf == 0 {
         state.found_inf = 1;
-        state.growth_tracker = 0;
+        if settings.headroom == 0 {
+            state.growth_tracker = 0;
+        }
         state.hysteresis_tracker = state.hysteresis_tracker.max(1) - 1;
         state.scale = state.pass_scale;
         if state.hysteresis_tracker == 0 && state.scale != settings.min_scale {
             state.scale = (state.scale * settings.backoff_factor).max(settings.min_scale);
             if state.scale == settings.min_scale {
                 state.floor = floor::REACHED;
+            }
+            // A scale that fails as soon as it is reached is too high, whatever the gradients had shown.
+            if state.pass_scale > state.worked {
+                state.aim = state.scale;
+                state.growth_tracker = 0;
             }
         }
     }
@@ -166,6 +225,7 @@ fn back_off(state: &mut State, settings: &Settings) {
 fn accept(state: &mut State, settings: &Settings) {
     state.outcome = outcome::APPLIED;
     state.applied += 1;
+    state.position += 1;
     state.stalled = state.stalled.max(1) - 1;
     state.clip = clip_factor(state.norm, settings.max_grad_norm);
 
@@ -194,6 +254,38 @@ fn grow(state: &mut State, settings: &Settings) {
     }
 }
 
+/// Returns at once to a scale that has worked, while the gradients show room for it.
+#[cfg_attr(feature = "kernels", cube)]
+fn use_headroom(state: &mut State, settings: &Settings, found: &Observed) {
+    let grown = (state.pass_scale * settings.growth_factor).min(settings.max_scale);
+    let has_room = f32::from_bits(found.grad_peak) * grown <= ROOMY;
+    if !has_room {
+        // Where sizes are noisy, most steps have room at a scale that many overflow. So a new aim takes room in every one.
+        state.growth_tracker = 0;
+        // An earlier part of the same backward pass may have had room.
+        state.scale = state.scale.min(state.pass_scale);
+    } else if !found.same_pass {
+        if state.scale >= state.aim {
+            state.growth_tracker += 1;
+            if state.growth_tracker >= settings.growth_interval / PROBES {
+                state.growth_tracker = 0;
+                state.hysteresis_tracker = settings.hysteresis;
+                state.aim = grown;
+            }
+        }
+        if state.scale < state.aim {
+            state.scale = grown.min(state.aim);
+            state.floor = floor::NOT_REACHED;
+        }
+    }
+}
+
+/// Which of `count` rates, for the positions from `first` on, is that of a step that has reached `position`.
+#[cfg_attr(feature = "kernels", cube)]
+pub fn rate_index(position: u32, first: u32, count: u32) -> u32 {
+    ((position.max(first) - first).max(1) - 1).min(count - 1)
+}
+
 /// The factor that brings `norm` down to `limit`. A limit of zero does not clip.
 #[cfg_attr(feature = "kernels", cube)]
 pub fn clip_factor(norm: f32, limit: f32) -> f32 {
@@ -218,11 +310,14 @@ pub fn unscale_factors(scale: f32) -> (f32, f32) {
 pub const DIVERGED_WORD: usize = 3;
 pub const OUTCOME_WORD: usize = 11;
 pub const CLIP_WORD: usize = 14;
+pub const POSITION_WORD: usize = 23;
 /// From here on, the number and the loss of each of the optimizer's latest applied steps, newest first.
-pub const HISTORY_WORD: usize = 18;
+pub const HISTORY_WORD: usize = 24;
+/// From here on, its [latest norms](spikes).
+pub const NORMS_WORD: usize = HISTORY_WORD + 2 * 32;
 /// Words in a stored [`State`] and its history. A step's record continues with two words per gradient
 /// tensor. The first is set if it is too large, or if its update was; the second if it holds a NaN.
-pub const STATE_WORDS: usize = HISTORY_WORD + 2 * 32;
+pub const STATE_WORDS: usize = NORMS_WORD + spikes::WINDOW;
 
 /// Reads the shared fields from the scaler's latest record, and the optimizer's own fields from the
 /// latest record of that optimizer.
@@ -247,6 +342,12 @@ pub fn load(shared: &[u32], own: &[u32]) -> State {
         grad_peak: shared[15],
         pass_scale: f32::from_bits(shared[16]),
         found_inf: shared[17],
+        spikes: shared[18],
+        last_applied: shared[19],
+        aim: f32::from_bits(shared[20]),
+        worked: f32::from_bits(shared[21]),
+        spike_tracker: own[22],
+        position: own[POSITION_WORD],
     }
 }
 
@@ -270,6 +371,12 @@ pub fn store(state: &State, words: &mut [u32]) {
     words[15] = state.grad_peak;
     words[16] = state.pass_scale.to_bits();
     words[17] = state.found_inf;
+    words[18] = state.spikes;
+    words[19] = state.last_applied;
+    words[20] = state.aim.to_bits();
+    words[21] = state.worked.to_bits();
+    words[22] = state.spike_tracker;
+    words[POSITION_WORD] = state.position;
 }
 
 /// Carries the history of `own` over to `words`, with this step in it if it was applied.
@@ -278,11 +385,11 @@ pub fn store(state: &State, words: &mut [u32]) {
 pub fn extend_history(state: &State, own: &[u32], words: &mut [u32]) {
     let mut added = 0usize;
     if state.outcome == outcome::APPLIED {
-        words[HISTORY_WORD] = state.applied + state.overflows + state.bad_losses;
+        words[HISTORY_WORD] = state.last_applied;
         words[HISTORY_WORD + 1] = state.loss_peak;
         added = 2;
     }
-    for word in HISTORY_WORD + added..STATE_WORDS {
+    for word in HISTORY_WORD + added..NORMS_WORD {
         words[word] = own[word - added];
     }
 }

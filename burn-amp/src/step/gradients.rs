@@ -261,6 +261,16 @@ impl ScaledGradients {
         self.scale.clone().unwrap_or_else(one)
     }
 
+    /// Each gradient, with its parameter's path.
+    #[cfg(feature = "serve")]
+    pub(crate) fn into_named(self) -> Result<impl Iterator<Item = (String, DispatchTensor)>> {
+        self.check_fault()?;
+        Ok(self
+            .entries
+            .into_iter()
+            .filter_map(|it| Some((it.param.path().to_owned(), it.grad?))))
+    }
+
     pub(super) fn params(&self) -> impl Iterator<Item = &Arc<Parameter>> {
         self.entries.iter().map(|entry| &entry.param)
     }

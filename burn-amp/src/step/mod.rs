@@ -12,6 +12,7 @@ mod kernels;
 pub mod ops;
 mod plan;
 mod portable;
+mod ranges;
 mod scaler;
 mod stock;
 #[cfg(feature = "serve")]
@@ -20,7 +21,6 @@ mod validate;
 use std::sync::Arc;
 
 use burn::backend::DispatchTensor;
-use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::Module;
 use burn::optim::ModuleOptimizer;
 
@@ -28,6 +28,7 @@ use burn::optim::ModuleOptimizer;
 pub use backward::Source;
 pub use backward::{ScaledLoss, WithMasters};
 pub use gradients::{ScaledGradients, UnscaledGradients};
+pub use ranges::{GradientRange, RangeReport};
 pub use scaler::LossScaler;
 
 use crate::device::extension::{self, Route, Tensors};
@@ -37,23 +38,26 @@ use crate::device::tensor::device_of;
 use crate::error::Result;
 use crate::notice::warn_once;
 use crate::optim::FusedOptimizer;
+use crate::optim::average::{Average, Averaged};
 use crate::optim::config::Clipping;
 use crate::params::vacancy::Vacancy;
 use crate::params::{Masters, Table};
-use crate::scale::Step;
 use crate::scale::rule::{FINITE_BITS, SQUARABLE_BITS, State};
+use crate::scale::{Rate, Step};
 use ops::{Check, Target, Update};
 use plan::Plan;
 
-/// An optimizer that a [`LossScaler`] can drive: any of Burn's, as a `ModuleOptimizer`, or a
-/// [`FusedOptimizer`]. It cannot be implemented outside this crate; implement Burn's `Optimizer` instead.
+/// An optimizer that a [`LossScaler`] can drive: any of Burn's, as a `ModuleOptimizer`, or a [`FusedOptimizer`], alone
+/// or [`Averaged`]. It cannot be implemented outside this crate; implement Burn's `Optimizer` instead.
 pub trait AmpOptimizer: Sealed {}
 
 impl<O: Sealed> AmpOptimizer for O {}
 
 pub trait Sealed {
-    fn kind(&mut self) -> Kind<'_>;
+    fn parts(&mut self) -> Parts<'_>;
 }
+
+pub type Parts<'a> = (Kind<'a>, Option<&'a mut Average>);
 
 pub enum Kind<'a> {
     Stock(&'a mut ModuleOptimizer),
@@ -61,14 +65,26 @@ pub enum Kind<'a> {
 }
 
 impl Sealed for ModuleOptimizer {
-    fn kind(&mut self) -> Kind<'_> {
-        Kind::Stock(self)
+    fn parts(&mut self) -> Parts<'_> {
+        (Kind::Stock(self), None)
     }
 }
 
 impl Sealed for FusedOptimizer {
-    fn kind(&mut self) -> Kind<'_> {
-        Kind::Fused(self)
+    fn parts(&mut self) -> Parts<'_> {
+        (Kind::Fused(self), None)
+    }
+}
+
+impl Sealed for Averaged<ModuleOptimizer> {
+    fn parts(&mut self) -> Parts<'_> {
+        (Kind::Stock(&mut self.optim), Some(&mut self.average))
+    }
+}
+
+impl Sealed for Averaged<FusedOptimizer> {
+    fn parts(&mut self) -> Parts<'_> {
+        (Kind::Fused(&mut self.optim), Some(&mut self.average))
     }
 }
 
@@ -87,8 +103,8 @@ pub fn step<M: Module>(
         statistics,
         plans,
     }: &mut LossScaler,
-    mut optim: Kind,
-    rates: &ModuleLearningRate,
+    mut optim: Parts,
+    mut rate: Rate,
     (module, masters): (&mut M, &mut Masters),
     mut grads: ScaledGradients,
 ) -> Result<()> {
@@ -110,14 +126,21 @@ pub fn step<M: Module>(
         .filter(|it| it.holds(&table, &grads, masters, &optim))
     {
         Some(plan) => plan,
-        None => Arc::new(Plan::new(table, &grads, masters, &mut optim, scaler)?),
+        None => Arc::new(Plan::new(
+            table,
+            &grads,
+            (&*module, &mut *masters),
+            &mut optim,
+            scaler,
+        )?),
     };
-    let lrs = plan.learning_rates(rates, &scaler.warnings)?;
+    let upcoming = rate.upcoming(scaler.latest_of(part))?;
+    let lrs = plan.learning_rates(&upcoming.rates, &scaler.warnings)?;
 
     // Scan, decide and update.
     let (inputs, scanned) = grads.take_inputs(&plan, scaler.records(part), &device)?;
     let clipped = (1..=SQUARABLE_BITS).contains(&scaler.settings.max_grad_norm.to_bits());
-    let squares = match &optim {
+    let squares = match &optim.0 {
         Kind::Stock(optim) => !optim.has_gradient_clipping(),
         Kind::Fused(optim) => optim
             .recipe()
@@ -133,13 +156,22 @@ pub fn step<M: Module>(
             FINITE_BITS
         },
         same_pass: scaler.continues_pass(part),
+        position: upcoming.position,
     };
     let is_queued = is_queued(&check, &inputs[0]);
     let stepped = match optim {
-        Kind::Fused(optim) => fused(optim, (check, inputs), (&plan, lrs), (module, masters)),
-        Kind::Stock(optim) => {
-            stock::update(optim, (check, inputs), (&plan, rates), (module, masters))
-        }
+        (Kind::Fused(optim), average) => fused(
+            (optim, average),
+            (check, inputs),
+            (&plan, lrs, upcoming.first),
+            (module, masters),
+        ),
+        (Kind::Stock(optim), average) => stock::update(
+            (optim, average),
+            (check, inputs),
+            (&plan, &upcoming),
+            (module, masters),
+        ),
     };
     let Stepped {
         record,
@@ -165,15 +197,16 @@ pub fn step<M: Module>(
         },
         scale,
     );
+    rate.used(scaler.latest_of(part));
     scaler.poll()
 }
 
 /// One operation does it all, and the host does not learn what it has decided. It writes to the masters and the
 /// moments only once it has every buffer that it needs, so after an error they are as they were.
 fn fused<M: Module>(
-    optim: &mut FusedOptimizer,
+    (optim, mut average): (&mut FusedOptimizer, Option<&mut Average>),
     (check, mut inputs): (Check, Tensors),
-    (plan, lrs): (&Plan, Vec<f32>),
+    (plan, lrs, first_position): (&Plan, Vec<f32>, u32),
     (module, masters): (&mut M, &mut Masters),
 ) -> Result<Stepped> {
     let (recipe, device) = (optim.recipe()?, device_of(&inputs[0]));
@@ -185,6 +218,8 @@ fn fused<M: Module>(
         master_banks: masters.flat.banks(),
         targets: plan.targets.clone(),
         lrs,
+        first_position,
+        averaging: average.as_ref().map(|it| it.rate),
         #[cfg(feature = "kernels")]
         launches: plan.launches.clone(),
     };
@@ -203,7 +238,11 @@ fn fused<M: Module>(
     let spares: Vec<_> = weights.iter().zip(&*plan.targets).map(spare).collect();
     inputs.extend(weights);
     inputs.extend(masters.flat.check_out(&device));
-    inputs.extend(state.moments.check_out(&device));
+    let mut moments = state.moments.check_out(&device).into_iter();
+    for averages in average.iter_mut().flat_map(|it| it.flat.check_out(&device)) {
+        inputs.extend(moments.by_ref().take(planes).chain([averages]));
+    }
+    inputs.extend(moments);
     inputs.extend(state.steps.clone());
 
     // The module gets its new weights while Burn's threads are at work on them.
@@ -223,8 +262,18 @@ fn fused<M: Module>(
         vacancy.refill(module, weights);
     })?;
     masters.flat.commit(&mut outputs, 1);
-    state.moments.commit(&mut outputs, planes);
-    state.steps = outputs.next();
+    state.steps = outputs.next_back();
+    let mut moments = Vec::new();
+    if let Some(average) = average {
+        let mut averages = std::iter::from_fn(|| {
+            moments.extend(outputs.by_ref().take(planes));
+            outputs.next()
+        });
+        average.flat.commit(&mut averages, 1);
+    }
+    state
+        .moments
+        .commit(&mut moments.into_iter().chain(outputs), planes);
     release(spares.into_iter().flatten().collect(), &device);
     Ok(Stepped {
         record: Readback::new(record),

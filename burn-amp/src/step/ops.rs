@@ -45,6 +45,8 @@ pub struct Check {
     pub grad_limit: u32,
     /// The latest step took another part of the same backward pass.
     pub same_pass: bool,
+    /// The optimizer's place in its schedule, unless that is in its record.
+    pub position: Option<u32>,
 }
 
 /// What a step is judged on.
@@ -75,9 +77,14 @@ pub struct Update {
     pub moments: usize,
     pub clipping: Clipping,
     pub master_banks: usize,
-    /// One of each for each counted gradient.
+    /// One for each counted gradient.
     pub targets: Arc<[Target]>,
+    /// One for each target, and again for each further position that the schedule may be at.
     pub lrs: Vec<f32>,
+    /// The first of those positions.
+    pub first_position: u32,
+    /// The share of a new weight in its average, if averages are kept.
+    pub averaging: Option<f32>,
     #[cfg(feature = "kernels")]
     #[serde(skip)]
     pub launches: kernels::Cache,
@@ -93,6 +100,7 @@ pub struct Target {
     pub weight_decay: f32,
 }
 
+#[cfg(any(feature = "kernels", feature = "serve"))]
 impl Target {
     pub fn half(&self) -> Option<DType> {
         self.master.map(|(_, half)| half)
@@ -104,7 +112,7 @@ pub struct Updated<T> {
     /// As the module has them.
     pub weights: Vec<T>,
     pub masters: Vec<T>,
-    /// Those of the first bank, then those of the second, and so on.
+    /// Those of the first bank, then those of the second, and so on. In each, the averages come last.
     pub moments: Vec<T>,
     /// How often each parameter has been updated, as one integer vector.
     pub steps: T,
@@ -156,6 +164,16 @@ impl Check {
 }
 
 impl Update {
+    /// The buffers in each bank of [`Updated::moments`].
+    pub fn planes(&self) -> usize {
+        self.moments + usize::from(self.averaging.is_some())
+    }
+
+    /// How many positions have rates.
+    pub fn positions(&self) -> u32 {
+        (self.lrs.len() / self.targets.len()) as u32
+    }
+
     pub fn operands<T>(&self, inputs: Vec<T>) -> (Checked<T>, Updated<T>) {
         let mut inputs = inputs.into_iter();
         let [steps] = next(&mut inputs.by_ref().rev());

@@ -9,7 +9,7 @@ use burn::module::{Module, ParamId};
 use burn::tensor::DType;
 
 use super::ops::Target;
-use super::{Kind, ScaledGradients};
+use super::{Kind, Parts, ScaledGradients};
 use crate::device::queue::verify;
 use crate::device::tensor::unshared;
 use crate::diagnose::{Warning, WarningLog};
@@ -28,15 +28,19 @@ pub struct Plan {
     pub order: HashMap<ParamId, usize>,
     /// One for each, if the optimizer is fused.
     pub targets: Arc<[Target]>,
-    revisions: Option<[u64; 2]>,
+    revisions: Option<[u64; 3]>,
     #[cfg(feature = "kernels")]
     pub launches: super::kernels::Cache,
 }
 
-/// Of the two stores that a fused optimizer's targets point into.
-fn revisions(masters: &Masters, optim: &Kind) -> Option<[u64; 2]> {
+/// Of the stores that a fused optimizer's targets point into.
+fn revisions(masters: &Masters, (optim, average): &Parts) -> Option<[u64; 3]> {
     match optim {
-        Kind::Fused(optim) => Some([masters.flat.revision(), optim.state.moments.revision()]),
+        Kind::Fused(optim) => Some([
+            masters.flat.revision(),
+            optim.state.moments.revision(),
+            average.as_ref().map_or(0, |it| it.flat.revision()),
+        ]),
         Kind::Stock(_) => None,
     }
 }
@@ -47,7 +51,7 @@ impl Plan {
         table: &Arc<Table>,
         grads: &ScaledGradients,
         masters: &Masters,
-        optim: &Kind,
+        optim: &Parts,
     ) -> bool {
         let is_wide = |it: &Arc<Parameter>| it.dtype == DType::F32 || masters.contains(it.id);
         Arc::ptr_eq(table, &self.table)
@@ -59,12 +63,12 @@ impl Plan {
                 .eq(self.params.iter().map(Arc::as_ptr))
     }
 
-    /// For a fused optimizer, this also makes room for the masters and the moments.
+    /// For a fused optimizer, this also makes room for the masters, the moments and the averages.
     pub fn new(
         table: Arc<Table>,
         grads: &ScaledGradients,
-        masters: &mut Masters,
-        optim: &mut Kind,
+        (module, masters): (&impl Module, &mut Masters),
+        optim: &mut Parts,
         scaler: &Scaler,
     ) -> Result<Self> {
         table.bad_tie.clone().map_or(Ok(()), Err)?;
@@ -92,7 +96,7 @@ impl Plan {
         let params: Arc<[_]> = grads.reached().map(matched).collect::<Result<_>>()?;
 
         let mut targets = Arc::default();
-        if let Kind::Fused(optim) = optim {
+        if let (Kind::Fused(optim), average) = optim {
             let (recipe, state) = (
                 optim.recipe.as_ref().map_err(Error::clone)?,
                 &mut optim.state,
@@ -112,6 +116,17 @@ impl Plan {
             // In this order, the two copies of the masters never meet the moments in memory.
             masters.pack(&params, &scaler.device)?;
             state.admit(&params, recipe.moments.len(), &scaler.device)?;
+            if let Some(average) = average {
+                let weights = || {
+                    let mut weights = Values::new();
+                    walk::visit(module, &mut |id, _: &str, value: DispatchTensor| {
+                        _ = weights.insert(id, value)
+                    });
+                    weights.extend(masters.values(|_| true));
+                    weights
+                };
+                average.admit(&params, &state.moments, weights, &scaler.device)?;
+            }
             let target = |param: &Arc<Parameter>| Target {
                 master: masters
                     .flat
@@ -137,12 +152,13 @@ impl Plan {
         })
     }
 
+    /// Each parameter's rate under the first of `rates`, then under the second, and so on.
     pub fn learning_rates(
         &self,
-        rates: &ModuleLearningRate,
+        rates: &[ModuleLearningRate],
         warnings: &WarningLog,
     ) -> Result<Vec<f32>> {
-        let of_param = |param: &Arc<Parameter>| {
+        let of_param = |(rates, param): (&ModuleLearningRate, &Arc<Parameter>)| {
             let rate = |path: &String| rates.lr_from_param(param.id, Some(path)) as f32;
             let (first, lr) = (param.path(), rate(&param.paths[0]));
             if let Some(other) = param.paths[1..]
@@ -158,7 +174,10 @@ impl Plan {
                 lr.is_finite() && lr >= 0.0
             })
         };
-        self.params.iter().map(of_param).collect()
+        let pairs = rates
+            .iter()
+            .flat_map(|rates| std::iter::repeat(rates).zip(&*self.params));
+        pairs.map(of_param).collect()
     }
 
     /// The weights that one launch writes share a buffer. A parameter that has had a gradient under the `earlier`

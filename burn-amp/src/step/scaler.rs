@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{Module, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::{Device, Tensor};
@@ -15,7 +14,9 @@ use crate::error::Result;
 use crate::params::Masters;
 use crate::params::statistics::Statistics;
 use crate::params::walk::Leaves;
-use crate::scale::{INTERVAL, LossScalerConfig, LossScalerRecord, Scaler, StepReport};
+use crate::scale::{
+    AmpLearningRate, INTERVAL, LossScalerConfig, LossScalerRecord, Scaler, StepReport,
+};
 
 impl LossScalerConfig {
     /// A scaler whose state lives on `device`. If that casts to bf16 or f32, the scale is fixed at 1.
@@ -31,11 +32,7 @@ impl LossScalerConfig {
     }
 
     pub(crate) fn init_for(&self, precision: Precision, device: &Device) -> Result<LossScaler> {
-        Ok(LossScaler {
-            scaler: self.scaler(precision, device)?,
-            statistics: Statistics::default(),
-            plans: BTreeMap::new(),
-        })
+        self.scaler(precision, device).map(LossScaler::new)
     }
 }
 
@@ -81,6 +78,14 @@ impl LossScaler {
     /// With a fused optimizer, [`step`](Self::step) returns a divergence no more than this many
     /// steps after the one that diverged. The steps in between change nothing.
     pub const DIVERGENCE_DELAY: u64 = 2 * INTERVAL as u64 - 1;
+
+    pub(crate) fn new(scaler: Scaler) -> Self {
+        Self {
+            scaler,
+            statistics: Statistics::default(),
+            plans: BTreeMap::new(),
+        }
+    }
 
     /// Scales `loss`, runs the backward pass and collects the gradients of `module`. A loss with
     /// several elements counts as their sum.
@@ -136,7 +141,7 @@ impl LossScaler {
     }
 
     /// Unscales and clips the gradients, updates `module` unless the step has to be skipped, and
-    /// adjusts the scale. `lr` is a number or what one of Burn's schedulers gives.
+    /// adjusts the scale. `lr` is a number, what one of Burn's schedulers gives, or a `&mut` [`Schedule`](crate::Schedule).
     ///
     /// Where a bad batch has ruined the running statistics of Burn's BatchNorm, they get their last
     /// finite values back.
@@ -158,12 +163,12 @@ impl LossScaler {
     pub fn step<M: Module>(
         &mut self,
         optim: &mut impl AmpOptimizer,
-        lr: impl Into<ModuleLearningRate>,
+        lr: impl AmpLearningRate,
         module: &mut M,
         grads: impl Into<ScaledGradients>,
     ) -> Result<()> {
         let weights = (module, &mut Masters::default());
-        super::step(self, optim.kind(), &lr.into(), weights, grads.into())
+        super::step(self, optim.parts(), lr.into_rate(), weights, grads.into())
     }
 
     /// The report on the latest step. Waits for the device, unless that step has been read already.

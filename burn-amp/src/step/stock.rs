@@ -1,7 +1,6 @@
 //! Drives Burn's own optimizers. They run on the host's say-so, which costs one read per step.
 
 use burn::backend::DispatchTensor;
-use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{Module, Param};
 use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::Tensor;
@@ -14,15 +13,17 @@ use crate::device::queue::{release, succeeded};
 use crate::device::readback::Readback;
 use crate::device::tensor::{device_of, times};
 use crate::error::Result;
+use crate::optim::average::Average;
 use crate::params::vacancy::Vacancy;
 use crate::params::walk::{self, EachParam};
 use crate::params::{Masters, Values};
+use crate::scale::Upcoming;
 use crate::scale::rule::{self, outcome};
 
 pub fn update<M: Module>(
-    optim: &mut ModuleOptimizer,
+    (optim, average): (&mut ModuleOptimizer, Option<&mut Average>),
     (check, inputs): (Check, Tensors),
-    (plan, rates): (&Plan, &ModuleLearningRate),
+    (plan, Upcoming { rates, first, .. }): (&Plan, &Upcoming),
     (module, masters): (&mut M, &mut Masters),
 ) -> Result<Stepped> {
     let mut checked = extension::run(check, inputs)?.into_iter();
@@ -44,6 +45,8 @@ pub fn update<M: Module>(
     let wide = masters.values(|id| plan.order.contains_key(&id));
     let before = walk::replace(module.clone(), &wide);
     let old = weights_of(&before, plan);
+    let rates = &rates[rule::rate_index(state.position, *first, rates.len() as u32) as usize];
+    let start = average.is_some().then(|| old.clone());
     let mut inputs = weights_of(&optim.step(rates.clone(), before, grads), plan);
     inputs.extend(old);
 
@@ -59,7 +62,15 @@ pub fn update<M: Module>(
     let mut weights = extension::run(assign, inputs)?;
     let mut halves = weights.split_off(1 + plan.params.len()).into_iter();
     let record = weights.remove(0);
-    succeeded(vec![record.clone()], &device)?;
+    let moved = average
+        .as_ref()
+        .zip(start)
+        .map(|(it, old)| it.moved(&plan.params, [&old, &weights]));
+    let moved = moved.transpose()?.unwrap_or_default();
+    succeeded(moved.values().chain([&record]).cloned().collect(), &device)?;
+    if let Some(average) = average {
+        average.commit(moved);
+    }
 
     let (vacancy, mut old) = Vacancy::take(module, &plan.order, &scale);
     let working = plan

@@ -94,6 +94,7 @@ pub fn check(op: &Check, inputs: Operands) -> Valid {
         length(losses, DType::F32).is_some(),
         "the losses are not an f32 vector",
     )?;
+    require(op.position < Some(1 << 31), "the schedule is past its end")?;
     let whole = [shared, own]
         .into_iter()
         .all(|it| length(it, DType::I32) >= Some(STATE_WORDS));
@@ -104,7 +105,8 @@ pub fn update(op: &Update, inputs: Operands) -> Valid {
     let (checked, rest) = split(inputs, op.check.grads.saturating_add(Check::FIXED_INPUTS))?;
     check(&op.check, checked)?;
     let grads = &checked[Check::FIXED_INPUTS..][..op.check.counted];
-    let lists = [op.targets.len(), op.lrs.len()] == [grads.len(); 2];
+    let has_rates = !op.lrs.is_empty() && op.lrs.len().is_multiple_of(grads.len());
+    let lists = op.targets.len() == grads.len() && has_rates;
     require(
         lists && op.moments <= 3,
         "the settings do not match the weights",
@@ -143,7 +145,7 @@ pub fn update(op: &Update, inputs: Operands) -> Valid {
     )?;
     within(
         moments,
-        op.moments,
+        op.planes(),
         sized.map(|(it, len)| (it.moments, len)).collect(),
     )
 }

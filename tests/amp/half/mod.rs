@@ -58,6 +58,15 @@ fn error(actual: &[Vec<f32>], expected: &[Vec<f32>]) -> f64 {
         .fold(0.0, f64::max)
 }
 
+/// Some twenty units in the last place of f16, and ten of bf16.
+fn tolerance(precision: Precision) -> f64 {
+    if precision == Precision::F16 {
+        0.02
+    } else {
+        0.08
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 enum Verdict {
     Agrees,
@@ -73,6 +82,8 @@ struct Sweep {
     device: Device,
     precision: Precision,
     verdicts: BTreeMap<&'static str, (Verdict, f64)>,
+    /// What the audit has said of each layer that it was run on.
+    findings: BTreeMap<&'static str, Vec<String>>,
 }
 
 impl Sweep {
@@ -84,7 +95,7 @@ impl Sweep {
         build: impl Fn(&Device) -> M,
         forward: impl Fn(&M, Tensor<D>) -> Tensor<E>,
     ) {
-        let run = |device: &Device, precision: Precision, largest: f32| {
+        let wrapped = |device: &Device, precision: Precision, largest: f32| {
             let input = typed(
                 &draw(shape.iter().product(), largest, 0),
                 shape,
@@ -93,9 +104,11 @@ impl Sweep {
             );
             let net = (Param::from_tensor(input), seeded(build(device)));
             let scaler = LossScalerConfig::new().with_static_scale(1.0);
-            let model = MixedPrecisionConfig::new(precision)
+            MixedPrecisionConfig::new(precision)
                 .with_scaler(scaler)
-                .init(net)?;
+                .init(net)
+        };
+        let output_and_loss = |model: &MixedPrecision<(Param<Tensor<D>>, M)>| {
             let output = forward(&model.1, model.0.val())
                 .cast(DType::F32)
                 .flatten::<1>(0, E - 1);
@@ -104,9 +117,15 @@ impl Sweep {
                 .iter()
                 .map(|it| it + 1.0 / 32.0)
                 .collect();
-            let grads = model
-                .backward((output.clone() * vector(&upstream, device)).sum())
-                .unscale()?;
+            (
+                output.clone(),
+                (output.clone() * vector(&upstream, &output.device())).sum(),
+            )
+        };
+        let run = |device: &Device, precision: Precision, largest: f32| {
+            let model = wrapped(device, precision, largest)?;
+            let (output, loss) = output_and_loss(&model);
+            let grads = model.backward(loss).unscale()?;
             let mut all = Gradients(&grads, vec![values(output)]);
             model.visit(&mut all);
             Ok::<_, Error>(all.1)
@@ -124,18 +143,25 @@ impl Sweep {
                     Ok(Err(error)) => panic!("{name}: {error}"),
                     Err(_) => worst = f64::INFINITY,
                 }
+                // A replay has no fusion, and so compiles many more kernels.
+                let is_audited = self.device == cpu()
+                    || ["Conv1d", "Gelu", "activations::Gelu", "Linear"].contains(&name);
+                if is_audited && finite && !refused {
+                    let model = wrapped(&self.device, self.precision, *largest).unwrap();
+                    let findings = self.findings.entry(name).or_default();
+                    match model.audit(|model| output_and_loss(model).1) {
+                        Ok(audit) => {
+                            findings.extend(audit.findings().iter().map(Finding::to_string))
+                        }
+                        Err(error) => findings.push(error.to_string()),
+                    }
+                }
             }
         });
-        // Some twenty units in the last place of f16, and ten of bf16.
-        let tolerance = if self.precision == Precision::F16 {
-            0.02
-        } else {
-            0.08
-        };
         let verdict = match () {
             () if refused => Verdict::Refused,
             () if warnings.contains(" at `1") => Verdict::Warned,
-            () if worst > tolerance => Verdict::Unseen,
+            () if worst > tolerance(self.precision) => Verdict::Unseen,
             () => Verdict::Agrees,
         };
         println!(
@@ -159,7 +185,7 @@ fn documented(name: &str, precision: Precision) -> Option<&'static str> {
     Some(row[if precision == Precision::F16 { 2 } else { 3 }])
 }
 
-/// On no device may a layer be worse than the manual says.
+/// On no device may a layer be worse than the manual says. The audit must find the wrong ones, and no others.
 fn sweep(device: Device, cases: fn(&mut Sweep)) {
     // With autotune, `init` trusts a GPU's convolutions.
     let is_spared =
@@ -173,6 +199,7 @@ fn sweep(device: Device, cases: fn(&mut Sweep)) {
             device: device.clone(),
             precision,
             verdicts: BTreeMap::new(),
+            findings: BTreeMap::new(),
         };
         cases(&mut sweep);
         for (name, (verdict, error)) in sweep.verdicts {
@@ -199,6 +226,17 @@ fn sweep(device: Device, cases: fn(&mut Sweep)) {
                 (Some("unsound"), Verdict::Unseen | Verdict::Agrees) => true,
                 _ => false,
             };
+            let findings = sweep.findings.get(name);
+            // A replay takes GELU's gradient as a GPU does.
+            let has_gelu = precision == Precision::F16
+                && ["Gelu", "gelu", "PositionWiseFeedForward"].contains(&name);
+            if findings
+                .is_some_and(|it| it.is_empty() == (has_gelu || error > tolerance(precision)))
+            {
+                problems.push(format!(
+                    "{name} in {precision} is off by {error}, and the audit says {findings:?}"
+                ));
+            }
             if !fits {
                 problems.push(format!(
                     "{name} in {precision}: {verdict:?}, off by {error}"

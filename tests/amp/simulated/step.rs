@@ -47,7 +47,10 @@ fn when_memory_runs_out_inside_the_step_nothing_is_lost() {
             let config = MixedPrecisionConfig::new(precision).with_scaler(modest());
             let (mut model, mut optim) = (
                 config.init(Weights::new(&ones, &gpu())).unwrap(),
-                FusedAdamWConfig::new().with_weight_decay(0.0).init(),
+                FusedAdamWConfig::new()
+                    .with_epsilon(1e-8)
+                    .with_weight_decay(0.0)
+                    .init(),
             );
             let grads = model.given(model.scaler(), 1.0, &ones, DType::F16);
             (0..earlier).for_each(|_| model.step(&mut optim, 0.25, grads.clone()).unwrap());

@@ -3,8 +3,7 @@ use super::*;
 impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
     delegate! {
         float_from_data (a: TensorData, b: &D<B>) -> F<B>;
-        float_random (a: Shape, b: Distribution, c: &D<B>, d: FloatDType) -> F<B>;
-        float_zeros float_ones float_empty (a: Shape, b: &D<B>, c: FloatDType) -> F<B>;
+        float_zeros float_ones (a: Shape, b: &D<B>, c: FloatDType) -> F<B>;
         float_full (a: Shape, b: Scalar, c: &D<B>, d: FloatDType) -> F<B>;
         float_into_int (a: F<B>, b: IntDType) -> I<B>;
         float_repeat_dim float_swap_dims float_topk (a: F<B>, b: usize, c: usize) -> F<B>;
@@ -60,6 +59,23 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
         float_pad (a: F<B>, b: &[(usize, usize)], c: PadMode) -> F<B>;
     }
 
+    fn float_random(a: Shape, b: Distribution, c: &D<B>, d: FloatDType) -> F<B> {
+        #[cfg(feature = "serve")]
+        if let Some(data) = random::<f32>(&a, b, d.into()) {
+            return Self::float_from_data(data, c);
+        }
+        delegate!(@call float_random(a, b, c, d))
+    }
+
+    fn float_empty(a: Shape, b: &D<B>, c: FloatDType) -> F<B> {
+        // What fresh memory holds would look like a bad input.
+        #[cfg(feature = "serve")]
+        if super::super::watch::is_on() {
+            return Self::float_zeros(a, b, c);
+        }
+        delegate!(@call float_empty(a, b, c))
+    }
+
     fn float_matmul(a: F<B>, b: F<B>) -> F<B> {
         match [&a, &b].map(|it| Handle::<B>::under(&it.stored)) {
             [Some(HandleKind::Int(a)), Some(HandleKind::Int(b))] => {
@@ -74,8 +90,10 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
     }
 
     fn float_cast(tensor: F<B>, dtype: FloatDType) -> F<B> {
-        let mark = Mark::new(tensor.mark.precision, Form::Plain, tensor.mark.depth);
-        guarded::<B, _>(|| AmpTensor::new(tensor.stored_as(dtype.into()), mark))
+        delegate!(@watched float_cast(tensor, dtype) {
+            let mark = Mark::new(tensor.mark.precision, Form::Plain, tensor.mark.depth);
+            AmpTensor::<B>::new(tensor.stored_as(dtype.into()), mark)
+        })
     }
 
     fn float_to_device(tensor: F<B>, device: &D<B>) -> F<B> {

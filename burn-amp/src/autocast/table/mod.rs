@@ -21,6 +21,8 @@ use super::handle::{Handle, disguised};
 use super::operand::{Operand, Output};
 use super::plan::Plan;
 use super::tensor::{AmpDevice, AmpTensor, Carried, Form, Mark};
+#[cfg(feature = "serve")]
+use super::watch::{Repeatable, random, watched};
 use crate::dtype::Precision;
 
 type F<B> = AmpTensor<B>;
@@ -34,10 +36,23 @@ type Read = Result<TensorData, ExecutionError>;
 /// Takes rows of operations that share a signature.
 macro_rules! delegate {
     (@call $op:ident ($($arg:ident),+)) => {
-        guarded::<B, _>(|| {
+        delegate!(@watched $op($($arg),+) {
             let mut plan = Plan::new(stringify!($op));
             $(Operand::<B>::note(&$arg, &mut plan);)+
             Output::<B>::lift(B::$op($(Operand::<B>::lower($arg, &plan)),+), &plan)
+        })
+    };
+    // A replay runs `body` several times, on copies of the operands.
+    (@watched $op:ident ($($arg:ident),+) $body:block) => {
+        guarded::<B, _>(|| {
+            #[cfg(feature = "serve")]
+            if let Some(output) = watched::<B, _>(stringify!($op), |swap| {
+                $(let $arg = Repeatable::<B>::again(&$arg, swap);)+
+                $body
+            }) {
+                return output;
+            }
+            $body
         })
     };
     (@one $op:ident ($($arg:ident: $type:ty),+) -> $output:ty) => {

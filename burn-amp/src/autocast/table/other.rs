@@ -40,7 +40,6 @@ impl<B: Backend> IntTensorOps<Self> for Amp<B> {
             (a: I<B>, b: usize) -> I<B>;
         int_topk_with_indices (a: I<B>, b: usize, c: usize) -> (I<B>, I<B>);
         int_max_dim_with_indices int_min_dim_with_indices (a: I<B>, b: usize) -> (I<B>, I<B>);
-        int_random (a: Shape, b: Distribution, c: &D<B>, d: IntDType) -> I<B>;
         int_arange_step (a: Range<i64>, b: usize, c: &D<B>, d: IntDType) -> I<B>;
         int_arange (a: Range<i64>, b: &D<B>, c: IntDType) -> I<B>;
         int_any int_all (a: I<B>, b: BoolDType) -> M<B>;
@@ -50,6 +49,14 @@ impl<B: Backend> IntTensorOps<Self> for Amp<B> {
         int_cast (a: I<B>, b: IntDType) -> I<B>;
         int_unfold (a: I<B>, b: usize, c: usize, d: usize) -> I<B>;
         int_pad (a: I<B>, b: &[(usize, usize)], c: PadMode) -> I<B>;
+    }
+
+    fn int_random(a: Shape, b: Distribution, c: &D<B>, d: IntDType) -> I<B> {
+        #[cfg(feature = "serve")]
+        if let Some(data) = random::<i64>(&a, b, d.into()) {
+            return Self::int_from_data(data, c);
+        }
+        delegate!(@call int_random(a, b, c, d))
     }
 
     fn int_permute(a: I<B>, axes: &[usize]) -> I<B> {

@@ -81,6 +81,7 @@ fn the_scan_becomes_cuda_for_every_type_width_and_output() {
 struct Variant {
     name: &'static str,
     moments: Option<usize>,
+    averages: usize,
 }
 
 impl WithFormula for Variant {
@@ -96,7 +97,7 @@ impl WithFormula for Variant {
             } else {
                 DType::F32
             };
-            let count = update::slots(&device.hardware, moments, master, half);
+            let count = update::slots(&device.hardware, moments + self.averages, master, half);
             for (width, read, strided, access) in accesses(tuning::width(&device.hardware, dtype)) {
                 let kernel = update::update::Update::<F>::new(
                     settings(),
@@ -105,12 +106,14 @@ impl WithFormula for Variant {
                     buffers(count),
                     buffers(if master { 0 } else { count }),
                     buffers(moments),
+                    buffers(self.averages),
                     BUFFER,
                     buffers(usize::from(half)),
                     slots(count),
                     layouts(count, strided),
                     BUFFER,
                     described::<F>(formula.argument()),
+                    (),
                     (),
                     (),
                     (),
@@ -123,9 +126,10 @@ impl WithFormula for Variant {
                 );
                 emit(
                     &format!(
-                        "update-{access}-{}-{}-moments{moments}",
+                        "update-{access}-{}-{}-moments{}",
                         dtype.name(),
-                        self.name
+                        self.name,
+                        moments + self.averages
                     ),
                     kernel,
                     dtype,
@@ -144,8 +148,7 @@ impl WithFormula for Variant {
             BUFFER,
             described::<F>(formula.argument()),
             (),
-            (),
-            (),
+            described::<prepare::Counts>(prepare::CountsLaunch::new(0, 0, 0, 0, 0)),
             (),
         );
         emit(&format!("prepare-all-{}", self.name), kernel, DType::F32);
@@ -165,12 +168,21 @@ fn the_update_becomes_cuda_for_every_formula_type_and_width() {
             method.apply(Variant {
                 name,
                 moments: Some(*count),
+                averages: 0,
             })
         });
+        if name == "adam" {
+            method.apply(Variant {
+                name: "averaged",
+                moments: Some(2),
+                averages: 1,
+            });
+        }
     }
     Method::Sgd(Default::default()).apply(Variant {
         name: "assign",
         moments: None,
+        averages: 0,
     });
 }
 
@@ -186,8 +198,10 @@ fn the_deciding_kernel_becomes_cuda() {
         BUFFER,
         BUFFER,
         BUFFER,
-        described::<Settings>(SettingsLaunch::new(0.0, 0.0, 0.0, 0.0, 0, 0, 0, 0.0)),
-        described::<Counts>(CountsLaunch::new(0, 0, 0, 0, 0, 0)),
+        described::<Settings>(SettingsLaunch::new(
+            0.0, 0.0, 0.0, 0.0, 0, 0, 0, 0.0, 0, 0.0,
+        )),
+        described::<Counts>(CountsLaunch::new(0, 0, 0, 0, 0, 0, 0)),
         (),
     );
     emit("decide", kernel, DType::F32);

@@ -10,9 +10,10 @@ use super::batch::{bind, bind_handle};
 use super::reduce::{self, Partial, SHRINK};
 use super::tuning::UNITS;
 use crate::scale::rule::{
-    self, FINITE_BITS, INFINITY_BITS, MAGNITUDE_MASK, Observed, STATE_WORDS, Settings,
+    self, FINITE_BITS, INFINITY_BITS, MAGNITUDE_MASK, NORMS_WORD, Observed, STATE_WORDS, Settings,
     SettingsLaunch,
 };
+use crate::scale::spikes;
 use crate::step::ops::{Check, Checked};
 
 /// Six buffers and the scalars.
@@ -27,6 +28,8 @@ pub struct Counts {
     counted: u32,
     grad_limit: u32,
     same_pass: u32,
+    /// One more than [`Check::position`], or zero.
+    position: u32,
 }
 
 #[cube(launch_unchecked)]
@@ -42,7 +45,7 @@ pub fn decide(
     shrink: f32,
 ) {
     // The state's own words have one writer, below.
-    for word in range_stepped(STATE_WORDS as u32 + UNIT_POS_X, counts.words, UNITS) {
+    for word in range_stepped(NORMS_WORD as u32 + UNIT_POS_X, counts.words, UNITS) {
         record[word as usize] = 0;
     }
     sync_storage();
@@ -70,17 +73,25 @@ pub fn decide(
         for i in 0..counts.losses {
             loss_peak = loss_peak.max(losses[i as usize].to_bits() & MAGNITUDE_MASK);
         }
+        let norm = reduce::norm(&total, shrink);
         let found = Observed {
             loss_peak,
             grad_peak: total.peak,
             grad_limit: counts.grad_limit,
             same_pass: counts.same_pass != 0,
-            norm: reduce::norm(&total, shrink),
+            norm,
+            is_spike: spikes::is_spike(norm, own, limits.spike_threshold),
         };
         let mut state = rule::load(shared, own);
+        if counts.position != 0 {
+            state.position = counts.position - 1;
+        }
         rule::advance(&mut state, &limits, &found);
         rule::store(&state, record);
         rule::extend_history(&state, own, record);
+        if limits.spike_threshold != 0.0 {
+            spikes::extend_norms(&state, own, record);
+        }
         scale[0] = state.scale;
     }
 }
@@ -116,6 +127,8 @@ pub fn launch(
                 settings.hysteresis,
                 settings.patience,
                 settings.max_grad_norm,
+                settings.headroom,
+                settings.spike_threshold,
             ),
             CountsLaunch::new(
                 count as u32,
@@ -124,6 +137,7 @@ pub fn launch(
                 check.counted as u32,
                 check.grad_limit,
                 check.same_pass.into(),
+                check.position.map_or(0, |it| it + 1),
             ),
             SHRINK,
         );

@@ -66,7 +66,7 @@ impl Fits for Update {
     fn fits(&self, hardware: &HardwareProperties) -> bool {
         Fits::fits(&self.check, hardware)
             && hardware.max_bindings >= prepare::BINDINGS
-            && update::slots(hardware, self.moments, true, true) > 0
+            && update::slots(hardware, self.planes(), true, true) > 0
     }
 }
 
@@ -197,7 +197,7 @@ pub fn update(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
         scale: &inputs.scale,
         steps: [&steps, &new_steps],
         table: &table,
-        clip_norm: op.clipping.norm,
+        op,
     });
     let [wide, narrow] = op.method.apply(update::Launch {
         plan: update,
@@ -208,6 +208,7 @@ pub fn update(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
         moments: &moments,
         table: &table,
         limit: Some(op.clipping.value),
+        averaging: op.averaging,
     });
     let weights = narrow
         .into_iter()
@@ -261,6 +262,7 @@ pub fn assign(op: &Assign, mut inputs: Buffers) -> Fallible<Buffers> {
         moments: &[],
         table: &table,
         limit: None,
+        averaging: None,
     });
     Ok(std::iter::once(table.record(&proposed[0]))
         .chain(written.into_iter().flatten().flatten())
@@ -303,7 +305,7 @@ impl Cache {
                 update: update::Plan::new(
                     grads,
                     op.targets.iter().map(destination).collect(),
-                    op.moments,
+                    op.planes(),
                 ),
             })
         });

@@ -14,15 +14,26 @@ use super::table::{Row, Table, write_row};
 use super::tuning::UNITS;
 use crate::optim::WithFormula;
 use crate::optim::formula::{Formula, Rates};
-use crate::scale::rule::{CLIP_WORD, OUTCOME_WORD, clip_factor, outcome, unscale_factors};
+use crate::scale::rule::{
+    CLIP_WORD, OUTCOME_WORD, POSITION_WORD, clip_factor, outcome, rate_index, unscale_factors,
+};
 use crate::step::ops::Update;
 
 /// Six buffers and the scalars.
 pub const BINDINGS: u32 = 7;
 
-/// Words that the host sends per step count: row, first and last partial, rate, weight decay. A parameter
-/// without a gradient has no partials.
-const REQUEST_WORDS: usize = 5;
+/// Words that the host sends per step count: row, first and last partial, weight decay. A parameter
+/// without a gradient has no partials. [`Update::lrs`] follow.
+const REQUEST_WORDS: usize = 4;
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Counts {
+    requests: u32,
+    rows: u32,
+    first_row: u32,
+    positions: u32,
+    first_position: u32,
+}
 
 #[cube(launch_unchecked)]
 pub fn prepare<F: Formula>(
@@ -34,11 +45,10 @@ pub fn prepare<F: Formula>(
     table: &mut [u32],
     formula: F,
     clip_norm: f32,
-    first_row: u32,
-    count: u32,
+    counts: Counts,
     shrink: f32,
 ) {
-    if ABSOLUTE_POS_X < count {
+    if ABSOLUTE_POS_X < counts.requests {
         let own = ABSOLUTE_POS_X as usize;
         let request = own * REQUEST_WORDS;
         let (start, end) = (requests[request + 1], requests[request + 2]);
@@ -56,9 +66,16 @@ pub fn prepare<F: Formula>(
                 clip *= clip_factor(reduce::norm(&summary, shrink) * clip, clip_norm);
             }
             let (first, second) = unscale_factors(scale[0]);
-            let lr = f32::from_bits(requests[request + 3]);
+            let position = rate_index(
+                table[POSITION_WORD],
+                counts.first_position,
+                counts.positions,
+            );
+            let rate = position * counts.rows + requests[request];
+            let lr =
+                f32::from_bits(requests[counts.requests as usize * REQUEST_WORDS + rate as usize]);
             let (step_size, correction) = F::schedule(&formula, lr, step);
-            let weight_decay = f32::from_bits(requests[request + 4]);
+            let weight_decay = f32::from_bits(requests[request + 3]);
             let rates = Rates {
                 lr,
                 weight_decay,
@@ -71,32 +88,20 @@ pub fn prepare<F: Formula>(
                 clip: second * clip,
                 rates,
             };
-            write_row(table, first_row, requests[request], &row);
+            write_row(table, counts.first_row, requests[request], &row);
         }
     }
 }
 
 pub fn requests(op: &Update, scan: &scan::Plan, steps: &CubeTensor) -> Handle {
     let mut requests = vec![[0; REQUEST_WORDS]; steps.meta.num_elements()];
-    for (row, ((target, lr), partials)) in op
-        .targets
-        .iter()
-        .zip(&op.lrs)
-        .zip(&scan.of_tensor)
-        .enumerate()
-    {
+    for (row, (target, partials)) in op.targets.iter().zip(&scan.of_tensor).enumerate() {
         let (start, end) = (partials.start as u32, partials.end as u32);
-        requests[target.moments.index] = [
-            row as u32,
-            start,
-            end,
-            lr.to_bits(),
-            target.weight_decay.to_bits(),
-        ];
+        requests[target.moments.index] = [row as u32, start, end, target.weight_decay.to_bits()];
     }
-    steps
-        .client
-        .create_from_slice(u32::as_bytes(requests.as_flattened()))
+    let mut words = requests.into_flattened();
+    words.extend(op.lrs.iter().map(|lr| lr.to_bits()));
+    steps.client.create_from_slice(u32::as_bytes(&words))
 }
 
 /// Writes a [`Row`] per target, and the new step counts.
@@ -107,7 +112,7 @@ pub struct Launch<'a> {
     /// The old ones and the new.
     pub steps: [&'a CubeTensor; 2],
     pub table: &'a Table,
-    pub clip_norm: f32,
+    pub op: &'a Update,
 }
 
 impl WithFormula for Launch<'_> {
@@ -115,8 +120,8 @@ impl WithFormula for Launch<'_> {
 
     fn with<F: Formula>(self, formula: F) {
         let count = self.steps[0].meta.num_elements() as u32;
-        // SAFETY: there is a request for each step count. Its row is one of the table's, and its range is from
-        // the scan that filled `partials`.
+        // SAFETY: there is a request for each step count, and a rate for each row and position. A request's row is one of the
+        // table's, and its range is from the scan that filled `partials`.
         unsafe {
             prepare::launch_unchecked::<F>(
                 &self.scale.client,
@@ -129,9 +134,14 @@ impl WithFormula for Launch<'_> {
                 bind(self.steps[1]),
                 self.table.bind(),
                 formula.argument(),
-                self.clip_norm,
-                self.table.first_row,
-                count,
+                self.op.clipping.norm,
+                CountsLaunch::new(
+                    count,
+                    self.op.targets.len() as u32,
+                    self.table.first_row,
+                    self.op.positions(),
+                    self.op.first_position,
+                ),
                 SHRINK,
             );
         }

@@ -27,21 +27,22 @@ use crate::step::ops::largest_weight;
 const CHUNK: usize = 8192;
 
 /// Each slot binds a gradient, and also the weight unless that has a `master`.
-pub fn slots(hardware: &HardwareProperties, moments: usize, master: bool, half: bool) -> usize {
+pub fn slots(hardware: &HardwareProperties, planes: usize, master: bool, half: bool) -> usize {
     batch::slot_count(
         hardware,
-        2 + moments as u32 + u32::from(half),
+        2 + planes as u32 + u32::from(half),
         2 - u32::from(master),
     )
 }
 
-/// With no `weights`, those are in `output`. `halves` is empty when no working copy is wanted. To `assign` is to
+/// With no `weights`, those are in `output`. `halves` and `averages` are empty when they are not wanted. To `assign` is to
 /// take what comes in place of the gradient as the new weight.
 #[cube(launch_unchecked)]
 pub fn update<F: Formula, G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M: Size>(
     grads: Sequence<Box<[Vector<G, K>]>>,
     weights: Sequence<Box<[Vector<W, M>]>>,
     moments: &mut Sequence<Box<[Vector<W, M>]>>,
+    averages: &mut Sequence<Box<[Vector<W, M>]>>,
     output: &mut [Vector<W, M>],
     halves: &mut Sequence<Box<[Vector<H, N>]>>,
     slots: Sequence<Slot>,
@@ -49,6 +50,7 @@ pub fn update<F: Formula, G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M:
     table: &mut [u32],
     formula: F,
     limit: f32,
+    averaging: f32,
     first_row: u32,
     largest: u32,
     #[comptime] assign: bool,
@@ -104,6 +106,12 @@ pub fn update<F: Formula, G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M:
                             }
                         }
                         weight = proposed;
+                    }
+                    if comptime!(averages.len() > 0) {
+                        let place = (share.moments + i) as usize;
+                        let average = load::<W, M, N>(&*averages, 0usize, place);
+                        let moved = average + (weight - average) * Vector::new(averaging);
+                        store::<W, M, N>(averages, 0usize, place, moved);
                     }
                 }
                 output[to] = pack::<W, M, N>(weight);
@@ -201,7 +209,8 @@ pub struct Destination {
 pub struct Plan {
     batches: Vec<Batch>,
     destinations: Vec<Destination>,
-    moments: usize,
+    /// The moments and the average.
+    planes: usize,
 }
 
 /// For each launch, the buffers of its f32 weights and of its half ones.
@@ -214,7 +223,7 @@ impl Fresh {
 }
 
 impl Plan {
-    pub fn new(grads: &[CubeTensor], destinations: Vec<Destination>, moments: usize) -> Self {
+    pub fn new(grads: &[CubeTensor], destinations: Vec<Destination>, planes: usize) -> Self {
         let device = grads[0].client.properties();
         let sources = grads
             .iter()
@@ -238,13 +247,13 @@ impl Plan {
         };
         let room = |source: &Source| {
             let (master, half, _) = buffers(source);
-            slots(&device.hardware, moments, master.is_some(), half.is_some())
+            slots(&device.hardware, planes, master.is_some(), half.is_some())
         };
         let batches = batch::batches(device, sources, buffers, room, true);
         Self {
             batches,
             destinations,
-            moments,
+            planes,
         }
     }
 
@@ -269,6 +278,7 @@ pub struct Launch<'a> {
     pub table: &'a Table,
     /// On the gradients' values. Without one, they are the new weights.
     pub limit: Option<f32>,
+    pub averaging: Option<f32>,
 }
 
 impl WithFormula for Launch<'_> {
@@ -298,6 +308,9 @@ impl WithFormula for Launch<'_> {
             let output = output.expect("a weight without a master has fresh memory");
             let (grad, grad_count) = batch.storage(device);
             let (weight, weight_count) = tuning::storage(device, DType::F32, width);
+            let planes = &self.moments[moments.bank * plan.planes..][..plan.planes];
+            let (moments_only, averages) =
+                planes.split_at(plan.planes - usize::from(self.averaging.is_some()));
 
             // SAFETY: a thread stays below its slot's length. That is the length of the gradient, of
             // the weight, and of their parts of the outputs and of the banks, and `read` maps it into
@@ -316,10 +329,8 @@ impl WithFormula for Launch<'_> {
                         .filter_map(|it| self.weights[it.index].as_ref())
                         .map(bind)
                         .collect(),
-                    self.moments[moments.bank * plan.moments..][..plan.moments]
-                        .iter()
-                        .map(bind)
-                        .collect(),
+                    moments_only.iter().map(bind).collect(),
+                    averages.iter().map(bind).collect(),
                     bind_handle(output, size_of::<f32>()),
                     narrow
                         .iter()
@@ -332,6 +343,7 @@ impl WithFormula for Launch<'_> {
                     self.table.bind(),
                     formula.argument(),
                     self.limit.unwrap_or_default(),
+                    self.averaging.unwrap_or_default(),
                     self.table.first_row,
                     largest_weight(Some(half).filter(|_| narrow.is_some())),
                     self.limit.is_none(),

@@ -72,19 +72,24 @@ pub struct Chunk<'a> {
     pub grad: &'a Array,
     pub range: Range<usize>,
     pub weights: &'a mut [f32],
-    pub moments: [&'a mut [f32]; 3],
+    /// The last is the average.
+    pub moments: [&'a mut [f32]; 4],
     pub half: Option<(DType, &'a mut [u8])>,
 }
 
 /// Replaces each weight with what `propose` makes of it, the gradient and the first `N` moments. Returns whether
 /// a weight would have left its range, and so stays as it was.
 #[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
-pub fn replace<const N: usize, P: Fn(&mut Element)>(chunk: Chunk, propose: P) -> bool {
+pub fn replace<const N: usize, P: Fn(&mut Element)>(
+    chunk: Chunk,
+    averaging: f32,
+    propose: P,
+) -> bool {
     let Chunk {
         grad,
         range,
         weights,
-        moments: [first, second, third],
+        moments: [first, second, third, averages],
         mut half,
     } = chunk;
     let largest = largest_weight(half.as_ref().map(|(dtype, _)| *dtype));
@@ -126,6 +131,14 @@ pub fn replace<const N: usize, P: Fn(&mut Element)>(chunk: Chunk, propose: P) ->
                 third[at] = it.moment_3;
             }
         }
+        for (average, weight) in averages
+            .get_mut(own.clone())
+            .into_iter()
+            .flatten()
+            .zip(&*weights)
+        {
+            *average += (*weight - *average) * averaging;
+        }
         if let Some((dtype, bytes)) = &mut half {
             narrow(weights, *dtype, &mut bytes[2 * own.start..2 * own.end]);
         }
@@ -139,6 +152,7 @@ pub struct Row {
     /// The gradient is multiplied by these two in turn, and then clamped.
     pub factors: [f32; 2],
     pub limit: f32,
+    pub averaging: f32,
     pub rates: Rates,
 }
 
@@ -150,9 +164,9 @@ pub fn update<F: Formula>(formula: F, moments: usize, row: Row, chunk: Chunk) ->
         F::update(&formula, &row.rates, it);
     };
     match moments {
-        0 => replace::<0, _>(chunk, propose),
-        1 => replace::<1, _>(chunk, propose),
-        2 => replace::<2, _>(chunk, propose),
-        _ => replace::<3, _>(chunk, propose),
+        0 => replace::<0, _>(chunk, row.averaging, propose),
+        1 => replace::<1, _>(chunk, row.averaging, propose),
+        2 => replace::<2, _>(chunk, row.averaging, propose),
+        _ => replace::<3, _>(chunk, row.averaging, propose),
     }
 }

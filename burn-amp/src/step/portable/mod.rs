@@ -20,6 +20,7 @@ use crate::scale::rule::{
     self, DIVERGED_WORD, FINITE_BITS, INFINITY_BITS, MAGNITUDE_MASK, Observed, STATE_WORDS, State,
     outcome,
 };
+use crate::scale::spikes;
 use array::Array;
 use loops::{CHUNK, Chunk, Row, pieces};
 
@@ -121,18 +122,24 @@ impl Decided {
         let losses = floats(inputs.losses)?
             .into_iter()
             .map(|loss| loss.to_bits() & MAGNITUDE_MASK);
+        let (own, threshold) = (read_words(inputs.own)?, op.settings.spike_threshold);
+        let norm = root(squares[..op.counted].iter().sum());
         let found = Observed {
             loss_peak: losses.max().unwrap_or(0),
             grad_peak,
             grad_limit: op.grad_limit,
             same_pass: op.same_pass,
-            norm: root(squares[..op.counted].iter().sum()),
+            norm,
+            is_spike: spikes::is_spike(norm, &own, threshold),
         };
-        let own = read_words(inputs.own)?;
         let mut state = rule::load(&read_words(inputs.shared)?, &own);
+        state.position = op.position.unwrap_or(state.position);
         rule::advance(&mut state, &op.settings, &found);
         rule::store(&state, &mut record);
         rule::extend_history(&state, &own, &mut record);
+        if threshold != 0.0 {
+            spikes::extend_norms(&state, &own, &mut record);
+        }
         Ok(Self {
             grads,
             factors,
@@ -224,11 +231,11 @@ fn carve<'a>(
     parts
 }
 
-/// Cuts a parameter into chunks. A moment that is not kept is empty.
+/// Cuts a parameter into chunks. Of the three moments and the average, what is not kept is empty.
 fn chunks<'a>(
     grad: &'a Array,
     weights: &'a mut [f32],
-    moments: [&'a mut [f32]; 3],
+    moments: [&'a mut [f32]; 4],
     half: Option<&'a mut Array>,
 ) -> impl Iterator<Item = Chunk<'a>> {
     let mut moments = moments.map(|it| it.chunks_mut(CHUNK));
@@ -270,9 +277,10 @@ impl WithFormula for Apply<'_> {
             targets.clone().map(|it| Some(it.master?.0)),
             grads,
         );
-        let mut planes: [Vec<_>; 3] = Default::default();
-        for (at, bank) in moments.iter_mut().enumerate().filter(|_| op.moments > 0) {
-            planes[at % op.moments].push(bank);
+        let mut planes: [Vec<_>; 4] = Default::default();
+        for (at, bank) in moments.iter_mut().enumerate().filter(|_| op.planes() > 0) {
+            let plane = at % op.planes();
+            planes[if plane < op.moments { plane } else { 3 }].push(bank);
         }
         let mut planes = planes.map(|banks| {
             let is_kept = !banks.is_empty();
@@ -284,11 +292,12 @@ impl WithFormula for Apply<'_> {
             .into_iter()
         });
 
-        let mut jobs = Vec::new();
+        let position = rule::rate_index(decided.state.position, op.first_position, op.positions());
+        let (lrs, mut jobs) = (&op.lrs[position as usize * grads.len()..], Vec::new());
         for (at, ((target, weight), master)) in targets.zip(weights).zip(masters).enumerate() {
             let (clip, (first, second)) = (decided.state.clip, decided.factors);
             let clip = clip * rule::clip_factor(root(decided.squares[at]) * clip, op.clipping.norm);
-            let (lr, weight_decay) = (op.lrs[at], target.weight_decay);
+            let (lr, weight_decay) = (lrs[at], target.weight_decay);
             let (step_size, correction) = F::schedule(&formula, lr, steps[target.moments.index]);
             let rates = Rates {
                 lr,
@@ -299,6 +308,7 @@ impl WithFormula for Apply<'_> {
             let row = Row {
                 factors: [first, second * clip],
                 limit: op.clipping.value,
+                averaging: op.averaging.unwrap_or_default(),
                 rates,
             };
             let moments = planes.each_mut().map(|it| it.next().unwrap_or_default());
@@ -333,7 +343,8 @@ pub fn assign(op: &Assign, inputs: Tensors) -> Fallible<Tensors> {
         );
         jobs.extend(chunks.map(|chunk| (at, chunk)));
     }
-    let take = |(at, chunk)| loops::replace::<0, _>(chunk, |it| it.weight = it.grad).then_some(at);
+    let take =
+        |(at, chunk)| loops::replace::<0, _>(chunk, 0.0, |it| it.weight = it.grad).then_some(at);
     flag(&mut record, in_parallel(&proposed, jobs, take));
     weights.extend(halves.into_iter().flatten());
     Ok(std::iter::once(from_words(&record, &device))
