@@ -1,12 +1,13 @@
 """The cases of the Rust benchmarks in PyTorch, timed the same way. Prints one line of JSON per case.
 
-python benches/pytorch.py norm|train [CASE ...]
+python benches/pytorch.py step|norm|train [CASE ...]
 
-The step benchmark runs this by itself, with --pytorch.
+With --pytorch, the step benchmark runs this by itself, in turns with its own side.
 """
 
 import argparse
 import json
+import math
 import statistics
 import sys
 import time
@@ -23,6 +24,7 @@ ROUNDS = 11 if GPU else 3
 SCALE = 1024.0
 
 Figures = dict[str, float | int | None]
+Shapes = list[list[int]]
 
 
 def seconds_per_step(step: Callable[[], None], steps: int) -> float:
@@ -42,19 +44,38 @@ def milliseconds(step: Callable[[], None]) -> float:
     return round(1e3 * statistics.median(seconds_per_step(step, steps) for _ in range(ROUNDS)), 3)
 
 
-def take_turns() -> None:
-    """The step benchmark's side: GradScaler with fused AdamW, on f32 gradients and with no half copy.
+def resnet50() -> Shapes:
+    def conv_norm(out: int, into: int, size: int) -> Shapes:
+        return [[out, into, size, size], [out], [out]]
 
-    The first line of input is the case. Each later one is a number of steps to time.
-    """
-    case = json.loads(sys.stdin.readline())
+    shapes, into = conv_norm(64, 3, 7), 64
+    for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
+        for block in range(blocks):
+            shapes += conv_norm(width, into, 1) + conv_norm(width, width, 3) + conv_norm(4 * width, width, 1)
+            if block == 0:
+                shapes += conv_norm(4 * width, into, 1)
+            into = 4 * width
+    return [*shapes, [2048, 1000], [1000]]
+
+
+def gpt2() -> Shapes:
+    d = 768
+    attention = [[d], [d], [d, 3 * d], [3 * d], [d, d], [d]]
+    mlp = [[d], [d], [d, 4 * d], [4 * d], [4 * d, d], [d]]
+    return [[50_257, d], [1024, d], *(attention + mlp) * 12, [d], [d]]
+
+
+STEP_SHAPES = {"small": [[1024]] * 160, "large": [[65_536]] * 160, "resnet50": resnet50(), "gpt2": gpt2()}
+
+
+def optimizer_step(shapes: Shapes, channels_last: bool) -> Callable[[], None]:
+    """GradScaler with fused AdamW. Its gradients are f32, and it keeps no half copy of the weights."""
 
     def random(shape: list[int]) -> torch.Tensor:
-        channels_last = case["channels_last"] and len(shape) == 4
-        layout = torch.channels_last if channels_last else torch.contiguous_format
+        layout = torch.channels_last if channels_last and len(shape) == 4 else torch.contiguous_format
         return torch.rand(shape, device=DEVICE).contiguous(memory_format=layout)
 
-    params = [nn.Parameter(random(shape)) for shape in case["shapes"]]
+    params = [nn.Parameter(random(shape)) for shape in shapes]
     for param in params:
         param.grad = torch.rand_like(param)
     optimizer = torch.optim.AdamW(params, lr=1e-3, eps=1e-5, weight_decay=1e-4, fused=True)
@@ -67,6 +88,19 @@ def take_turns() -> None:
         scaler.step(optimizer)
         scaler.update()
 
+    return step
+
+
+def time_step(case: str) -> Figures:
+    shapes = STEP_SHAPES[case]
+    ms = milliseconds(optimizer_step(shapes, False))
+    return {"tensors": len(shapes), "elements": sum(map(math.prod, shapes)), "ms": ms}
+
+
+def take_turns() -> None:
+    """The first line of input is the case. Each later one is a number of steps to time."""
+    case = json.loads(sys.stdin.readline())
+    step = optimizer_step(case["shapes"], case["channels_last"])
     print(f"{torch.__version__} on {ADAPTER}, threads: {torch.get_num_threads()}", flush=True)
     for line in sys.stdin:
         print(seconds_per_step(step, int(line)), flush=True)
@@ -171,6 +205,7 @@ def time_norm(case: str) -> Figures:
 
 
 BENCHMARKS: dict[str, tuple[Callable[[str], Figures], list[str]]] = {
+    "step": (time_step, list(STEP_SHAPES)),
     "norm": (time_norm, [case + suffix for suffix in ["", "-f16"] for case in NORM_SHAPES]),
     "train": (time_train, ["transformer", "cnn", "cnn-groupnorm"]),
 }

@@ -47,13 +47,14 @@ def jobs(backends: list[str]) -> list[Job]:
         weight = 2 if backend == backends[0] else 1
         flags = ["--backend", backend, "--json"]
         for name, share in BENCHMARKS.items():
-            if backend == backends[0] and name == "step":
-                cases = ["small", "large", "resnet50", "resnet50-channels-last", "gpt2"]
-                command = ["bin/step", "--pytorch", "--rounds", "5", *flags, *cases]
-                found.append(Job("pytorch step", 4, command, {"PYTHON": sys.executable}))
-            elif backend == backends[0]:
+            if backend == backends[0]:
                 found.append(Job(f"pytorch {name}", 2, [sys.executable, "pytorch.py", name]))
             found.append(Job(f"{backend} {name}", weight * share, [f"bin/{name}", *flags]))
+        if backend == backends[0]:
+            cases = ["small", "large", "resnet50", "resnet50-channels-last"]
+            turns = ["bin/step", "--pytorch", "--rounds", "5", *flags, *cases]
+            found.append(Job(f"{backend} step in turns with pytorch", 4, turns, {"PYTHON": sys.executable}))
+        found.append(Job(f"{backend} socket", weight, ["bin/train", *flags, "deep"]))
         env = {"BURN_AMP_TEST_BACKEND": backend, "BURN_AMP_EXAMPLES": str(HERE / "bin")}
         found.append(Job(f"{backend} classify", weight * 2, ["bin/classify", *flags]))
         autocast = ["bin/language", "--mode", "autocast", *flags]

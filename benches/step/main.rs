@@ -47,12 +47,11 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
         "base",
         "tensors-x10",
         "size-x10",
-        "host",
-        "staggered",
-        "wrapping",
     ];
     let mut cases = light.map(|name| (name, When::Always)).to_vec();
     cases.insert(4, ("gpt2", When::OnRealGpu));
+    // These print other fields.
+    cases.extend(["host", "staggered", "wrapping"].map(|name| (name, When::Named)));
     common::run_with(args, &cases, |bench, case, flags: &Flags| match case {
         "host" => host::per_tensor(bench, 160),
         "staggered" => host::staggered(bench),

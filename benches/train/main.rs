@@ -33,8 +33,8 @@ fn main() -> ExitCode {
 }
 
 pub fn run(args: Vec<OsString>) -> ExitCode {
-    let cases =
-        ["transformer", "cnn", "cnn-groupnorm", "deep", "soak"].map(|name| (name, When::Always));
+    let usual = ["transformer", "cnn", "cnn-groupnorm", "soak"].map(|name| (name, When::Always));
+    let cases = [&usual[..], &[("deep", When::Named)]].concat();
     common::run(args, &cases, |bench, case| {
         let (large, device) = (bench.is_gpu, &bench.device);
         device.seed(0);

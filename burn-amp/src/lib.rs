@@ -94,6 +94,7 @@ mod error;
 
 mod dtype;
 mod notice;
+mod sealed;
 
 #[cfg(feature = "serve")]
 pub use autocast::region::{enter_f32, leave_f32};

@@ -11,7 +11,8 @@ use crate::dtype::Precision;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What can go wrong in training. The model and the optimizer stay usable after any of these.
+/// What can go wrong in training. The model and the optimizer stay usable, unless the device
+/// fails inside the update itself.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -27,6 +27,7 @@ use crate::params::walk;
 use crate::params::walk::Leaves;
 use crate::params::{Masters, Values};
 use crate::scale::{AmpLearningRate, StepReport};
+use crate::sealed::Inside;
 use crate::step::{AmpOptimizer, LossScaler, ScaledGradients};
 
 /// A module that runs in half precision and is updated in f32. See the [crate] for a whole program.
@@ -225,8 +226,8 @@ impl<M: Module> MixedPrecision<M> {
         let weights = (&mut self.working, &mut self.masters);
         crate::step::step(
             &mut self.scaler,
-            optim.parts(),
-            lr.into_rate(),
+            optim.parts(Inside),
+            lr.into_rate(Inside),
             weights,
             grads.into(),
         )

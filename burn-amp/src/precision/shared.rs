@@ -6,6 +6,7 @@ use burn::tensor::{Gradients, Tensor};
 use super::MixedPrecision;
 use crate::dtype::Precision;
 use crate::error::Error;
+use crate::sealed::Inside;
 use crate::step::ScaledGradients;
 use crate::step::{ScaledLoss, WithMasters};
 
@@ -14,9 +15,6 @@ use crate::step::{ScaledLoss, WithMasters};
 pub trait Wrapped: Member {}
 
 impl<M: Module> Wrapped for MixedPrecision<M> {}
-
-/// Nothing outside this crate can make one, and so call the method that takes it.
-pub struct Inside;
 
 pub trait Member {
     fn precision_and_scale(&self, _: Inside) -> (Precision, Tensor<1>);

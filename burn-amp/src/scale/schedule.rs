@@ -11,6 +11,7 @@ use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrSchedu
 
 use super::{INTERVAL, Step};
 use crate::error::Result;
+use crate::sealed::Inside;
 
 /// The scaler learns of a step sooner than this, unless a multiple of [`INTERVAL`] optimizers take turns.
 const MOST_PENDING: usize = 3 * INTERVAL;
@@ -169,7 +170,7 @@ pub trait AmpLearningRate: Sealed {}
 impl<T: Sealed> AmpLearningRate for T {}
 
 pub trait Sealed {
-    fn into_rate<'a>(self) -> Rate<'a>
+    fn into_rate<'a>(self, _: Inside) -> Rate<'a>
     where
         Self: 'a;
 }
@@ -180,7 +181,7 @@ pub enum Rate<'a> {
 }
 
 impl<T: Into<ModuleLearningRate>> Sealed for T {
-    fn into_rate<'a>(self) -> Rate<'a>
+    fn into_rate<'a>(self, _: Inside) -> Rate<'a>
     where
         Self: 'a,
     {
@@ -189,7 +190,7 @@ impl<T: Into<ModuleLearningRate>> Sealed for T {
 }
 
 impl Sealed for &mut Schedule {
-    fn into_rate<'a>(self) -> Rate<'a>
+    fn into_rate<'a>(self, _: Inside) -> Rate<'a>
     where
         Self: 'a,
     {

@@ -44,6 +44,7 @@ use crate::params::vacancy::Vacancy;
 use crate::params::{Masters, Table};
 use crate::scale::rule::{FINITE_BITS, SQUARABLE_BITS, State};
 use crate::scale::{Rate, Step};
+use crate::sealed::Inside;
 use ops::{Check, Target, Update};
 use plan::Plan;
 
@@ -54,7 +55,7 @@ pub trait AmpOptimizer: Sealed {}
 impl<O: Sealed> AmpOptimizer for O {}
 
 pub trait Sealed {
-    fn parts(&mut self) -> Parts<'_>;
+    fn parts(&mut self, _: Inside) -> Parts<'_>;
 }
 
 pub type Parts<'a> = (Kind<'a>, Option<&'a mut Average>);
@@ -65,25 +66,25 @@ pub enum Kind<'a> {
 }
 
 impl Sealed for ModuleOptimizer {
-    fn parts(&mut self) -> Parts<'_> {
+    fn parts(&mut self, _: Inside) -> Parts<'_> {
         (Kind::Stock(self), None)
     }
 }
 
 impl Sealed for FusedOptimizer {
-    fn parts(&mut self) -> Parts<'_> {
+    fn parts(&mut self, _: Inside) -> Parts<'_> {
         (Kind::Fused(self), None)
     }
 }
 
 impl Sealed for Averaged<ModuleOptimizer> {
-    fn parts(&mut self) -> Parts<'_> {
+    fn parts(&mut self, _: Inside) -> Parts<'_> {
         (Kind::Stock(&mut self.optim), Some(&mut self.average))
     }
 }
 
 impl Sealed for Averaged<FusedOptimizer> {
-    fn parts(&mut self) -> Parts<'_> {
+    fn parts(&mut self, _: Inside) -> Parts<'_> {
         (Kind::Fused(&mut self.optim), Some(&mut self.average))
     }
 }

@@ -17,6 +17,7 @@ use crate::params::walk::Leaves;
 use crate::scale::{
     AmpLearningRate, INTERVAL, LossScalerConfig, LossScalerRecord, Scaler, StepReport,
 };
+use crate::sealed::Inside;
 
 impl LossScalerConfig {
     /// A scaler whose state lives on `device`. If that casts to bf16 or f32, the scale is fixed at 1.
@@ -168,7 +169,13 @@ impl LossScaler {
         grads: impl Into<ScaledGradients>,
     ) -> Result<()> {
         let weights = (module, &mut Masters::default());
-        super::step(self, optim.parts(), lr.into_rate(), weights, grads.into())
+        super::step(
+            self,
+            optim.parts(Inside),
+            lr.into_rate(Inside),
+            weights,
+            grads.into(),
+        )
     }
 
     /// The report on the latest step. Waits for the device, unless that step has been read already.

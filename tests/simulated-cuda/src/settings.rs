@@ -14,7 +14,7 @@ pub struct Settings {
     /// A product of f32 values that are not finite is 0, as a compiler with fast math may decide.
     pub finite_math: bool,
     pub count_traffic: bool,
-    /// Launches do nothing and fresh memory holds zeros, which leaves what a step costs the host.
+    /// Launches do nothing and the host reads zeros, which leaves what a step costs the host.
     pub empty_launches: bool,
     pub nccl: Nccl,
 }

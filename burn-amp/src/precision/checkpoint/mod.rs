@@ -16,6 +16,7 @@ use crate::checkpoint::{Checkpoint, Kind, MODEL, OPTIMIZER, Part, Problem};
 use crate::error::{Error, Result, panic_text};
 use crate::optim::FusedOptimizer;
 use crate::params::Table;
+use crate::sealed::Inside;
 
 type Save<'a> = Box<dyn FnOnce() -> Result<Part, Problem> + 'a>;
 /// Does all that can fail, and returns the rest.
@@ -71,7 +72,7 @@ impl<'a> CheckpointWriter<'a> {
     /// Adds a wrapped model with its scaler, a bare scaler, an optimizer with any average, or a schedule.
     pub fn part<P: CheckpointPart>(mut self, name: &str, part: &'a P) -> Self {
         self.parts
-            .push((name.to_owned(), P::KIND, Box::new(|| part.to_part())));
+            .push((name.to_owned(), P::KIND, Box::new(|| part.to_part(Inside))));
         self
     }
 
@@ -125,7 +126,7 @@ impl<'a> CheckpointReader<'a> {
 
     /// Adds what [`CheckpointWriter::part`] takes. Its settings, and a schedule's scheduler, stay its own.
     pub fn part<P: CheckpointPart>(self, name: &str, part: &'a mut P) -> Self {
-        self.with(name, P::KIND, part, P::with_part)
+        self.with(name, P::KIND, part, |it, saved| it.with_part(saved, Inside))
     }
 
     /// Adds a module.

@@ -15,6 +15,7 @@ use crate::optim::average::{Average, Averaged, Saved};
 use crate::params::walk;
 use crate::precision::MixedPrecision;
 use crate::scale::Schedule;
+use crate::sealed::Inside;
 use crate::step::LossScaler;
 
 const OTHER_OPTIMIZER: &str = "it is from another kind of optimizer";
@@ -28,10 +29,10 @@ impl<P: Sealed> CheckpointPart for P {}
 pub trait Sealed: Sized {
     const KIND: Kind;
 
-    fn to_part(&self) -> Result<Part, Problem>;
+    fn to_part(&self, _: Inside) -> Result<Part, Problem>;
 
     /// A copy that has the saved state.
-    fn with_part(&self, part: Part) -> Result<Self, Problem>;
+    fn with_part(&self, part: Part, _: Inside) -> Result<Self, Problem>;
 }
 
 pub fn of_module(module: &impl Module) -> Result<Part, Problem> {
@@ -93,15 +94,15 @@ fn check_ties(module: &impl Module, saved: &[Tensor]) -> Result<(), String> {
 impl<M: Module> Sealed for MixedPrecision<M> {
     const KIND: Kind = Kind::MixedPrecision;
 
-    fn to_part(&self) -> Result<Part, Problem> {
+    fn to_part(&self, _: Inside) -> Result<Part, Problem> {
         self.scaler().restore_statistics(&**self);
         Ok(Part {
-            text: self.scaler().to_part()?.text,
+            text: self.scaler().to_part(Inside)?.text,
             ..of_module(&self.masters())?
         })
     }
 
-    fn with_part(&self, part: Part) -> Result<Self, Problem> {
+    fn with_part(&self, part: Part, _: Inside) -> Result<Self, Problem> {
         let mut model = load_weights(
             self.clone(),
             check_ties(&**self, &part.tensors),
@@ -117,14 +118,14 @@ impl<M: Module> Sealed for MixedPrecision<M> {
 impl Sealed for LossScaler {
     const KIND: Kind = Kind::LossScaler;
 
-    fn to_part(&self) -> Result<Part, Problem> {
+    fn to_part(&self, _: Inside) -> Result<Part, Problem> {
         Ok(Part {
             text: serde_json::to_string(&self.to_record()?)?,
             ..Part::default()
         })
     }
 
-    fn with_part(&self, part: Part) -> Result<Self, Problem> {
+    fn with_part(&self, part: Part, _: Inside) -> Result<Self, Problem> {
         let mut scaler = self.clone();
         scaler.load_record(serde_json::from_str(&part.text)?)?;
         Ok(scaler)
@@ -134,14 +135,14 @@ impl Sealed for LossScaler {
 impl Sealed for Schedule {
     const KIND: Kind = Kind::Schedule;
 
-    fn to_part(&self) -> Result<Part, Problem> {
+    fn to_part(&self, _: Inside) -> Result<Part, Problem> {
         Ok(Part {
             text: self.applied_steps()?.to_string(),
             ..Part::default()
         })
     }
 
-    fn with_part(&self, part: Part) -> Result<Self, Problem> {
+    fn with_part(&self, part: Part, _: Inside) -> Result<Self, Problem> {
         let mut schedule = self.clone();
         schedule.seek(part.text.parse()?);
         Ok(schedule)
@@ -151,7 +152,7 @@ impl Sealed for Schedule {
 impl Sealed for FusedOptimizer {
     const KIND: Kind = Kind::FusedOptimizer;
 
-    fn to_part(&self) -> Result<Part, Problem> {
+    fn to_part(&self, _: Inside) -> Result<Part, Problem> {
         Ok(Part {
             record: self.to_record()?.into_bytes()?.to_vec(),
             text: self.recipe()?.moments.len().to_string(),
@@ -159,7 +160,7 @@ impl Sealed for FusedOptimizer {
         })
     }
 
-    fn with_part(&self, part: Part) -> Result<Self, Problem> {
+    fn with_part(&self, part: Part, _: Inside) -> Result<Self, Problem> {
         if part.text != self.recipe()?.moments.len().to_string() {
             return Err(OTHER_OPTIMIZER.into());
         }
@@ -172,7 +173,7 @@ impl Sealed for FusedOptimizer {
 impl Sealed for ModuleOptimizer {
     const KIND: Kind = Kind::ModuleOptimizer;
 
-    fn to_part(&self) -> Result<Part, Problem> {
+    fn to_part(&self, _: Inside) -> Result<Part, Problem> {
         Ok(Part {
             record: self.into_bytes()?.to_vec(),
             ..Part::default()
@@ -180,7 +181,7 @@ impl Sealed for ModuleOptimizer {
     }
 
     /// Burn drops state that is not of its kind without a word.
-    fn with_part(&self, part: Part) -> Result<Self, Problem> {
+    fn with_part(&self, part: Part, _: Inside) -> Result<Self, Problem> {
         let names = |record: Bytes| -> Result<BTreeSet<String>, Problem> {
             let reader = Reader::from_bytes(record)?;
             let scalars: Vec<_> = reader.scalars().keys().cloned().collect();
@@ -203,11 +204,11 @@ impl Sealed for ModuleOptimizer {
 impl Sealed for Averaged<FusedOptimizer> {
     const KIND: Kind = Kind::AveragedFusedOptimizer;
 
-    fn to_part(&self) -> Result<Part, Problem> {
+    fn to_part(&self, _: Inside) -> Result<Part, Problem> {
         of_averaged(self)
     }
 
-    fn with_part(&self, part: Part) -> Result<Self, Problem> {
+    fn with_part(&self, part: Part, _: Inside) -> Result<Self, Problem> {
         with_averages(self, part)
     }
 }
@@ -215,11 +216,11 @@ impl Sealed for Averaged<FusedOptimizer> {
 impl Sealed for Averaged<ModuleOptimizer> {
     const KIND: Kind = Kind::AveragedModuleOptimizer;
 
-    fn to_part(&self) -> Result<Part, Problem> {
+    fn to_part(&self, _: Inside) -> Result<Part, Problem> {
         of_averaged(self)
     }
 
-    fn with_part(&self, part: Part) -> Result<Self, Problem> {
+    fn with_part(&self, part: Part, _: Inside) -> Result<Self, Problem> {
         with_averages(self, part)
     }
 }
@@ -238,7 +239,7 @@ fn of_averaged(averaged: &Averaged<impl Sealed>) -> Result<Part, Problem> {
     tensors.sort_by_key(|it| it.param_id);
     Ok(Part {
         tensors,
-        ..averaged.optim.to_part()?
+        ..averaged.optim.to_part(Inside)?
     })
 }
 
@@ -256,7 +257,7 @@ fn with_averages<O: Sealed>(
         );
     }
     Ok(Averaged {
-        optim: averaged.optim.with_part(part)?,
+        optim: averaged.optim.with_part(part, Inside)?,
         average: Average::new(averaged.average.rate, saved),
     })
 }

@@ -1,4 +1,4 @@
-//! Every kernel, in every variant, through the CUDA compilers.
+//! Every kernel and its variants through the CUDA compilers. An average goes only with Adam's update.
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;

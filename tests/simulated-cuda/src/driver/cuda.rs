@@ -245,8 +245,7 @@ pub extern "C" fn cuMemFree_v2(address: u64) -> Status {
 pub extern "C" fn cuMemAllocHost_v2(address: Out<usize>, len: usize) -> Status {
     // The spare words let the start be that of a page.
     const PAGE: usize = 4096;
-    let fresh = if SETTINGS.empty_launches { 0 } else { POISON };
-    let mut memory = vec![u128::from_ne_bytes([fresh; 16]); (len + PAGE).div_ceil(16)];
+    let mut memory = vec![u128::from_ne_bytes([POISON; 16]); (len + PAGE).div_ceil(16)];
     let start = memory
         .as_mut_ptr()
         .expose_provenance()
@@ -268,6 +267,12 @@ pub extern "C" fn cuMemFreeHost(address: usize) -> Status {
 /// Page-locked memory is read or written when the copy runs. Other host memory is read at once, and
 /// a copy to it waits.
 unsafe fn copy(mut transfer: Transfer, stream: usize) -> Status {
+    if let (Side::Host(at), true) = (&transfer.to.0, SETTINGS.empty_launches) {
+        let first = std::ptr::with_exposed_provenance_mut::<u8>(*at);
+        // SAFETY: the caller's destination has that many bytes.
+        unsafe { first.write_bytes(0, transfer.span(transfer.to.1)) };
+        return SUCCESS;
+    }
     let waits = with(|driver| {
         let pageable = |side: &Side| match *side {
             Side::Host(at) => {
