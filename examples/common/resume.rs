@@ -105,7 +105,12 @@ impl Checkpoints {
         if !self.exists {
             return Ok(());
         }
-        let saved = optim.load(model, &self.path)?;
+        let saved = match optim.load(model, &self.path) {
+            Err(error) if error.to_string().contains("AveragedFusedOptimizer") => {
+                return Err(error).context("--ema cannot be added or left out when a run resumes");
+            }
+            loaded => loaded?,
+        };
         let file = self.path.display();
         ensure!(
             saved.version == VERSION,

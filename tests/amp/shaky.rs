@@ -126,6 +126,26 @@ fn the_headroom_rule_rises_only_if_every_part_of_a_pass_has_room() {
     }
 }
 
+#[test]
+fn an_optimizer_that_steps_more_often_does_not_hold_the_scale_above_what_another_can_take() {
+    for (device, kind) in setups() {
+        let train = |size: f32| {
+            let mut scaler = headroom().with_patience(Some(3)).init(&device)?;
+            let mut nets = [(); 2].map(|()| (Weights::new(&[&[0.0]], &device), kind.sgd()));
+            for (at, size) in [(0, 1e-4), (0, 1e-4), (1, size)].repeat(24) {
+                let (net, optim) = &mut nets[at];
+                let scaled = [size * scaler.report()?.scale()];
+                let grads = net.given(&scaler, 1.0, &[&scaled], DType::F16);
+                optim.step_plain(&mut scaler, net, 1e-6, grads)?;
+            }
+            scaler.check().and_then(|()| scaler.report())
+        };
+        let report = train(4.0).unwrap();
+        assert_eq!((report.overflow_steps(), report.scale()), (4, 8192.0));
+        assert!(matches!(train(f32::NAN), Err(Error::Diverged(_))));
+    }
+}
+
 fn wary() -> LossScalerConfig {
     LossScalerConfig::new()
         .with_static_scale(1.0)
@@ -178,6 +198,21 @@ fn a_clean_run_loses_almost_no_steps_to_the_search_for_spikes() {
             reports[2999].spike_steps()
         );
     }
+}
+
+#[test]
+fn spikes_are_still_skipped_after_a_divergence_is_cleared() {
+    let config = wary().with_patience(Some(1));
+    let mut model = wrap(Weights::new(&[&[0.0; 4]], &cpu()), config);
+    let mut optim = Kind::Stock.sgd();
+    for _ in 0..10 {
+        step(&mut model, &mut optim, 1.0);
+    }
+    let grads = model.given(model.scaler(), f32::NAN, &[&[1.0; 4]], DType::F16);
+    optim.step(&mut model, 1e-6, grads).unwrap_err();
+    model.scaler_mut().clear_divergence().unwrap();
+    let report = step(&mut model, &mut optim, 1000.0);
+    assert_eq!(report.outcome(), Some(Outcome::Spike));
 }
 
 #[test]
@@ -292,4 +327,16 @@ fn the_range_report_counts_what_vanishes_and_the_bits_that_are_left() {
             1e-5,
         );
     }
+}
+
+#[test]
+fn the_range_report_judges_a_parameter_that_is_kept_in_f32_by_that_type() {
+    let model = MixedPrecisionConfig::new(Precision::F16)
+        .with_f32_group(ParamGroup::from_path("w.1"))
+        .init(Weights::new(&[&[0.0], &[0.0]], &cpu()))
+        .unwrap();
+    let grads = model.given(model.scaler(), 1.0, &[&[1e-9], &[1e-9]], DType::F32);
+    let report = model.scaler().ranges(&grads).unwrap();
+    let zeros = report.gradients().iter().map(GradientRange::zero_share);
+    assert_eq!(zeros.collect::<Vec<_>>(), [1.0, 0.0]);
 }

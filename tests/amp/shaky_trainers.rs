@@ -111,7 +111,7 @@ fn the_warm_up_and_the_average_follow_applied_steps_and_are_resumed() {
         Run::of(program("classify", &flags).arg(folder.path()))
     };
     resume(&format!("{flags} --steps 20")).report();
-    resume("--precision f32 --steps 40").assert_fails(1, &["Averaged"]);
+    resume("--precision f32 --steps 40").assert_fails(1, &["--ema", "Averaged"]);
     let resumed = resume(&format!("{flags} --steps 40")).report();
     for field in ["weights_digest", "ema_test_loss", "learning_rate"] {
         assert_eq!(resumed[field], whole[field]);

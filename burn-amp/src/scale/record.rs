@@ -39,9 +39,22 @@ pub struct LossScalerRecord {
 
 saved_as_json!(LossScalerRecord);
 
-#[cfg(feature = "train")]
 impl LossScalerRecord {
+    /// The norms stay, since they are unscaled and of applied steps.
+    fn forget_trouble(&mut self) {
+        self.divergence = None;
+        for own in &mut self.optimizers {
+            [
+                own.stalled,
+                own.trouble_began,
+                own.zero_norms,
+                own.spike_tracker,
+            ] = [0; 4];
+        }
+    }
+
     /// Drops the last parameter that a divergence names, or failing that an optimizer's oldest norm, or its counts.
+    #[cfg(feature = "train")]
     pub(crate) fn shorten(&mut self) -> bool {
         let named = self.divergence.as_mut().and_then(|it| it.parameters.pop());
         let norms = self.optimizers.iter_mut().map(|it| &mut it.norms);
@@ -118,8 +131,7 @@ impl Scaler {
         }
         if record.precision != self.precision {
             self.restart_scale(&mut record);
-            record.optimizers.clear();
-            record.divergence = None;
+            record.forget_trouble();
         }
 
         let settings = &self.settings;
@@ -165,10 +177,10 @@ impl Scaler {
 
     pub fn clear_divergence(&mut self) -> Result<()> {
         let mut record = self.to_record()?;
-        if record.divergence.take().is_none() {
+        if record.divergence.is_none() {
             return Ok(());
         }
-        record.optimizers.clear();
+        record.forget_trouble();
         if record.floor != floor::NOT_REACHED {
             self.restart_scale(&mut record);
         }

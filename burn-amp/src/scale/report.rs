@@ -91,7 +91,9 @@ impl StepReport {
     }
 
     /// How often the largest scaled gradient could have been doubled without an overflow, if the step was applied
-    /// and a gradient was not zero.
+    /// and a gradient was not zero. It can be too low: it takes every gradient to be in half, those of parameters kept in
+    /// f32 and sums of micro-batches too, and at this scaler's own scale. [`ranges`](crate::LossScaler::ranges) is exact
+    /// for one backward pass.
     pub fn headroom_bits(&self) -> Option<f32> {
         let largest = f32::from_bits(self.state.grad_peak) * self.state.pass_scale;
         self.grad_norm().and(self.precision.bits_above(largest))

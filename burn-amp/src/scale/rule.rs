@@ -212,8 +212,10 @@ fn back_off(state: &mut State, settings: &Settings) {
             if state.scale == settings.min_scale {
                 state.floor = floor::REACHED;
             }
-            // A scale that fails as soon as it is reached is too high, whatever the gradients had shown.
-            if state.pass_scale > state.worked {
+            // A scale that fails as soon as it is reached is too high, whatever the gradients had shown. So is one
+            // that has worked only for other optimizers since this one's trouble began.
+            let is_starved = state.trouble_began != 0 && state.last_applied > state.trouble_began;
+            if state.pass_scale > state.worked || is_starved {
                 state.aim = state.scale;
                 state.growth_tracker = 0;
             }

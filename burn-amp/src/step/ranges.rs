@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use burn::tensor::DType;
+
 use super::{LossScaler, ScaledGradients};
 use crate::device::tensor::{flatten, read_floats};
 use crate::dtype::Precision;
@@ -15,7 +17,7 @@ pub struct RangeReport {
     gradients: Vec<GradientRange>,
 }
 
-/// One parameter's gradient, times the loss scale, in the type that the model computes in.
+/// One parameter's gradient, times the loss scale, in the type that the model computes it in.
 #[derive(Clone, Debug)]
 pub struct GradientRange {
     path: String,
@@ -51,12 +53,16 @@ impl LossScaler {
         let scale = read_floats(grads.scale.clone().unwrap_or_else(|| self.scale()))?[0];
         let factor = if grads.scale.is_some() { 1.0 } else { scale };
         let (precision, mut gradients) = (self.scaler.precision, Vec::new());
+        // Under autocast every parameter is f32, and its gradient may still have been in half.
+        let has_halves = grads.entries.iter().any(|it| it.param.dtype != DType::F32);
         for entry in &grads.entries {
+            let is_kept = has_halves && entry.param.dtype == DType::F32;
+            let own = if is_kept { Precision::F32 } else { precision };
             if let Some(grad) = entry.grad.clone() {
                 let sizes = read_floats(flatten(grad))?
                     .into_iter()
                     .map(|it| it.abs() * factor);
-                gradients.push(GradientRange::of(entry.param.path(), sizes, precision));
+                gradients.push(GradientRange::of(entry.param.path(), sizes, own));
             }
         }
         Ok(RangeReport {
