@@ -199,7 +199,8 @@ impl<M: Module> MixedPrecision<M> {
             from_floats(vec![scale], device).into_dispatch(),
         );
         let loss = ScaledLoss::new(loss, Tensor::from_dispatch(scale))?;
-        watch.tell(Command::Backward, 0)?;
+        // Without the loss as an input, Fusion could move this ahead of the forward pass.
+        watch.ask(Command::Backward, 0, tensors.clone(), 1)?;
         let grads = loss.collect(
             &*model,
             &mut WithMasters(&mut loss.backward(), model.leaves()),

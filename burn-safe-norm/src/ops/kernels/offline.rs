@@ -1,1 +1,0 @@
-../../../../burn-amp/src/step/kernels/offline.rs
