@@ -1,5 +1,6 @@
 //! Where autocast could choose the wrong type, and what it cannot do.
 
+use burn::module::Param;
 use burn::nn::LinearConfig;
 use burn::optim::{GradientsParams, MuonConfig};
 use burn::tensor::{DType, Device, Tensor};
@@ -43,6 +44,31 @@ fn the_gradients_of_a_weight_on_the_left_are_summed_in_f32() {
             .map(|it| weight.clone().matmul(Tensor::from_floats([[it]], &device)));
         let loss = terms.into_iter().reduce(|sum, term| sum + term).unwrap();
         assert_eq!(values(weight.grad(&loss.backward()).unwrap()), [2050.0]);
+    }
+}
+
+/// F16 has no 2049.
+#[test]
+fn a_linear_layer_stores_its_output_in_half_and_other_sums_with_f32_do_not() {
+    for device in f16_devices() {
+        let mut linear = LinearConfig::new(1, 1).init(&device);
+        linear.weight = Param::from_tensor(Tensor::ones([1, 1], &device));
+        linear.bias = Some(Param::from_tensor(vector(&[1.0], &device)));
+        let x = || Tensor::<2>::full([1, 1], 2048.0, &device);
+        assert_eq!(values(linear.forward(x())), [2048.0]);
+        assert_eq!(
+            values(linear.forward(x().unsqueeze::<3>().repeat_dim(0, 2))),
+            [2048.0; 2]
+        );
+        assert_eq!(values(leave_f32(linear.forward(enter_f32(x())))), [2049.0]);
+
+        let (one, row) = (
+            Tensor::<2>::ones([1, 1], &device),
+            vector(&[1.0], &device).unsqueeze(),
+        );
+        let (residual, key) = (one.clone(), one.clone().matmul(one.clone()));
+        assert_eq!(values(x().matmul(one) + residual), [2049.0]);
+        assert_eq!(values(x().matmul(key) + row), [2049.0]);
     }
 }
 

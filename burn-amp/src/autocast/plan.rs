@@ -4,7 +4,7 @@ use burn::backend::{Backend, TensorMetadata};
 use burn::tensor::{DType, bf16, f16};
 
 use super::policy::{self, Compute, Keep};
-use super::tensor::{AmpTensor, Carried, Form, Mark};
+use super::tensor::{AmpTensor, Carried, Form, Mark, Term};
 use crate::dtype::Precision;
 use crate::notice::warn_once;
 
@@ -19,6 +19,8 @@ pub struct Plan {
     wide: bool,
     /// The last such operand is transposed.
     ends_transposed: bool,
+    /// The part that the last such operand gives the result in a linear layer, or has itself in a sum.
+    term: Option<Term>,
     /// Every such operand is of gradients.
     of_gradients: bool,
     depth: u8,
@@ -35,6 +37,7 @@ impl Plan {
             first: None,
             wide: false,
             ends_transposed: false,
+            term: None,
             of_gradients: true,
             depth: 0,
         }
@@ -49,6 +52,16 @@ impl Plan {
             let summands = mark.summand && self.first.is_some_and(|it| it.summand);
             self.wide |= repeated || summands || mark.form != Form::Half;
             self.ends_transposed = mark.transposed;
+            // Whether only the last `axes` are longer than 1.
+            let spans = |axes| tensor.shape().iter().rev().skip(axes).all(|it| *it == 1);
+            self.term = match self.keep {
+                Keep::WideIfTransposed if mark.form == Form::Plain && spans(2) => {
+                    Some(Term::Product)
+                }
+                Keep::Reshaped if tensor.shape().num_dims() == 1 => Some(Term::Bias),
+                Keep::HalfIfLinear => mark.term.filter(|_| spans(1)),
+                _ => None,
+            };
             self.of_gradients &= mark.of_gradients;
             self.first.get_or_insert(mark);
         }
@@ -91,8 +104,11 @@ impl Plan {
 
     pub fn lift<B: Backend>(&self, mut stored: B::FloatTensorPrimitive) -> AmpTensor<B> {
         let first = self.first.map(|mark| mark.form);
+        let terms = (self.first.and_then(|it| it.term), self.term);
+        let is_linear = terms == (Some(Term::Product), Some(Term::Bias)) && !self.in_half();
+        let narrows = self.keep == Keep::LikeFirst || self.keep == Keep::HalfIfLinear && is_linear;
         let form = match self.keep {
-            Keep::LikeFirst if first == Some(Form::Half) && self.depth == 0 => {
+            _ if narrows && first == Some(Form::Half) && self.depth == 0 => {
                 stored = B::float_cast(stored, self.precision.dtype().into());
                 Form::Half
             }
@@ -118,6 +134,7 @@ impl Plan {
             of_gradients: of_gradients
                 || self.keep == Keep::ParameterGradient
                 || self.keep == Keep::WideIfTransposed && form == Form::Deferred,
+            term: self.term.filter(|_| self.keep != Keep::HalfIfLinear),
             transposed: self.keep == Keep::Transposed,
             summand: self.keep == Keep::WideIfTransposed && self.ends_transposed,
             ..Mark::new(self.precision, form, depth)

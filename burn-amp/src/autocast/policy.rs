@@ -34,6 +34,10 @@ pub enum Keep {
     WideIfTransposed,
     /// It is known to be transposed.
     Transposed,
+    /// If it comes from a vector, it may be a bias.
+    Reshaped,
+    /// Half if it adds a bias to a product with a weight. Burn sends a linear layer as those two operations.
+    HalfIfLinear,
     /// As `Wide`, and it leaves an f32 region, which would otherwise spread through the optimizer.
     ParameterGradient,
 }
@@ -69,6 +73,7 @@ policy! {
         conv_transpose1d conv_transpose2d conv_transpose3d
         conv_transpose1d_x_backward conv_transpose2d_x_backward conv_transpose3d_x_backward;
     Half, WideIfTransposed: float_matmul;
+    Widest, HalfIfLinear: float_add;
     Half, ParameterGradient: linear_weight_backward;
     // These sum over every position of every sample.
     HalfIfSummedWide, ParameterGradient:
@@ -122,7 +127,8 @@ policy! {
 
     // Values that are only moved.
     Stored, AsComputed:
-        float_reshape float_permute float_flip float_expand float_slice float_select float_gather
+        float_permute float_flip float_expand float_slice float_select float_gather
         float_gather_nd float_unfold float_repeat_dim float_detach float_set_require_grad;
+    Stored, Reshaped: float_reshape;
     Stored, Transposed: float_transpose float_swap_dims;
 }

@@ -79,6 +79,15 @@ pub enum Form {
     Deferred,
 }
 
+/// The part that a tensor would have in a linear layer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Term {
+    /// A half product with one f32 matrix on the right.
+    Product,
+    /// A vector that has just been reshaped.
+    Bias,
+}
+
 /// What the decorator knows about a tensor.
 #[derive(Clone, Copy, Debug)]
 pub struct Mark {
@@ -89,6 +98,7 @@ pub struct Mark {
     pub transposed: bool,
     /// It is a product with a transposed tensor on the right.
     pub summand: bool,
+    pub term: Option<Term>,
     /// It is computed from the gradients of parameters alone, as in an optimizer.
     pub of_gradients: bool,
     /// Clones share it, which is how a square is told from any other product.
@@ -104,6 +114,7 @@ impl Mark {
             depth,
             transposed: false,
             summand: false,
+            term: None,
             of_gradients: false,
             identity: NEXT.fetch_add(1, Ordering::Relaxed),
         }
