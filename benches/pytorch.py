@@ -130,17 +130,21 @@ class Cnn(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, fused: bool) -> None:
         super().__init__()
         batch, length, vocabulary = (32, 512, 256) if GPU else (16, 64, 32)
         width, heads, layers = (768, 12, 6) if GPU else (32, 4, 2)
+        if fused:
+            batch, length, vocabulary = (8, 512, 50_257) if GPU else (2, 256, 4096)
+            width, heads, layers = (768, 12, 6) if GPU else (128, 4, 2)
+        dropout = 0.1 if fused else 0.0
         self.text = torch.randint(vocabulary, [batch, length], device=DEVICE)
         self.targets = torch.randint(vocabulary, [batch * length], device=DEVICE)
         self.mask = nn.Transformer.generate_square_subsequent_mask(length, device=DEVICE)
         self.tokens = nn.Embedding(vocabulary, width)
         self.positions = nn.Embedding(length, width)
         layer = nn.TransformerEncoderLayer(
-            width, heads, 4 * width, dropout=0.0, activation="gelu", batch_first=True, norm_first=True
+            width, heads, 4 * width, dropout, activation="gelu", batch_first=True, norm_first=True
         )
         self.encoder = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
         self.head = nn.Linear(width, vocabulary)
@@ -153,7 +157,8 @@ class Transformer(nn.Module):
 def time_training(case: str, amp: bool) -> tuple[float, int | None]:
     """Milliseconds per step, and bytes in use after a forward pass."""
     before = torch.cuda.memory_allocated()
-    net = (Transformer() if case == "transformer" else Cnn(case == "cnn-groupnorm")).to(DEVICE)
+    is_cnn = case.startswith("cnn")
+    net = (Cnn(case == "cnn-groupnorm") if is_cnn else Transformer(case == "transformer-fused")).to(DEVICE)
     optimizer = torch.optim.AdamW(net.parameters(), lr=1e-4, eps=1e-5, weight_decay=1e-4, fused=True)
     scaler = torch.amp.GradScaler(DEVICE, init_scale=SCALE, enabled=amp)
 
@@ -175,7 +180,23 @@ def time_training(case: str, amp: bool) -> tuple[float, int | None]:
     return ms, in_use if GPU else None
 
 
+def time_cross_entropy() -> Figures:
+    """Forward and backward from f16 logits, which autocast widens."""
+    rows, classes = (4096, 50_257) if GPU else (512, 4096)
+    logits = torch.randn(rows, classes, device=DEVICE).half().requires_grad_()
+    targets = torch.randint(classes, [rows], device=DEVICE)
+
+    def step() -> None:
+        with torch.autocast(DEVICE, torch.float16):
+            loss = F.cross_entropy(logits, targets)
+        torch.autograd.grad(loss * SCALE, logits)
+
+    return {"ms": milliseconds(step)}
+
+
 def time_train(case: str) -> Figures:
+    if case == "cross-entropy":
+        return time_cross_entropy()
     (ms, in_use), (f32_ms, f32_in_use) = time_training(case, True), time_training(case, False)
     return {"ms": ms, "f32_ms": f32_ms, "bytes": in_use, "f32_bytes": f32_in_use}
 
@@ -187,15 +208,21 @@ NORM_SHAPES = {
     "mlp": [512, 1024],
     "resnet-channels-last": [32, 64, 28, 28],
 }
+ROW_NORMS = {"layer-norm": nn.LayerNorm, "rms-norm": nn.RMSNorm}
+ROW_SHAPE = [32, 512, 768] if GPU else [8, 256, 768]
 
 
 def time_norm(case: str) -> Figures:
-    """Forward and backward with f32 parameters, and a multiplication and a sum as the loss."""
-    shape = NORM_SHAPES[case.removesuffix("-f16")]
+    """Forward and backward, with a multiplication and a sum as the loss. BatchNorm has f32 parameters."""
+    name = case.removesuffix("-f16")
+    shape = NORM_SHAPES.get(name, ROW_SHAPE)
     dtype = torch.float16 if case.endswith("-f16") else torch.float32
     layout = torch.channels_last if "channels-last" in case else torch.contiguous_format
     x, upstream = (torch.rand(shape, device=DEVICE).to(dtype, memory_format=layout) for _ in range(2))
-    norm = (nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d)(shape[1], device=DEVICE)
+    if name in ROW_NORMS:
+        norm = ROW_NORMS[name](shape[-1], eps=1e-5, device=DEVICE, dtype=dtype)
+    else:
+        norm = (nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d)(shape[1], device=DEVICE)
     wanted = [x.requires_grad_(), *norm.parameters()]
 
     def step() -> None:
@@ -209,6 +236,12 @@ BENCHMARKS: dict[str, tuple[Callable[[str], Figures], list[str]]] = {
     "norm": (time_norm, [case + suffix for suffix in ["", "-f16"] for case in NORM_SHAPES]),
     "train": (time_train, ["transformer", "cnn", "cnn-groupnorm"]),
 }
+# These run only when they are named.
+NAMED = {
+    "step": [],
+    "norm": [case + suffix for suffix in ["", "-f16"] for case in ROW_NORMS],
+    "train": ["transformer-fused", "cross-entropy"],
+}
 
 
 def main() -> None:
@@ -217,8 +250,9 @@ def main() -> None:
     parser.add_argument("cases", nargs="*")
     args = parser.parse_args()
     measure, cases = BENCHMARKS[args.benchmark]
-    if unknown := set(args.cases) - set(cases):
-        parser.error(f"there is no case {unknown.pop()!r}; the cases are {', '.join(cases)}")
+    known = cases + NAMED[args.benchmark]
+    if unknown := set(args.cases) - set(known):
+        parser.error(f"there is no case {unknown.pop()!r}; the cases are {', '.join(known)}")
 
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True

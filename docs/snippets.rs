@@ -22,3 +22,6 @@ mod optimizers {}
 
 #[doc = include_str!("nan.md")]
 mod nan {}
+
+#[doc = include_str!("transformers.md")]
+mod transformers {}

@@ -20,6 +20,10 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 BENCHMARKS = {"step": 3, "norm": 3, "train": 5}
+LAYERS = {
+    "norm": ["layer-norm", "rms-norm", "layer-norm-f16", "rms-norm-f16"],
+    "train": ["cross-entropy", "transformer-fused"],
+}
 LEAST_SECONDS = 40
 
 
@@ -50,6 +54,10 @@ def jobs(backends: list[str]) -> list[Job]:
             if backend == backends[0]:
                 found.append(Job(f"pytorch {name}", 2, [sys.executable, "pytorch.py", name]))
             found.append(Job(f"{backend} {name}", weight * share, [f"bin/{name}", *flags]))
+        for name, cases in LAYERS.items():
+            if backend == backends[0]:
+                found.append(Job(f"pytorch {name} layers", 1, [sys.executable, "pytorch.py", name, *cases]))
+            found.append(Job(f"{backend} {name} layers", weight, [f"bin/{name}", *flags, *cases]))
         if backend == backends[0]:
             cases = ["small", "large", "resnet50", "resnet50-channels-last"]
             turns = ["bin/step", "--pytorch", "--rounds", "5", *flags, *cases]

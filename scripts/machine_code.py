@@ -27,6 +27,10 @@ BYTES_IN_FLIGHT = 15_200
 # The 16-byte loads that a thread can have open in one round of its loop, at the least.
 # An update has one more for each moment.
 LOADS = {"scan": 1, "update": 2, "moments": 1, "normalize": 1, "sums": 2, "input_grad": 2}
+LOADS |= {"normalize_rows": 1, "rows_grad": 2, "logits_grad": 1}
+# These also read a few bytes for each row or lookup, or a seed.
+WITH_SIDE_LOADS = {"dropout": 2, "column_sums": 2, "losses": 1, "chunk_sums": 1, "table_grad": 1}
+LOADS |= WITH_SIDE_LOADS
 # ptxas spills a few words of these by choice, to stay at 32, 48 or 128 registers. No other may spill at all.
 KNOWN_SPILLS = {
     ("decide", "NVRTC", "sm_80"),
@@ -73,11 +77,11 @@ def tool(name: str, *arguments: str | Path) -> str:
     return done.stdout + done.stderr
 
 
-def accesses_in_loops(cubin: Path) -> list[str]:
-    """The global loads and stores between any label and a jump back to it."""
+def accesses_in_loops(cubin: Path, has_loops: bool) -> list[str]:
+    """The global loads and stores between any label and a jump back to it, or else all of them."""
     lines = tool("nvdisasm", "--print-code", cubin).splitlines()
     labels: dict[str, int] = {}
-    looped: set[int] = set()
+    looped = set() if has_loops else set(range(len(lines)))
     for at, line in enumerate(lines):
         if line.startswith(".L_"):
             labels[line.rstrip(":")] = at
@@ -104,11 +108,13 @@ def build(source: Path, architecture: str) -> Built:
     if local > (KNOWN_SPILL_BYTES if (name, compiler, architecture) in KNOWN_SPILLS else 0):
         problems.append(f"it spills registers, or keeps an array in local memory: {local} bytes")
     if "-vector" in name:
-        accesses = accesses_in_loops(cubin)
-        if not accesses or not all(".128" in it for it in accesses):
+        kernel = name.split("-")[0]
+        accesses = accesses_in_loops(cubin, kernel != "dropout")
+        wide = sum(".128" in it for it in accesses)
+        if wide < WITH_SIDE_LOADS.get(kernel, max(len(accesses), 1)):
             problems.append(f"its loops should move 16 bytes at a time: {sorted(set(accesses))}")
         moments = sum(map(int, re.findall(r"-moments(\d)", name)))
-        if resident * 16 * (LOADS[name.split("-")[0]] + moments) < BYTES_IN_FLIGHT:
+        if resident * 16 * (LOADS[kernel] + moments) < BYTES_IN_FLIGHT:
             problems.append(f"with {registers} registers, {resident} threads cannot fill the memory bus")
     return Built(name, compiler, architecture, registers, resident, problems)
 

@@ -1,6 +1,8 @@
 //! Replays what PyTorch and Megatron-Core computed. `vectors/generate.py` records the cases, and
 //! `PARITY_VECTORS` names another folder of them.
 
+#[path = "parity/layers.rs"]
+mod layers;
 #[path = "support/mod.rs"]
 mod support;
 

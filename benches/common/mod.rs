@@ -15,7 +15,8 @@ use anyhow::{Context, Result, bail};
 use burn::backend::DispatchDevice;
 use burn::module::{ModuleMapper, Param};
 use burn::tensor::{DType, Device, Distribution, Tensor};
-use burn_amp::{Autocast, BackendChoice, DeviceSet, Precision};
+use burn_amp::{BackendChoice, DeviceSet, Precision, Server};
+use burn_safe_norm::remote;
 use clap::Parser;
 use cpu_time::ProcessTime;
 use cubecl::MemoryScope;
@@ -161,9 +162,14 @@ pub fn rounded(value: f64) -> f64 {
 }
 
 impl Bench {
-    /// The device under f16 autocast. Timings and readings wait for it too from now on.
+    /// The device under f16 autocast, with the norms' kernels. Timings and readings wait for it too from now on.
     pub fn autocast(&self) -> Result<Device> {
-        let device = self.device.amp(Precision::F16)?;
+        if let Some(device) = self.hosted.get() {
+            return Ok(device.clone());
+        }
+        let server = Server::new([self.device.clone().inner()]).with_autocast(Precision::F16);
+        let device = server.with_ops(remote::ops()).host()?.remove(0).autodiff();
+        remote::assume_registered(&device);
         Ok(self.hosted.get_or_init(|| device).clone())
     }
 

@@ -1,10 +1,11 @@
-//! Times forward and backward of our BatchNorm against Burn's, in the same type.
+//! Times forward and backward of our layers against Burn's, in the same type.
 //!
 //! On both sides the loss is a multiplication by a fixed tensor and a sum, which is timed too. Both
 //! are checked against Burn's layer in f32 on the CPU, since on a GPU it is not always right itself.
 
 #[path = "../common/mod.rs"]
 mod common;
+mod rows;
 mod streaming;
 
 use std::ffi::OsString;
@@ -37,6 +38,10 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
         ("deep-f16", Always),
         ("mlp-f16", Always),
         ("resnet-channels-last-f16", Always),
+        ("layer-norm", Named),
+        ("rms-norm", Named),
+        ("layer-norm-f16", Named),
+        ("rms-norm-f16", Named),
         ("streaming", Named),
     ];
     common::run(args, &cases, |bench, case| {
@@ -51,6 +56,8 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
             "deep" => measure(bench, [32, 2048, 7, 7], [0, 1, 2, 3], dtype),
             "mlp" => measure(bench, [512, 1024], [0, 1], dtype),
             "resnet-channels-last" => measure(bench, [32, 28, 28, 64], [0, 3, 1, 2], dtype),
+            "layer-norm" => rows::layer_norm(bench, dtype),
+            "rms-norm" => rows::rms_norm(bench, dtype),
             _ => streaming::compare(&bench.device),
         }
     })

@@ -7,6 +7,10 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod deep;
+#[path = "../../examples/language/encoder.rs"]
+mod encoder;
+mod fused;
+mod loss;
 mod models;
 
 use std::ffi::OsString;
@@ -14,7 +18,6 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use burn::module::Module;
-use burn::nn::loss::CrossEntropyLossConfig;
 use burn::optim::{AdamWConfig, GradientsParams, ModuleOptimizer};
 use burn::tensor::{DType, Tensor};
 use burn_amp::{
@@ -34,13 +37,16 @@ fn main() -> ExitCode {
 
 pub fn run(args: Vec<OsString>) -> ExitCode {
     let usual = ["transformer", "cnn", "cnn-groupnorm", "soak"].map(|name| (name, When::Always));
-    let cases = [&usual[..], &[("deep", When::Named)]].concat();
+    let named = ["deep", "transformer-fused", "cross-entropy"].map(|name| (name, When::Named));
+    let cases = [&usual[..], &named].concat();
     common::run(args, &cases, |bench, case| {
         let (large, device) = (bench.is_gpu, &bench.device);
         device.seed(0);
         match case {
             "transformer" => compare(bench, &Text::new(large, device)),
             "deep" => deep::measure(bench),
+            "transformer-fused" => fused::measure(bench),
+            "cross-entropy" => loss::measure(bench),
             "soak" => soak(bench, &Images::new(false, false, device)),
             _ => compare(bench, &Images::new(large, case == "cnn-groupnorm", device)),
         }
@@ -71,12 +77,10 @@ impl<N: Module> Trainer<N> {
     }
 
     fn loss(&self, work: &impl Workload<Net = N>) -> Tensor<1> {
-        let logits = match self {
-            Self::Plain(net, _, dtype) => work.logits(net, *dtype),
-            Self::Mixed(model, _, dtype) => work.logits(model, *dtype).cast(DType::F32),
-        };
-        let cross_entropy = CrossEntropyLossConfig::new().init(&logits.device());
-        cross_entropy.forward(logits, work.targets())
+        match self {
+            Self::Plain(net, _, dtype) => work.loss(work.logits(net, *dtype), *dtype),
+            Self::Mixed(model, _, dtype) => work.loss(work.logits(model, *dtype), DType::F32),
+        }
     }
 
     fn update(&mut self, loss: Tensor<1>) -> Result<()> {

@@ -3,6 +3,7 @@
 use burn::module::Module;
 use burn::nn::attention::generate_autoregressive_mask;
 use burn::nn::conv::{Conv2d, Conv2dConfig};
+use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::transformer::{
     TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
 };
@@ -21,9 +22,19 @@ pub trait Workload {
     /// `dtype` is that of the weights.
     fn logits(&self, net: &Self::Net, dtype: DType) -> Tensor<2>;
     fn targets(&self) -> Tensor<1, Int>;
+
+    /// `dtype` is the one to compute in.
+    fn loss(&self, logits: Tensor<2>, dtype: DType) -> Tensor<1> {
+        let cross_entropy = CrossEntropyLossConfig::new().init(&logits.device());
+        cross_entropy.forward(logits.cast(dtype), self.targets())
+    }
 }
 
-fn random_ints<const D: usize>(shape: [usize; D], below: usize, device: &Device) -> Tensor<D, Int> {
+pub fn random_ints<const D: usize>(
+    shape: [usize; D],
+    below: usize,
+    device: &Device,
+) -> Tensor<D, Int> {
     Tensor::<D>::random(
         shape,
         Distribution::Uniform(0.0, below as f64 - 0.5),
@@ -118,10 +129,10 @@ pub struct Transformer {
 }
 
 pub struct Text {
-    tokens: Tensor<2, Int>,
+    pub tokens: Tensor<2, Int>,
     targets: Tensor<1, Int>,
-    vocabulary: usize,
-    config: TransformerEncoderConfig,
+    pub vocabulary: usize,
+    pub config: TransformerEncoderConfig,
 }
 
 impl Text {
@@ -129,11 +140,23 @@ impl Text {
         let (batch, length, vocabulary) = if large { (32, 512, 256) } else { (16, 64, 32) };
         let (width, heads, layers) = if large { (768, 12, 6) } else { (32, 4, 2) };
         let config = TransformerEncoderConfig::new(width, 4 * width, heads, layers);
+        Self::of(
+            [batch, length, vocabulary],
+            config.with_dropout(0.0),
+            device,
+        )
+    }
+
+    pub fn of(
+        [batch, length, vocabulary]: [usize; 3],
+        config: TransformerEncoderConfig,
+        device: &Device,
+    ) -> Self {
         Self {
             tokens: random_ints([batch, length], vocabulary, device),
             targets: random_ints([batch * length], vocabulary, device),
             vocabulary,
-            config: config.with_dropout(0.0).with_norm_first(true),
+            config: config.with_norm_first(true),
         }
     }
 }

@@ -42,7 +42,7 @@
 //! | several devices | [`DataParallel`] |
 //! | other machines | `Server` and `connect` |
 //! | Burn's `Learner` | `LossStep` |
-//! | layers of Burn's that go wrong in half | [`Embedding`] and [`activations`] |
+//! | layers of Burn's that go wrong in half, or waste memory | [`CrossEntropyLoss`], [`Embedding`] and [`activations`] |
 //! | saving a run | [`MixedPrecision::save_checkpoint`], or for any run [`CheckpointWriter`] |
 //! | a loss that is NaN, or half that is quietly wrong | `MixedPrecision::diagnose` and `audit` |
 //! | a schedule or a weight average that ignores skipped steps | [`Schedule`] and [`Averaged`] |
@@ -109,7 +109,9 @@ pub use diagnose::{
 };
 pub use dtype::Precision;
 pub use error::{Cause, Divergence, Error};
-pub use layers::*;
+pub use layers::{
+    CrossEntropyLoss, CrossEntropyLossConfig, Embedding, EmbeddingConfig, activations,
+};
 #[cfg(feature = "train")]
 pub use learner::{FiniteLossMetric, LossStep, ScalerMetric, Supervised};
 pub use optim::FusedOptimizer;

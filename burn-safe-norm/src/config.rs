@@ -1,17 +1,12 @@
-use std::fmt::{self, Debug};
-use std::path::Path;
-
-use burn::config::{Config, ConfigError};
 use burn::module::{Param, RunningState};
 use burn::tensor::{DType, Device, Tensor};
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use crate::module::KeepF32;
+use crate::settings::{Kind, epsilon, known_version, saved_as_json, version};
 use crate::{BatchNorm, Error};
 
-/// The format version of a saved config. A config that Burn saved has none, and loads too.
-const VERSION: u64 = 1;
+pub const KIND: Kind = Kind("BatchNorm");
 
 /// Settings of a [`BatchNorm`]. The first three are those of Burn's layer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -33,35 +28,7 @@ pub struct BatchNormConfig {
     unbiased_running_var: bool,
 }
 
-impl Config for BatchNormConfig {
-    // Burn's own refuses a byte order mark, and calls a file in another encoding missing.
-    fn load<P: AsRef<Path>>(file: P) -> Result<Self, ConfigError> {
-        let name = file.as_ref().display();
-        let bytes = std::fs::read(&file);
-        let bytes = bytes.map_err(|error| ConfigError::FileNotFound(format!("{name}: {error}")))?;
-        match encoding_rs::UTF_8.decode_with_bom_removal(&bytes) {
-            (text, false) => Self::load_binary(text.as_bytes()),
-            _ => Err(ConfigError::InvalidFormat(format!(
-                "{name} is not in utf-8"
-            ))),
-        }
-    }
-}
-
-/// As JSON, like Burn's configs.
-impl fmt::Display for BatchNormConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&burn::config::config_to_json(self))
-    }
-}
-
-fn version() -> u64 {
-    VERSION
-}
-
-fn epsilon() -> f64 {
-    1e-5
-}
+saved_as_json!(BatchNormConfig);
 
 fn momentum() -> f64 {
     0.1
@@ -71,21 +38,11 @@ pub fn min_values() -> usize {
     2
 }
 
-fn known_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
-    match u64::deserialize(deserializer)? {
-        VERSION => Ok(VERSION),
-        other => Err(D::Error::custom(format!(
-            "it has format version {other}, and this release of burn-safe-norm reads version \
-             {VERSION}"
-        ))),
-    }
-}
-
 impl BatchNormConfig {
     /// The default settings for input with `num_features` channels.
     pub fn new(num_features: usize) -> Self {
         Self {
-            version: VERSION,
+            version: version(),
             num_features,
             epsilon: epsilon(),
             momentum: momentum(),
@@ -142,7 +99,7 @@ impl BatchNormConfig {
     /// [`Error::InvalidSetting`] names the first setting that is out of range.
     pub fn try_init(&self, device: &Device) -> Result<BatchNorm, Error> {
         let channels = self.num_features;
-        check("num_features", channels, channels >= 1, "at least 1")?;
+        KIND.check("num_features", channels, channels >= 1, "at least 1")?;
         check_settings(self.epsilon, self.momentum, self.min_values)?;
 
         let ones = || Tensor::ones([channels], (device, DType::F32));
@@ -165,27 +122,9 @@ impl BatchNormConfig {
 
 /// These can also be changed on the layer.
 pub fn check_settings(epsilon: f64, momentum: f64, min_values: usize) -> Result<(), Error> {
-    // A GPU treats subnormal numbers as zero.
-    let positive = epsilon > 0.0 && (epsilon as f32).is_normal();
-    check("epsilon", epsilon, positive, "positive and finite in f32")?;
+    KIND.check_epsilon(epsilon)?;
     let share = (0.0..=1.0).contains(&momentum);
-    check("momentum", momentum, share, "from 0 to 1")?;
+    KIND.check("momentum", momentum, share, "from 0 to 1")?;
     let expected = "at least 2, since one value has no variance";
-    check("min_values", min_values, min_values >= 2, expected)
-}
-
-pub fn check(
-    field: &'static str,
-    value: impl Debug,
-    valid: bool,
-    expected: &'static str,
-) -> Result<(), Error> {
-    match valid {
-        true => Ok(()),
-        false => Err(Error::InvalidSetting {
-            field,
-            value: format!("{value:?}"),
-            expected,
-        }),
-    }
+    KIND.check("min_values", min_values, min_values >= 2, expected)
 }

@@ -5,9 +5,11 @@ use burn::tensor::{DType, Shape};
 #[non_exhaustive]
 pub enum Error {
     /// A setting is out of its range.
-    #[error("invalid BatchNorm setting: `{field}` is {value}, but must be {expected}")]
+    #[error("invalid {kind} setting: `{field}` is {value}, but must be {expected}")]
     #[non_exhaustive]
     InvalidSetting {
+        /// The layer's type.
+        kind: &'static str,
         /// The setting's name.
         field: &'static str,
         /// The value that it was given.
@@ -30,18 +32,37 @@ pub enum Error {
         shape: Shape,
     },
 
+    /// The input's last axis is not as long as the layer's parameters.
+    #[error(
+        "this {kind} has a `d_model` of {d_model} and takes input of shape [..., {d_model}], but got {:?}",
+        shape.to_vec()
+    )]
+    #[non_exhaustive]
+    Width {
+        /// The layer's type.
+        kind: &'static str,
+        /// The layer's `d_model`.
+        d_model: usize,
+        /// The input's shape.
+        shape: Shape,
+    },
+
     /// The input has a type that f32 statistics cannot serve.
-    #[error("BatchNorm takes f32, f16 or bf16 input, but got {}", dtype.name())]
+    #[error("{kind} takes f32, f16 or bf16 input, but got {}", dtype.name())]
     #[non_exhaustive]
     Type {
+        /// The layer's type.
+        kind: &'static str,
         /// The input's type.
         dtype: DType,
     },
 
     /// The input and the parameters are on different devices.
-    #[error("this BatchNorm is on {layer}, but its input is on {input}")]
+    #[error("this {kind} is on {layer}, but its input is on {input}")]
     #[non_exhaustive]
     Device {
+        /// The layer's type.
+        kind: &'static str,
         /// The device of the parameters.
         layer: String,
         /// The device of the input.

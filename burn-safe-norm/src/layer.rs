@@ -1,4 +1,4 @@
-//! The layer, and the normalization rule.
+//! BatchNorm, and the normalization rule.
 
 use std::sync::Arc;
 
@@ -6,9 +6,9 @@ use burn::module::{Flag, Module, ModuleMapper, Param, RunningState};
 use burn::tensor::{DType, Tensor};
 
 use crate::Error;
-use crate::config::{check, check_settings};
+use crate::config::{KIND, check_settings};
 use crate::history::History;
-use crate::module::KeepF32;
+use crate::module::{KeepF32, joining};
 use crate::ops::{self, Forward, Running};
 use crate::sync::Batch;
 
@@ -131,26 +131,19 @@ impl BatchNorm {
 
     fn values_per_channel<const D: usize>(&self, input: &Tensor<D>) -> Result<usize, Error> {
         check_settings(self.epsilon, self.momentum, self.min_values)?;
-        let ([channels], shape, dtype) = (self.gamma.dims(), input.shape(), input.dtype());
+        let ([channels], shape) = (self.gamma.dims(), input.shape());
         for (field, [len]) in [
             ("beta", self.beta.dims()),
             ("running_mean", self.running_mean.value_sync().dims()),
             ("running_var", self.running_var.value_sync().dims()),
         ] {
             let value = format_args!("{len} long where `gamma` is {channels}");
-            check(field, value, len == channels, "as long as `gamma`")?;
+            KIND.check(field, value, len == channels, "as long as `gamma`")?;
         }
         if shape.get(1) != Some(&channels) {
             return Err(Error::Shape { channels, shape });
         }
-        if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
-            return Err(Error::Type { dtype });
-        }
-        let [layer, input] = [self.gamma.device(), input.device()].map(|it| it.without_autodiff());
-        if layer != input {
-            let (layer, input) = (format!("{layer:?}"), format!("{input:?}"));
-            return Err(Error::Device { layer, input });
-        }
+        KIND.check_input(input, &self.gamma)?;
         Ok(shape.num_elements() / channels)
     }
 
@@ -267,16 +260,6 @@ impl BatchNorm {
                 self.spoiled(input)
             },
         )
-    }
-}
-
-/// Gives `tensor` the kind of autodiff that `other` has, if any. Burn refuses to combine two kinds.
-fn joining<const D: usize, const E: usize>(tensor: Tensor<D>, other: &Tensor<E>) -> Tensor<D> {
-    match other.gradient_checkpointing_strategy() {
-        Some(strategy) if tensor.gradient_checkpointing_strategy() != Some(strategy) => tensor
-            .autodiff()
-            .with_gradient_checkpointing_strategy(strategy),
-        _ => tensor,
     }
 }
 

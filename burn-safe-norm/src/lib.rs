@@ -1,6 +1,9 @@
-//! A batch normalization layer for [Burn](https://burn.dev) that no batch can break.
+//! Normalization layers for [Burn](https://burn.dev) that no batch can break. Swap them in by changing an import.
 //!
-//! Swap it in by changing an import. On a batch with one value per channel it normalizes with the
+//! [`LayerNorm`] and [`RmsNorm`] take half input, compute in f32, and keep little more than the input for
+//! the backward pass.
+//!
+//! On a batch with one value per channel, [`BatchNorm`] normalizes with the
 //! running statistics and goes on training. An empty batch, or one that is not finite, leaves the
 //! statistics as they were. It takes f16 and bf16 input, and on a GPU it trains through fused kernels.
 //! In a [`SyncGroup`], the replicas on several devices normalize as one.
@@ -34,6 +37,8 @@ mod history;
 mod layer;
 mod module;
 mod ops;
+mod row_norms;
+mod settings;
 mod signal;
 mod sync;
 
@@ -42,4 +47,5 @@ pub use error::Error;
 pub use layer::BatchNorm;
 #[cfg(feature = "serve")]
 pub use ops::remote;
+pub use row_norms::{LayerNorm, LayerNormConfig, RmsNorm, RmsNormConfig};
 pub use sync::{SyncGroup, SyncGuard};

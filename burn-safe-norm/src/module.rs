@@ -1,4 +1,4 @@
-//! How the layer meets the rest of Burn: conversion, display, and burn-amp's marker.
+//! How the layers meet the rest of Burn: conversion, display, and burn-amp's marker.
 
 use burn::module::{
     Content, DisplaySettings, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper, Param,
@@ -71,6 +71,16 @@ impl ModuleDisplay for BatchNorm {
             content = content.add("training", &self.training);
         }
         Some(content)
+    }
+}
+
+/// Gives `tensor` the kind of autodiff that `other` has, if any. Burn refuses to combine two kinds.
+pub fn joining<const D: usize, const E: usize>(tensor: Tensor<D>, other: &Tensor<E>) -> Tensor<D> {
+    match other.gradient_checkpointing_strategy() {
+        Some(strategy) if tensor.gradient_checkpointing_strategy() != Some(strategy) => tensor
+            .autodiff()
+            .with_gradient_checkpointing_strategy(strategy),
+        _ => tensor,
     }
 }
 

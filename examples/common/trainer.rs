@@ -45,6 +45,12 @@ pub trait Task<N>: Sync {
     /// Logits, and the right class for each row.
     fn predict(&self, net: &N, batch: Batch) -> (Tensor<2>, Tensor<1, Int>);
 
+    /// The mean loss in f32.
+    fn loss(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+        let cross_entropy = CrossEntropyLossConfig::new().init(&logits.device());
+        cross_entropy.forward(logits.cast(DType::F32), targets)
+    }
+
     fn sync_norm(&self) -> bool {
         false
     }
@@ -351,9 +357,7 @@ fn loss<N, T: Task<N>>(
         corrupt: corruption == Some(Corruption::Loss),
     };
     let (logits, targets) = task.predict(net, batch);
-    let loss = CrossEntropyLossConfig::new()
-        .init(device)
-        .forward(logits.cast(DType::F32), targets);
+    let loss = task.loss(logits, targets);
     match corruption {
         // The logarithm's slope at zero is infinite, and the clamp multiplies that by zero.
         Some(Corruption::Gradient) => loss.clone() + (loss * 0.0).log().clamp_min(0.0),

@@ -2,6 +2,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod encoder;
 mod net;
 mod text;
 
@@ -12,6 +13,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use burn::tensor::activation::softmax;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData, s};
+use burn_amp::CrossEntropyLoss;
 use rand::SeedableRng;
 use rand::distr::{Distribution, weighted::WeightedIndex};
 use rand::rngs::StdRng;
@@ -97,6 +99,10 @@ impl Task<Net> for NextCharacter {
             logits
         };
         (logits, targets.flatten(0, 1))
+    }
+
+    fn loss(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+        CrossEntropyLoss::new(None, &logits.device()).forward(logits, targets)
     }
 
     fn show(&self, net: &Net, device: &Device) -> Result<()> {

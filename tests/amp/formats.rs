@@ -55,11 +55,15 @@ fn saved_json_keeps_every_field_and_a_newer_version_is_refused() {
             "{name}: {error}"
         );
     }
-    check::<MixedPrecisionConfig>("mixed-precision.json", 1);
+    check::<MixedPrecisionConfig>("mixed-precision.json", 2);
+    check::<MixedPrecisionConfig>("../v2/mixed-precision.json", 2);
     check::<FusedAdamWConfig>("adamw.json", 1);
     check::<FusedAdamConfig>("adam.json", 1);
     check::<FusedSgdConfig>("sgd.json", 1);
     check::<FusedLionConfig>("../lion-v1/lion.json", 1);
+    check::<CrossEntropyLossConfig>("../layers-v1/cross-entropy.json", 1);
+    check::<burn_safe_norm::LayerNormConfig>("../layers-v1/layer-norm.json", 1);
+    check::<burn_safe_norm::RmsNormConfig>("../layers-v1/rms-norm.json", 1);
     check::<LossScalerRecord>("scaler-state.json", 2);
     check::<LossScalerConfig>("../v2/scaler.json", 2);
     check::<LossScalerRecord>("../v2/scaler-state.json", 2);
@@ -76,6 +80,12 @@ fn version_1_also_loads_from_a_format_without_names() {
         Some(5u32),
         None::<f32>,
     );
+    let wrapper =
+        postcard::to_allocvec(&(1u64, Precision::Bf16, config, [0u8; 0].as_slice(), 7u8)).unwrap();
+    let (wrapper, rest): (MixedPrecisionConfig, u8) = postcard::from_bytes(&wrapper).unwrap();
+    let model = wrapper.init(Weights::new(&[&[0.0]], &cpu())).unwrap();
+    assert_eq!((model.precision(), rest), (Precision::Bf16, 7));
+
     let own = vec![(7u64, 1u32, 2u32, 0u32), (8, 0, 0, 0)];
     let record = (
         1u64,

@@ -12,6 +12,8 @@ mod devices;
 mod diagnosis;
 mod failures;
 mod formats;
+mod frozen;
+mod fused;
 mod gradients;
 mod half;
 mod harness;

@@ -197,6 +197,61 @@ fn sound_calls() -> [Call; 6] {
     ]
 }
 
+/// Those of the layers, as each one's operations lay them out.
+fn sound_layer_calls() -> [Call; 6] {
+    let of = |dtype| move |shape: &[usize]| (shape.to_vec(), dtype);
+    let (f, i) = (of(DType::F32), of(DType::I32));
+    let call = |name, settings, inputs, outputs| Call {
+        name,
+        settings,
+        inputs,
+        outputs,
+    };
+    let (rows, vector, loss) = (
+        f(&[2, 4]),
+        f(&[4]),
+        encoded(&(vec![1i32], 0.1f32, Some(1f32))),
+    );
+    [
+        call(
+            "burn_amp::cross_entropy",
+            loss.clone(),
+            vec![rows.clone(), i(&[2]), vector.clone()],
+            vec![f(&[1]), f(&[6])],
+        ),
+        call(
+            "burn_amp::cross_entropy_backward",
+            loss,
+            vec![rows.clone(), f(&[1]), f(&[6]), i(&[2]), vector.clone()],
+            vec![rows.clone()],
+        ),
+        call(
+            "burn_amp::dropout",
+            encoded(&(9u32, 2f32)),
+            vec![rows.clone(), i(&[2])],
+            vec![rows.clone()],
+        ),
+        call(
+            "burn_amp::embedding_backward",
+            encoded(&2usize),
+            vec![f(&[2, 3, 4]), i(&[2, 3])],
+            vec![rows.clone()],
+        ),
+        call(
+            "burn_safe_norm::row_forward_1",
+            encoded(&(1e-5f32, true)),
+            vec![rows.clone(), vector.clone(), vector.clone()],
+            vec![rows.clone(), vector.clone()],
+        ),
+        call(
+            "burn_safe_norm::row_backward_1",
+            encoded(&(true, true)),
+            vec![rows.clone(), rows.clone(), vector.clone(), vector.clone()],
+            vec![rows, vector.clone(), vector],
+        ),
+    ]
+}
+
 fn served(device: Device) -> Device {
     Server::new([device])
         .with_ops(burn_safe_norm::remote::ops())
@@ -271,8 +326,7 @@ fn an_operation_that_does_not_fit_its_tensors_is_an_error_before_any_launch() {
 }
 
 /// On the simulated driver, an access out of bounds ends the device.
-#[test]
-fn a_server_answers_every_mutated_operation_and_then_works_as_before() {
+fn answers_every_mutation_and_then_works_as_before(sound_calls: fn() -> [Call; 6]) {
     alone(&[], || {
         let mut rng = StdRng::seed_from_u64(0);
         for host in devices() {
@@ -294,4 +348,14 @@ fn a_server_answers_every_mutated_operation_and_then_works_as_before() {
                 .for_each(|call| call.send(&device).unwrap());
         }
     });
+}
+
+#[test]
+fn a_server_answers_every_mutated_operation_and_then_works_as_before() {
+    answers_every_mutation_and_then_works_as_before(sound_calls);
+}
+
+#[test]
+fn a_server_answers_every_mutated_operation_of_a_layer() {
+    answers_every_mutation_and_then_works_as_before(sound_layer_calls);
 }

@@ -104,7 +104,10 @@ fn run((shape, layout, other, seed): &Case, dtype: DType, device: &Device) -> [V
 }
 
 /// Backward with `upstream` as the output's gradient, in the very layout that it has.
-pub fn backward_from(output: Tensor<5>, upstream: Tensor<5>) -> burn::tensor::Gradients {
+pub fn backward_from<const D: usize>(
+    output: Tensor<D>,
+    upstream: Tensor<D>,
+) -> burn::tensor::Gradients {
     use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::NoCheckpointing};
     use burn::backend::autodiff::grads::Gradients;
     use burn::backend::autodiff::ops::{Backward, Ops};
@@ -133,7 +136,7 @@ pub fn backward_from(output: Tensor<5>, upstream: Tensor<5>) -> burn::tensor::Gr
     let root = BackendTensor::<Autodiff<Cube>>::Float(
         node.compute_bound().stateless(output.into_primitive()),
     );
-    Tensor::<5>::from_dispatch(DispatchTensor::from_backend(root)).backward()
+    Tensor::<D>::from_dispatch(DispatchTensor::from_backend(root)).backward()
 }
 
 fn cases() -> impl Strategy<Value = Case> {

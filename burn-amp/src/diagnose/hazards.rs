@@ -64,7 +64,7 @@ const HAZARDS: [Hazard; 9] = [
         in_bf16: false,
         in_inference: false,
         problem: "has a wrong gradient once its input's root mean square is above 256",
-        advice: WIDEN,
+        advice: "Use `burn_safe_norm::RmsNorm`, which loads the same records",
     },
     Hazard {
         layers: &[

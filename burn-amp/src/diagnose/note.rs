@@ -209,6 +209,9 @@ impl Account {
             (_, Pass::Backward) => {
                 "The slope of a root, a logarithm or a quotient is infinite at zero: add a small number under it."
             }
+            ("burn_amp::cross_entropy", _) => {
+                "A target is no class: it must be below the number of classes, or be a pad token or -100."
+            }
             ("log" | "log1p", _) => {
                 "It is the logarithm of zero or less: clamp its input, or use `log_softmax` or `log_sigmoid`."
             }

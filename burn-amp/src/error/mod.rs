@@ -66,6 +66,16 @@ pub enum Error {
         problem: String,
     },
 
+    /// A layer was given input that does not fit it.
+    #[error("this {layer} {problem}")]
+    #[non_exhaustive]
+    Input {
+        /// The layer's type.
+        layer: &'static str,
+        /// What is wrong.
+        problem: String,
+    },
+
     /// The module or the loss as a whole cannot be trained.
     #[error("{problem}")]
     #[non_exhaustive]

@@ -1,10 +1,32 @@
-//! Drop-ins for those of Burn's layers that go wrong in half. Each has the same settings and records.
+//! Drop-ins for those of Burn's layers that go wrong in half, or that waste memory. Each has the same settings and records.
 
 pub mod activations;
+mod cross_entropy;
+#[cfg(all(test, feature = "kernels"))]
+mod cuda_source;
+mod dropout;
 mod embedding;
 
-use activations::{Celu, Elu, Gelu, Selu};
+#[cfg(feature = "kernels")]
+use cubecl::prelude::*;
+
+use activations::{Celu, Dropout, Elu, Gelu, Selu};
+pub use cross_entropy::{CrossEntropyLoss, CrossEntropyLossConfig};
 pub use embedding::{Embedding, EmbeddingConfig};
+#[cfg(feature = "serve")]
+pub use {
+    cross_entropy::ops::Loss, cross_entropy::ops::LossGrad, dropout::ops::Mask,
+    embedding::ops::TableGrad,
+};
+
+/// An index of any integer type. One that i32 cannot hold becomes its largest value, which is no class and no row.
+#[cfg(feature = "kernels")]
+#[cube]
+fn index_of<I: Int>(index: I) -> i32 {
+    let narrow = i32::cast_from(index);
+    let same_sign = narrow >= 0 || index < I::from_int(0);
+    select(same_sign && I::cast_from(narrow) == index, narrow, i32::MAX)
+}
 
 /// `init` tells a drop-in from Burn's layer by the name that it prints.
 macro_rules! debug_with_crate {
@@ -19,4 +41,7 @@ macro_rules! debug_with_crate {
     )+};
 }
 
-debug_with_crate! { Embedding { weight } Gelu { approximate } Elu { alpha } Celu { alpha } Selu {} }
+debug_with_crate! {
+    CrossEntropyLoss { smoothing } Embedding { weight } Dropout { prob }
+    Gelu { approximate } Elu { alpha } Celu { alpha } Selu {}
+}

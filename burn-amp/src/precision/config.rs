@@ -17,7 +17,10 @@ use crate::settings::{Version, saved_as_json};
 #[serde(deny_unknown_fields)]
 pub struct MixedPrecisionConfig {
     #[serde(default)]
-    version: Version,
+    version: Version<2>,
+    /// Before the scaler's config, which has a version of its own.
+    #[serde(default, deserialize_with = "crate::settings::since_2")]
+    frozen_on_host: bool,
     precision: Precision,
     #[serde(default)]
     scaler: LossScalerConfig,
@@ -32,6 +35,7 @@ impl MixedPrecisionConfig {
     pub fn new(precision: Precision) -> Self {
         Self {
             version: Version,
+            frozen_on_host: false,
             precision,
             scaler: LossScalerConfig::new(),
             f32_groups: Vec::new(),
@@ -51,6 +55,17 @@ impl MixedPrecisionConfig {
     #[must_use]
     pub fn with_f32_group(mut self, group: ParamGroup) -> Self {
         self.f32_groups.push(group);
+        self
+    }
+
+    /// Keeps the f32 values of frozen weights on the host, so that the device holds them only in half: 2 bytes each, and
+    /// not 6. That suits LoRA and a frozen backbone. Default: off.
+    ///
+    /// Whatever needs those values copies them to the device for as long as it does: `finish`, `masters`, a checkpoint,
+    /// and any visitor or mapper. It changes nothing in f32 or under autocast, where there is no second copy.
+    #[must_use]
+    pub fn with_frozen_on_host(mut self, frozen_on_host: bool) -> Self {
+        self.frozen_on_host = frozen_on_host;
         self
     }
 
@@ -87,6 +102,7 @@ impl MixedPrecisionConfig {
             precision,
             groups: self.f32_groups.clone(),
             kept: HashSet::new(),
+            frozen_on_host: self.frozen_on_host,
             inference: !survey.has_autodiff(),
             refusal: None,
             is_replay: false,

@@ -53,6 +53,7 @@ struct Policy {
     /// The paths that have been kept in f32. Loading a record changes ids, and so what a group of
     /// ids matches.
     kept: HashSet<String>,
+    frozen_on_host: bool,
     /// The module came without autodiff, so no masters are kept.
     inference: bool,
     /// Why the module cannot run on the device that it was moved to. It waits there in f32.
@@ -93,11 +94,16 @@ impl<M: Module> MixedPrecision<M> {
                 masters.extend((!policy.inference).then_some((found.id, master)));
             }
         }
+        let mut masters = Masters::new(masters);
+        if policy.frozen_on_host {
+            let frozen = survey.found.iter().filter(|it| it.trained_on.is_none());
+            frozen.for_each(|it| masters.park(it.id));
+        }
         let working = walk::replace(module, &working);
         scaler.statistics.remember(&working, &scaler.scaler.device);
         Self {
             working,
-            masters: Masters::new(masters),
+            masters,
             leaves: Leaves::default(),
             scaler,
             policy: Arc::new(Policy {
@@ -222,6 +228,7 @@ impl<M: Module> MixedPrecision<M> {
         grads: impl Into<ScaledGradients>,
     ) -> Result<()> {
         self.check_trainable()?;
+        self.masters.note_step();
         self.leaves = Leaves::default();
         let weights = (&mut self.working, &mut self.masters);
         crate::step::step(

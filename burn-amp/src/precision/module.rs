@@ -77,7 +77,10 @@ impl<M: Module> Module for MixedPrecision<M> {
 
 impl<M: Module> MixedPrecision<M> {
     fn through_masters(self, change: impl FnOnce(M) -> M) -> Self {
-        let module = change(self.masters());
+        let masters = self.masters();
+        // The old working copy need not meet the new one in memory.
+        drop((self.working, self.masters, self.leaves));
+        let module = change(masters);
         let survey = Survey::of(&module, &self.policy.groups, &self.policy.kept);
         let mut policy = Policy::clone(&self.policy);
         if let Ok(to) = survey.device()

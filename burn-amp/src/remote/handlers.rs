@@ -24,6 +24,7 @@ use crate::device::queue::verify;
 use crate::device::tensor::device_of;
 use crate::diagnose::note::SUMMARY_WORDS;
 use crate::dtype::Precision;
+use crate::layers::{Loss, LossGrad, Mask, TableGrad};
 use crate::step::ops::{Assign, Check, Unscale, Update};
 
 /// One of Burn's own backends.
@@ -68,17 +69,23 @@ pub fn server<B: Hostable>(
     devices: Vec<(AmpDevice<B::Device>, String)>,
 ) -> Result<BackendServer<Amp<B>>, DeviceError> {
     let mut server = BackendServer::<Amp<B>>::new(devices.iter().map(|it| it.0.clone()));
-    let ours: [(&str, RemoteOp); 4] = [
+    let steps: [(&str, RemoteOp); 4] = [
         (Unscale::NAME, Arc::new(handle::<Unscale>)),
         (Check::NAME, Arc::new(handle::<Check>)),
         (Assign::NAME, Arc::new(handle::<Assign>)),
         (Update::NAME, Arc::new(handle::<Update>)),
     ];
-    let theirs = settings.ops.iter().map(|op| (op.clone(), true));
-    let ops: Vec<_> = ours
+    let layers: [(&str, RemoteOp); 4] = [
+        (Loss::NAME, Arc::new(handle::<Loss>)),
+        (LossGrad::NAME, Arc::new(handle::<LossGrad>)),
+        (Mask::NAME, Arc::new(handle::<Mask>)),
+        (TableGrad::NAME, Arc::new(handle::<TableGrad>)),
+    ];
+    let of_models = layers.into_iter().chain(settings.ops.clone());
+    let ops: Vec<_> = steps
         .map(|op| (op, false))
         .into_iter()
-        .chain(theirs)
+        .chain(of_models.map(|op| (op, true)))
         .collect();
 
     let mut descriptions = Vec::new();

@@ -41,7 +41,8 @@ impl ScaledLoss {
         if let dtype @ (DType::F16 | DType::BF16) = loss.dtype() {
             warn_once(format!(
                 "the loss was computed in {}, where softmax, logarithms and means go wrong without a \
-                 sign. Cast the model's output to f32 first, and compute the loss from that",
+                 sign. Cast the model's output to f32 first, and compute the loss from that, or use \
+                 `burn_amp::CrossEntropyLoss`",
                 dtype.name()
             ));
         }

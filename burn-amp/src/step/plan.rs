@@ -122,7 +122,8 @@ impl Plan {
                     walk::visit(module, &mut |id, _: &str, value: DispatchTensor| {
                         _ = weights.insert(id, value)
                     });
-                    weights.extend(masters.values(|_| true));
+                    let stepped: HashSet<_> = params.iter().map(|it| it.id).collect();
+                    weights.extend(masters.values(|id| stepped.contains(&id)));
                     weights
                 };
                 average.admit(&params, &state.moments, weights, &scaler.device)?;

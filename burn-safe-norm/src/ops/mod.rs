@@ -1,4 +1,4 @@
-//! BatchNorm's passes, and their place in Burn's autodiff graph.
+//! BatchNorm's passes, and their place in Burn's autodiff graph. [`rows`] has those of the other two layers.
 //!
 //! The input, the output and their gradients are `[batch, channels, ...]` in one type, and never empty.
 //! Everything else is an f32 vector with a value per channel.
@@ -10,6 +10,7 @@ mod passes;
 mod portable;
 #[cfg(feature = "serve")]
 pub mod remote;
+pub mod rows;
 
 use std::sync::Once;
 
@@ -20,7 +21,7 @@ pub use passes::Forward;
 pub use portable::{absorb, moments, with_statistics};
 
 use extension::autodiff::attach;
-use extension::{Route, Tensors};
+use extension::{Route, Tensors, counted, pass, plain};
 use passes::Backward;
 #[cfg(feature = "serve")]
 use remote::is_hosted;
@@ -48,14 +49,6 @@ impl Running {
     }
 }
 
-fn plain<const D: usize>(tensor: &Tensor<D>) -> DispatchTensor {
-    tensor.clone().without_autodiff().into_dispatch()
-}
-
-fn run<const N: usize>(op: impl extension::Op, inputs: Tensors) -> [DispatchTensor; N] {
-    passes::counted(extension::run(op, inputs).unwrap_or_else(|error| panic!("{error}")))
-}
-
 /// `input` and the parameters are on one autodiff device, and `running` on the same one without autodiff.
 pub fn train<const D: usize>(
     op: Forward,
@@ -73,12 +66,12 @@ pub fn train<const D: usize>(
         return (output, running);
     };
     inputs.extend(running.into_tensors());
-    let [output, mean, inv_std, running @ ..] = run::<6>(op, inputs);
+    let [output, mean, inv_std, running @ ..] = pass::<6>(op, inputs);
 
     let backward = move |mut kept: Tensors, upstream| {
         kept.insert(1, upstream);
         kept.extend([mean.clone(), inv_std.clone()]);
-        run::<3>(Backward, kept).into()
+        pass::<3>(Backward, kept).into()
     };
     let parents = [
         input.into_dispatch(),
@@ -113,8 +106,7 @@ pub fn normalize<const D: usize>(
     );
 
     let backward = move |kept: Tensors, upstream| {
-        let ([input, gamma], [mean, inv_std]) =
-            (passes::counted(kept), [&mean, &inv_std].map(plain));
+        let ([input, gamma], [mean, inv_std]) = (counted(kept), [&mean, &inv_std].map(plain));
         passes::backward([input, upstream, gamma, mean, inv_std], |sums, _| {
             total(sums)
         })
@@ -135,7 +127,7 @@ fn warn_if_gpu(device: &Device) {
     {
         WARNED.call_once(|| {
             log::warn!(
-                "{device:?} runs BatchNorm without the fused kernels, which is slower and takes \
+                "{device:?} runs its norms without the fused kernels, which is slower and takes \
                  more memory: {reason}"
             );
         });

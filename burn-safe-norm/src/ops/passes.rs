@@ -5,10 +5,10 @@ use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Shape, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::extension::{Fallible, Op, Spec, Tensors, spec};
+use super::extension::{Fallible, Op, Spec, Tensors, counted, reshaped, spec};
 use super::{Running, portable};
 #[cfg(feature = "kernels")]
-use super::{extension::cube::Buffers, kernels};
+use super::{extension::cube::Buffers, extension::launch, kernels};
 
 /// Normalizes with the batch's statistics, and updates the running ones where they stay finite.
 ///
@@ -51,7 +51,7 @@ impl Op for Forward {
 
     #[cfg(feature = "kernels")]
     fn fits(&self, hardware: &cubecl::ir::HardwareProperties, input: &DispatchTensor) -> bool {
-        kernels::fits(hardware, &input.shape())
+        launch::fits(hardware, &input.shape())
     }
 
     #[cfg(feature = "kernels")]
@@ -78,7 +78,7 @@ impl Op for Backward {
 
     #[cfg(feature = "kernels")]
     fn fits(&self, hardware: &cubecl::ir::HardwareProperties, input: &DispatchTensor) -> bool {
-        kernels::fits(hardware, &input.shape())
+        launch::fits(hardware, &input.shape())
     }
 
     #[cfg(feature = "kernels")]
@@ -104,11 +104,6 @@ pub fn backward(
         .collect()
 }
 
-pub fn counted<T, const N: usize>(tensors: Vec<T>) -> [T; N] {
-    let counted = tensors.try_into().ok();
-    counted.expect("an operation has a fixed number of tensors")
-}
-
 fn like_input_and_vectors(input: &DispatchTensor, vectors: usize) -> Vec<Spec> {
     let vector = (Shape::new([input.shape()[1]]), DType::F32);
     std::iter::once(spec(input))
@@ -119,41 +114,18 @@ fn like_input_and_vectors(input: &DispatchTensor, vectors: usize) -> Vec<Spec> {
 /// The first `like_input` get the first one's type. The `vectors` after them are over its channels, and get f32.
 #[cfg(feature = "serve")]
 fn accept(tensors: Tensors, like_input: usize, vectors: usize) -> Result<Tensors, String> {
-    let input = tensors
-        .first()
-        .map(spec)
-        .filter(|(it, _)| it.num_dims() >= 2 && it.num_elements() > 0);
-    let Some(input) = input.filter(|_| tensors.len() == like_input + vectors) else {
-        return Err("the input is empty or has no channels, or tensors are missing".to_owned());
-    };
+    use super::extension::remote::{conform, leading};
+
+    let input = leading(&tensors, 2)?;
     let vector = (Shape::new([input.0[1]]), DType::F32);
-    let accept = |(at, tensor): (usize, DispatchTensor)| {
-        let ((shape, dtype), expected) = (
-            spec(&tensor),
-            if at < like_input { &input } else { &vector },
-        );
-        if shape != expected.0 || !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
-            return Err(format!(
-                "tensor {at} is {} of {shape:?}, and must be a float of {:?}",
-                dtype.name(),
-                expected.0
-            ));
-        }
-        Ok(if dtype == expected.1 {
-            tensor
-        } else {
-            Dispatch::float_cast(tensor, expected.1.into())
-        })
-    };
-    tensors.into_iter().enumerate().map(accept).collect()
+    conform(
+        tensors,
+        &[vec![input; like_input], vec![vector; vectors]].concat(),
+    )
 }
 
 fn rank_3(tensor: DispatchTensor) -> Tensor<3> {
     let shape = tensor.shape();
     let shape = Shape::new([shape[0], shape[1], shape[2..].iter().product()]);
     Tensor::from_dispatch(Dispatch::float_reshape(tensor, shape))
-}
-
-fn reshaped(tensor: Tensor<3>, shape: Shape) -> DispatchTensor {
-    Dispatch::float_reshape(tensor.into_dispatch(), shape)
 }

@@ -2,6 +2,7 @@
 
 use burn::tensor::{DType, Tensor};
 
+use super::extension::sum_along;
 use super::{Forward, Running};
 
 /// Elementwise, so that Fusion can join it with the activation that follows.
@@ -119,20 +120,6 @@ fn sum(rows: Tensor<3>) -> Tensor<1> {
     let [_, channels, rest] = rows.dims();
     let per_sample = if rest == 1 { rows } else { sum_along(rows, 2) };
     sum_along(per_sample, 0).reshape([channels])
-}
-
-/// In pieces, since Burn's GPU reduction may give a whole axis to one thread, and Mesa's software
-/// adapter silently ends a loop after 65,535 turns.
-fn sum_along(rows: Tensor<3>, axis: usize) -> Tensor<3> {
-    const LONGEST: usize = 1 << 15;
-    if rows.dims()[axis] <= LONGEST {
-        return rows.sum_dim(axis);
-    }
-    let pieces = rows.split(LONGEST, axis).into_iter();
-    sum_along(
-        Tensor::cat(pieces.map(|it| it.sum_dim(axis)).collect(), axis),
-        axis,
-    )
 }
 
 fn spread<const D: usize>(per_channel: Tensor<1>) -> Tensor<D> {

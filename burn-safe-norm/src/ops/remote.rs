@@ -1,6 +1,6 @@
 //! The fused passes on remote devices, which includes burn-amp's autocast devices.
 //!
-//! The layer works on any remote device as it is, through plain tensor operations. For the kernels,
+//! The layers work on any remote device as they are, through plain tensor operations. For the kernels,
 //! the server must have this crate's operations, and the client must say that it does: an operation
 //! that a server does not know ends the connection.
 //!
@@ -23,6 +23,7 @@ use super::extension::Op;
 use super::extension::autodiff::{lift, lower};
 use super::extension::remote::handle;
 use super::passes::{Backward, Forward};
+use super::rows::{RowBackward, RowForward};
 
 static REGISTERED: RwLock<Vec<Device>> = RwLock::new(Vec::new());
 
@@ -34,6 +35,8 @@ pub fn ops() -> impl Iterator<Item = (&'static str, RemoteOp)> {
     [
         (Forward::NAME, handle::<Forward> as RemoteOp),
         (Backward::NAME, handle::<Backward>),
+        (RowForward::NAME, handle::<RowForward>),
+        (RowBackward::NAME, handle::<RowBackward>),
     ]
     .into_iter()
 }

@@ -15,7 +15,7 @@ use burn::module::ParamId;
 pub(crate) use batch::Batch;
 
 use crate::Error;
-use crate::config::check;
+use crate::config::KIND;
 use barrier::{Barrier, Participant};
 
 /// Makes the replicas of a model, each on its own thread and device, use the statistics of all their
@@ -65,7 +65,7 @@ impl SyncGroup {
     ///
     /// If `replicas` is zero or above 1,024.
     pub fn new(replicas: usize) -> Result<Self, Error> {
-        check(
+        KIND.check(
             "replicas",
             replicas,
             (1..=1024).contains(&replicas),

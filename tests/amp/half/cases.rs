@@ -95,6 +95,7 @@ pub fn activations(sweep: &mut Sweep) {
         "gelu", rows, none() => activation::gelu(x);
         "gelu_approximate", rows, none() => activation::gelu_approximate(x);
         "softmax", classes, none() => scaled(activation::softmax(x, 1));
+        "activations::softmax", classes, none() => scaled(activations::softmax(x, 1));
         "softmin", classes, none() => scaled(activation::softmin(x, 1));
         "log_softmax", classes, none() => activation::log_softmax(x, 1);
         "quiet_softmax", classes, none() => scaled(activation::quiet_softmax(x, 1));
@@ -106,6 +107,8 @@ pub fn norms(sweep: &mut Sweep) {
     cases! { sweep, on, m, x;
         "LayerNorm", tokens, LayerNormConfig::new(768).init(on);
         "RmsNorm", tokens, RmsNormConfig::new(768).init(on);
+        "burn_safe_norm::LayerNorm", tokens, burn_safe_norm::LayerNormConfig::new(768).init(on);
+        "burn_safe_norm::RmsNorm", tokens, burn_safe_norm::RmsNormConfig::new(768).init(on);
         "GroupNorm", images, GroupNormConfig::new(2, 8).init(on);
         "InstanceNorm", images, InstanceNormConfig::new(8).init(on);
         "LocalResponseNorm", images, LocalResponseNormConfig::new(5).init();
@@ -224,6 +227,8 @@ pub fn losses(sweep: &mut Sweep) {
         "SmoothL1Loss", rows, SmoothL1LossConfig::new().init() => m.forward(x.clone(), other(&x, 3)).mean();
         "CrossEntropyLoss", classes, CrossEntropyLossConfig::new().init(on) => m.forward(x.clone(), class(&x));
         "CrossEntropyLoss", classes, CrossEntropyLossConfig::new().with_smoothing(Some(0.1)).init(on)
+            => m.forward(x.clone(), class(&x));
+        "burn_amp::CrossEntropyLoss", classes, burn_amp::CrossEntropyLossConfig::new().with_smoothing(Some(0.1)).init(on)
             => m.forward(x.clone(), class(&x));
         "BinaryCrossEntropyLoss", rows, BinaryCrossEntropyLossConfig::new().with_logits(true).init(on)
             => m.forward(x.clone(), labels([4096, 8], 2, &x.device()));

@@ -7,7 +7,7 @@ use super::super::harness::alone;
 use super::super::norm::layer;
 use super::super::norm_kernels::backward_from;
 use super::super::support::*;
-use super::super::{kernels, norm_kernels};
+use super::super::{fused, kernels, norm_kernels};
 use super::counted;
 
 #[test]
@@ -31,6 +31,7 @@ fn agree_with_the_portable_versions(capability: &str) {
     alone(&[("SIMULATED_CUDA_CAPABILITY", capability)], || {
         kernels::agrees_with_the_portable_version(2, &gpu());
         norm_kernels::agrees_with_the_portable_version(12, &gpu());
+        fused::kernels::agree_with_the_portable_versions(4, &gpu());
     });
 }
 

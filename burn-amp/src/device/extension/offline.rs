@@ -1,6 +1,5 @@
 //! Compiles a kernel for CUDA, with no driver: to C++ for NVRTC, and with the feature `cuda` also to
-//! PTX through LLVM. `scripts/check-cuda` sets `BURN_AMP_CUDA_SOURCES` to collect the files. Both crates
-//! use this one.
+//! PTX through LLVM. `scripts/check-cuda` sets `BURN_AMP_CUDA_SOURCES` to collect the files.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -13,8 +12,6 @@ use cubecl::prelude::*;
 use cubecl::{Compiler, CubeKernel};
 use cubecl_cpp::shared::{CompilationOptions, CppCompiler};
 use cubecl_cpp::target::Cuda;
-
-use super::UNITS;
 
 pub const BUFFER: BufferCompilationArg = BufferCompilationArg { inplace: None };
 pub const FLOATS: [DType; 3] = [DType::F16, DType::BF16, DType::F32];
@@ -51,8 +48,8 @@ pub fn device() -> Arc<DeviceProperties> {
     Arc::new(device)
 }
 
-pub fn settings() -> KernelSettings {
-    let dim = CubeDim::new_1d(UNITS);
+pub fn settings(units: u32) -> KernelSettings {
+    let dim = CubeDim::new_1d(units);
     KernelSettings::new(dim.into(), ExecutionMode::Unchecked, AddressType::U32)
 }
 
@@ -60,9 +57,33 @@ pub fn target() -> Arc<TargetProperties> {
     Arc::default()
 }
 
+/// A layer's kernel, from the arguments that follow those of the device.
+macro_rules! kernel {
+    ($type:ty: $($argument:expr),*) => {
+        <$type>::new(layer_settings(), device(), target(), $($argument),*)
+    };
+}
+pub(crate) use kernel;
+
+pub fn layer_settings() -> KernelSettings {
+    settings(super::launch::UNITS)
+}
+
+pub fn row_teams() -> <super::rows::Teams as LaunchArg>::CompilationArg {
+    described::<super::rows::Teams>(super::rows::TeamsLaunch::new(0, 0, 0))
+}
+
+/// The narrowest and the widest access to each type, and their names. Those between differ only in a number.
+pub fn widths() -> impl Iterator<Item = (DType, usize, String)> {
+    FLOATS.into_iter().flat_map(|dtype| {
+        let both = [(1, "scalar"), (16 / dtype.size(), "vector")];
+        both.map(|(width, access)| (dtype, width, format!("{access}-{}", dtype.name())))
+    })
+}
+
 /// What a launch would tell the compiler about an argument made of scalars.
 pub fn described<A: LaunchArg>(arg: A::RuntimeArg) -> A::CompilationArg {
-    let mut launcher = KernelLauncher::new(settings());
+    let mut launcher = KernelLauncher::new(settings(1));
     let described = A::register(arg, &mut launcher);
     launcher.discard();
     described
@@ -71,7 +92,9 @@ pub fn described<A: LaunchArg>(arg: A::RuntimeArg) -> A::CompilationArg {
 pub fn emit(name: &str, kernel: impl CubeKernel, dtype: DType) {
     let mut options = CompilationOptions::default();
     options.supports_features.grid_constants = true;
-    let compiled = CppCompiler::<Cuda>::default().compile(kernel.define(), &options);
+    let definition = kernel.define();
+    let units = definition.settings.cube_dim.x;
+    let compiled = CppCompiler::<Cuda>::default().compile(definition, &options);
     let source = compiled
         .unwrap_or_else(|error| panic!("{name}: {error}"))
         .to_string();
@@ -87,7 +110,7 @@ pub fn emit(name: &str, kernel: impl CubeKernel, dtype: DType) {
         return;
     };
     let write = |ending: &str, text: &[u8]| {
-        let file = format!("{name}.{UNITS}.{ending}");
+        let file = format!("{name}.{units}.{ending}");
         std::fs::write(Path::new(&folder).join(file), text).unwrap();
     };
     write("cu", source.as_bytes());

@@ -1,8 +1,19 @@
+//! An embedding whose gradient is summed in f32.
+
+#[cfg(feature = "kernels")]
+pub mod kernels;
+pub mod ops;
+
+use burn::backend::TensorMetadata;
 use burn::config::Config;
 use burn::module::{Module, Param};
 use burn::nn::{self, Initializer};
 use burn::tensor::module::embedding;
 use burn::tensor::{DType, Device, Int, Tensor};
+
+use crate::device::extension::autodiff::attach;
+use crate::device::extension::{Route, pass, plain, route};
+use ops::TableGrad;
 
 /// Settings of an [`Embedding`], as Burn's config has them.
 #[derive(Config, Debug)]
@@ -31,7 +42,7 @@ impl EmbeddingConfig {
 /// Burn's `Embedding`, with a gradient that is summed in f32 and rounded once. Burn's own sums in the
 /// table's type, where a frequent token's gradient soon stops growing.
 ///
-/// While a half-precision table is trained, each forward pass keeps an f32 copy of it until the backward pass.
+/// The backward pass keeps only the indices, and sums in a fixed order.
 #[derive(Module)]
 #[non_exhaustive]
 pub struct Embedding {
@@ -49,11 +60,32 @@ impl Embedding {
     /// From indices of shape `[batch, length]` to rows of shape `[batch, length, d_model]`.
     pub fn forward(&self, input: Tensor<2, Int>) -> Tensor<3> {
         let table = self.weight.val();
-        match table.dtype() {
-            half @ (DType::F16 | DType::BF16) if table.is_tracked() => {
-                embedding(table.cast(DType::F32), input).cast(half)
-            }
-            _ => embedding(table, input),
+        let is_summed_in_half =
+            matches!(table.dtype(), DType::F16 | DType::BF16) && table.is_tracked();
+        let Some(strategy) = table
+            .gradient_checkpointing_strategy()
+            .filter(|_| is_summed_in_half)
+        else {
+            return embedding(table, input);
+        };
+        let (op, indices) = (
+            TableGrad {
+                rows: table.dims()[0],
+            },
+            input.clone().without_autodiff(),
+        );
+        let output = plain(&embedding(
+            table.clone().without_autodiff(),
+            indices.clone(),
+        ));
+        if output.shape().num_elements() == 0 || route(&op, &output) == Route::Fallback {
+            // Burn differentiates a lookup in an f32 copy.
+            let half = table.dtype();
+            return embedding(table.cast(DType::F32), input).cast(half);
         }
+        let indices = indices.into_dispatch();
+        let backward = move |_, upstream| pass::<1>(op, vec![upstream, indices.clone()]).into();
+        let output = attach(output, ([table.into_dispatch()], 0), strategy, backward);
+        Tensor::from_dispatch(output.expect("a backend with a route has a name"))
     }
 }

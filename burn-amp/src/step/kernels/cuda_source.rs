@@ -6,9 +6,9 @@ use cubecl::prelude::*;
 
 use super::batch::{Slot, SlotLaunch, Strides, StridesLaunch};
 use super::decide::{Counts, CountsLaunch};
-use super::offline::*;
 use super::scan::Output;
 use super::{decide, prepare, scan, tuning, update};
+use crate::device::extension::offline::*;
 use crate::optim::formula::Formula;
 use crate::optim::{Method, WithFormula};
 use crate::scale::rule::{Settings, SettingsLaunch};
@@ -49,7 +49,7 @@ fn the_scan_becomes_cuda_for_every_type_width_and_output() {
             let count = scan::slots(&device.hardware, output);
             for (width, read, strided, access) in accesses(tuning::width(&device.hardware, dtype)) {
                 let kernel = scan::scan::Scan::new(
-                    settings(),
+                    settings(super::UNITS),
                     device.clone(),
                     target(),
                     buffers(count),
@@ -100,7 +100,7 @@ impl WithFormula for Variant {
             let count = update::slots(&device.hardware, moments + self.averages, master, half);
             for (width, read, strided, access) in accesses(tuning::width(&device.hardware, dtype)) {
                 let kernel = update::update::Update::<F>::new(
-                    settings(),
+                    settings(super::UNITS),
                     device.clone(),
                     target(),
                     buffers(count),
@@ -137,7 +137,7 @@ impl WithFormula for Variant {
             }
         }
         let kernel = prepare::prepare::Prepare::<F>::new(
-            settings(),
+            settings(super::UNITS),
             device,
             target(),
             BUFFER,
@@ -189,7 +189,7 @@ fn the_update_becomes_cuda_for_every_formula_type_and_width() {
 #[test]
 fn the_deciding_kernel_becomes_cuda() {
     let kernel = decide::decide::Decide::new(
-        settings(),
+        settings(super::UNITS),
         device(),
         target(),
         BUFFER,

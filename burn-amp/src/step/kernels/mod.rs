@@ -14,8 +14,6 @@ mod batch;
 #[cfg(test)]
 mod cuda_source;
 mod decide;
-#[cfg(test)]
-mod offline;
 mod prepare;
 mod reduce;
 mod scan;

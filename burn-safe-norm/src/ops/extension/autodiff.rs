@@ -59,6 +59,25 @@ pub fn attach<const N: usize>(
     }
 }
 
+/// Whether [`attach`] works on the backend of `tensor`.
+#[allow(
+    unreachable_patterns,
+    clippy::match_single_binding,
+    clippy::match_like_matches_macro,
+    reason = "the build may lack backends"
+)]
+pub fn can_attach(tensor: &DispatchTensor) -> bool {
+    match tensor.device() {
+        #[cfg(feature = "kernels")]
+        burn::backend::DispatchDevice::Cube(_) => true,
+        #[cfg(feature = "flex")]
+        burn::backend::DispatchDevice::Flex(_) => true,
+        #[cfg(feature = "serve")]
+        burn::backend::DispatchDevice::Remote(_) => true,
+        _ => false,
+    }
+}
+
 struct Node(Arc<dyn Fn(Tensors, DispatchTensor) -> Tensors + Send + Sync>);
 
 impl fmt::Debug for Node {

@@ -14,11 +14,18 @@
 pub mod autodiff;
 #[cfg(feature = "kernels")]
 pub mod cube;
+#[cfg(feature = "kernels")]
+pub mod launch;
+#[cfg(all(test, feature = "kernels"))]
+pub mod offline;
 #[cfg(feature = "serve")]
 pub mod remote;
+#[cfg(feature = "kernels")]
+pub mod rows;
 
-use burn::backend::{DispatchDevice, DispatchTensor, TensorMetadata};
-use burn::tensor::{DType, Device, ExecutionError, Shape};
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{Dispatch, DispatchDevice, DispatchTensor, TensorMetadata};
+use burn::tensor::{DType, Device, ExecutionError, Shape, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -30,6 +37,41 @@ pub type Fallible<T> = Result<T, ExecutionError>;
 
 pub fn spec(tensor: &DispatchTensor) -> Spec {
     (tensor.shape(), tensor.dtype())
+}
+
+pub fn plain<const D: usize>(tensor: &Tensor<D>) -> DispatchTensor {
+    tensor.clone().without_autodiff().into_dispatch()
+}
+
+/// With the last axis as its rows.
+pub fn as_matrix(tensor: DispatchTensor) -> Tensor<2> {
+    let shape = tensor.shape();
+    let len = shape[shape.num_dims() - 1];
+    let shape = Shape::new([shape.num_elements() / len, len]);
+    Tensor::from_dispatch(Dispatch::float_reshape(tensor, shape))
+}
+
+pub fn reshaped<const D: usize>(tensor: Tensor<D>, shape: Shape) -> DispatchTensor {
+    Dispatch::float_reshape(tensor.into_dispatch(), shape)
+}
+
+/// In pieces, since Burn's GPU reduction may give a whole axis to one thread, and Mesa's software
+/// adapter silently ends a loop after 65,535 turns.
+pub fn sum_along<const D: usize>(rows: Tensor<D>, axis: usize) -> Tensor<D> {
+    const LONGEST: usize = 1 << 15;
+    if rows.dims()[axis] <= LONGEST {
+        return rows.sum_dim(axis);
+    }
+    let pieces = rows.split(LONGEST, axis).into_iter();
+    sum_along(
+        Tensor::cat(pieces.map(|it| it.sum_dim(axis)).collect(), axis),
+        axis,
+    )
+}
+
+pub fn counted<T, const N: usize>(tensors: Vec<T>) -> [T; N] {
+    let counted = tensors.try_into().ok();
+    counted.expect("an operation has a fixed number of tensors")
 }
 
 /// An operation's settings. Its documentation lists its inputs and outputs.
@@ -98,6 +140,11 @@ pub fn run<O: Op>(op: O, inputs: Tensors) -> Fallible<Tensors> {
         Route::Server => remote::run(&op, inputs),
         _ => op.portable(inputs),
     }
+}
+
+/// [`run`] for a layer, whose passes fail as Burn's own operations do.
+pub fn pass<const N: usize>(op: impl Op, inputs: Tensors) -> [DispatchTensor; N] {
+    counted(run(op, inputs).unwrap_or_else(|error| panic!("{error}")))
 }
 
 /// Why `device` has taken [`Route::Fallback`], unless it is one that never has kernels.

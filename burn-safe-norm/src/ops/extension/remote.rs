@@ -3,15 +3,16 @@
 //! Its settings travel as the scalars of one of Burn's custom operations. Burn caches a graph for each
 //! number of scalars that it sees, so the format must give every float the same length.
 
+use burn::backend::ops::FloatTensorOps;
 use burn::backend::{
-    BackendTensor, DispatchDevice, DispatchKindConversion, DispatchTensor, DispatchTensorKind,
-    Remote, RemoteDevice, Scalar, TensorMetadata,
+    BackendTensor, Dispatch, DispatchDevice, DispatchKindConversion, DispatchTensor,
+    DispatchTensorKind, Remote, RemoteDevice, Scalar, TensorMetadata,
 };
 use burn::remote::CustomOpClient;
-use burn::tensor::ExecutionError;
+use burn::tensor::{DType, ExecutionError};
 use burn_ir::{CustomOpIr, ScalarIr, TensorIr};
 
-use super::{Fallible, Op, Spec, Tensors};
+use super::{Fallible, Op, Spec, Tensors, spec};
 
 /// Queues a custom operation. An unknown one ends the connection.
 pub fn send(
@@ -80,4 +81,48 @@ pub fn handle<O: Op>(scalars: &[Scalar], inputs: Tensors) -> Tensors {
         )
     });
     super::run(op, inputs).unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// The first tensor's shape and type, if it has elements and at least `rank` axes.
+pub fn leading(tensors: &Tensors, rank: usize) -> Result<Spec, String> {
+    let sound = |(shape, dtype): &Spec| {
+        dtype.is_float() && shape.num_dims() >= rank && shape.num_elements() > 0
+    };
+    let first = tensors.first().map(spec).filter(sound);
+    first
+        .ok_or_else(|| "the input is missing or empty, or has too few axes or no floats".to_owned())
+}
+
+/// Checks the tensors' number and shapes, and casts floats to their `expected` type. Integers may have any.
+pub fn conform(tensors: Tensors, expected: &[Spec]) -> Result<Tensors, String> {
+    if tensors.len() != expected.len() {
+        let (given, expected) = (tensors.len(), expected.len());
+        return Err(format!("there are {given} tensors, and must be {expected}"));
+    }
+    let conform = |(at, (tensor, (wanted, like))): (usize, (DispatchTensor, &Spec))| {
+        let (shape, dtype) = spec(&tensor);
+        let (kind, is_of_kind) = match like.is_float() {
+            true => (
+                "a float",
+                matches!(dtype, DType::F32 | DType::F16 | DType::BF16),
+            ),
+            false => ("an integer", dtype.is_int() || dtype.is_uint()),
+        };
+        if shape != *wanted || !is_of_kind {
+            let dtype = dtype.name();
+            return Err(format!(
+                "tensor {at} is {dtype} of {shape:?}, and must be {kind} of {wanted:?}"
+            ));
+        }
+        Ok(match dtype.is_float() && dtype != *like {
+            true => Dispatch::float_cast(tensor, (*like).into()),
+            false => tensor,
+        })
+    };
+    tensors
+        .into_iter()
+        .zip(expected)
+        .enumerate()
+        .map(conform)
+        .collect()
 }

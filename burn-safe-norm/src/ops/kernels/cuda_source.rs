@@ -5,16 +5,9 @@ use burn::tensor::DType;
 
 use super::forward::{Numbers, NumbersLaunch};
 use super::merge::{Storing, Teams, TeamsLaunch};
-use super::offline::*;
 use super::walk::{Extents, ExtentsLaunch, Form, Strides, StridesLaunch};
 use super::{backward, forward};
-
-/// A kernel's description, from the arguments that follow those of the device.
-macro_rules! kernel {
-    ($type:ty: $($argument:expr),*) => {
-        <$type>::new(settings(), device(), target(), $($argument),*)
-    };
-}
+use crate::ops::extension::offline::*;
 
 #[test]
 fn the_kernels_over_elements_become_cuda_for_every_type_width_and_form() {

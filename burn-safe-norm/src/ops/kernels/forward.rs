@@ -10,9 +10,7 @@ use super::merge::{self, Partial, Partials, Storing, Teams};
 use super::walk::{self, Extents, Form, Strides, origin, per_lane};
 use super::{UNITS, Vectors, bind};
 use crate::ops::Forward;
-
-const EXPONENT_BITS: u32 = 0x7f80_0000;
-const QUIET_NAN_BITS: u32 = 0x7fc0_0000;
+use crate::ops::extension::launch::{is_finite, nan_unless};
 
 /// Welford's method, on values taken relative to the thread's first, so that a large mean costs no
 /// precision.
@@ -103,7 +101,7 @@ pub fn statistics(
             new_var = new_var * kept + corrected * numbers.momentum;
         } else {
             // An infinite variance alone would give zero here, and an output that looks healthy.
-            inv_std = f32::from_bits(inv_std.to_bits() | QUIET_NAN_BITS);
+            inv_std = nan_unless(false, inv_std);
             count += 1.0;
         }
         results[at] = mean;
@@ -112,12 +110,6 @@ pub fn statistics(
         results[at + 3 * pitch] = new_var;
         results[at + 4 * pitch] = count;
     }
-}
-
-/// By bit pattern, since a shader compiler may assume that floats are finite.
-#[cube]
-fn is_finite(value: f32) -> bool {
-    value.to_bits() & EXPONENT_BITS != EXPONENT_BITS
 }
 
 #[cube(launch_unchecked)]

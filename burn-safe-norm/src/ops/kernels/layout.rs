@@ -7,8 +7,9 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
-use super::share::{Share, Work, is_software};
+use super::share::{Share, Work};
 use super::walk::{ExtentsLaunch, Form, StridesLaunch};
+use crate::ops::extension::launch::is_software;
 
 /// The longest run whose positions may become columns.
 const SHORT_RUN: usize = 255;

@@ -1,6 +1,5 @@
 //! Shares a tensor's vectors out among threads.
 
-use cubecl::ir::HardwareProperties;
 use cubecl::prelude::*;
 
 use super::UNITS;
@@ -30,12 +29,6 @@ pub struct Work {
     pub interleaved: bool,
     /// A software adapter has few cores, and pays dearly for each thread and barrier.
     pub software: bool,
-}
-
-/// One with the bindings that WebGPU guarantees, and no more, gets the settings of a GPU. That lets
-/// the tests run those.
-pub fn is_software(hardware: &HardwareProperties) -> bool {
-    hardware.plane_size_max <= 8 && hardware.max_bindings > super::BINDINGS
 }
 
 /// See [`super::walk`]. There is at least one vector for each slice, column and start.

@@ -1,0 +1,237 @@
+//! Cross-entropy on half logits.
+
+#[cfg(feature = "kernels")]
+pub mod kernels;
+pub mod ops;
+mod portable;
+
+use burn::module::Module;
+use burn::tensor::{DType, Device, Int, Tensor};
+
+use crate::device::extension::autodiff::attach;
+use crate::device::extension::{Route, Tensors, pass, plain, route};
+use crate::device::tensor::from_floats;
+use crate::error::{Error, Result};
+use crate::settings::{checked, config, positive};
+use ops::{Loss, LossGrad, UNLABELLED};
+
+config! {
+    /// Settings of a [`CrossEntropyLoss`]. They are those of Burn's config, and a file that it saved loads too.
+    CrossEntropyLossConfig {
+        /// Targets whose rows do not count. As in PyTorch, -100 never does. Default: none.
+        pad_tokens, with_pad_tokens: Option<Vec<usize>> = None,
+        /// A positive weight for each class. The mean is taken over the targets' weights. Default: none.
+        weights, with_weights: Option<Vec<f32>> = None,
+        /// The share of each label, from 0 to 1, that is spread evenly over all classes. Default: none.
+        smoothing, with_smoothing: Option<f32> = None,
+        /// Off if the input holds probabilities. Those go through plain tensor operations in f32. Default: on.
+        logits, with_logits: bool = true,
+    }
+}
+
+impl CrossEntropyLossConfig {
+    /// The loss. It holds no tensor, and so works on any device, not only on this one.
+    ///
+    /// # Panics
+    ///
+    /// Where [`try_init`](Self::try_init) returns an error, as Burn's does.
+    #[track_caller]
+    pub fn init(&self, device: &Device) -> CrossEntropyLoss {
+        match self.try_init(device) {
+            Ok(loss) => loss,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// As [`init`](Self::init), for settings that come from a file or a user.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidSetting`] names the first setting that is out of range.
+    pub fn try_init(&self, _: &Device) -> Result<CrossEntropyLoss> {
+        let is_share = |it: f32| (0.0..=1.0).contains(&it);
+        let smoothing = checked(
+            "smoothing",
+            self.smoothing.unwrap_or(0.0),
+            "from 0 to 1",
+            is_share,
+        )?;
+        for weight in self.weights.iter().flatten() {
+            positive("weights", *weight)?;
+        }
+        // As in Burn, a negative token can be given by its bits.
+        let token = |it: &usize| {
+            let fits = |it: isize| i32::try_from(it).is_ok();
+            checked("pad_tokens", it.cast_signed(), "below 2^31", fits).map(|it| it as i32)
+        };
+        Ok(CrossEntropyLoss {
+            ignored: self
+                .pad_tokens
+                .iter()
+                .flatten()
+                .map(token)
+                .collect::<Result<_>>()?,
+            weights: self.weights.clone(),
+            smoothing,
+            logits: self.logits,
+        })
+    }
+}
+
+/// Burn's `CrossEntropyLoss`, for logits in f16, bf16 or f32. It computes in f32 and returns f32.
+///
+/// The backward pass keeps the logits and two numbers per row, and applies the loss scale before it narrows the
+/// gradient. Logits may be minus infinity. If every target is ignored, the loss and the gradient are zero.
+///
+/// ```
+/// # use burn::tensor::{DType, Int, Tensor};
+/// # use burn_amp::*;
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?;
+/// let logits = Tensor::<2>::from_floats([[60_000.0, 60_000.0, f32::NEG_INFINITY]], &device);
+/// let targets = Tensor::<1, Int>::from_ints([1], &device);
+/// let loss = CrossEntropyLossConfig::new().init(&device).forward(logits.cast(DType::F16), targets);
+/// assert!((loss.into_scalar::<f32>() - 2f32.ln()).abs() < 1e-6);
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Module)]
+pub struct CrossEntropyLoss {
+    ignored: Vec<i32>,
+    weights: Option<Vec<f32>>,
+    pub(super) smoothing: f32,
+    logits: bool,
+}
+
+impl CrossEntropyLoss {
+    /// The default loss, which ignores the rows whose target is `pad_index`.
+    pub fn new(pad_index: Option<usize>, device: &Device) -> Self {
+        let tokens = pad_index.map(|it| vec![it]);
+        CrossEntropyLossConfig::new()
+            .with_pad_tokens(tokens)
+            .init(device)
+    }
+
+    /// The mean loss of `[rows, classes]` logits and `[rows]` targets. It never waits for the device, so on any but
+    /// the CPU a target that is no class gives NaN, and the loss scaler skips the step.
+    ///
+    /// # Panics
+    ///
+    /// Where [`try_forward`](Self::try_forward) returns an error, as Burn's does.
+    #[track_caller]
+    pub fn forward(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+        match self.try_forward(logits, targets) {
+            Ok(loss) => loss,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// As [`forward`](Self::forward), for input that may not fit.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Input`] if the shapes, the number of class weights or the devices do not agree, if the logits are
+    /// f64, or on the CPU if a target is no class.
+    pub fn try_forward(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Result<Tensor<1>> {
+        self.check(&logits, &targets)?;
+        let ([rows, classes], device) = (logits.dims(), logits.device().without_autodiff());
+        if rows == 0 {
+            return Ok(of_no_rows(logits));
+        }
+
+        let mean = |weights: &Vec<f32>| {
+            weights.iter().map(|it| f64::from(*it)).sum::<f64>() / classes as f64
+        };
+        let op = Loss {
+            ignored: self.ignored.clone(),
+            smoothing: self.smoothing,
+            mean_weight: self.weights.as_ref().map(|it| mean(it) as f32),
+        };
+        let weights = self.weights.clone().map(|it| from_floats(it, &device));
+        let (first, targets) = (plain(&logits), targets.without_autodiff());
+        if !self.logits || route(&op, &first) == Route::Fallback {
+            // Burn differentiates each operation.
+            let labels = portable::Labels::new(&op, targets, weights, classes);
+            return Ok(match self.logits {
+                true => labels.of_logits(logits).0,
+                false => labels.of_probabilities(logits),
+            });
+        }
+
+        let mut labels = vec![targets.into_dispatch()];
+        labels.extend(weights.map(Tensor::into_dispatch));
+        let [loss, statistics] = pass(op.clone(), [vec![first], labels.clone()].concat());
+        let Some(strategy) = logits.gradient_checkpointing_strategy() else {
+            return Ok(Tensor::from_dispatch(loss));
+        };
+        let backward = move |mut kept: Tensors, upstream| {
+            kept.extend(
+                [upstream, statistics.clone()]
+                    .into_iter()
+                    .chain(labels.clone()),
+            );
+            pass::<1>(LossGrad(op.clone()), kept).into()
+        };
+        let loss = attach(loss, ([logits.into_dispatch()], 1), strategy, backward);
+        Ok(Tensor::from_dispatch(
+            loss.expect("a backend with a route has a name"),
+        ))
+    }
+
+    fn check(&self, logits: &Tensor<2>, targets: &Tensor<1, Int>) -> Result<()> {
+        let ([rows, classes], [labels], dtype) = (logits.dims(), targets.dims(), logits.dtype());
+        let [device, other] = [logits.device(), targets.device()].map(Device::without_autodiff);
+        let weights = self.weights.as_ref().map_or(classes, Vec::len);
+        let problem = if rows != labels || classes == 0 {
+            format!(
+                "takes logits of shape [rows, classes] and a target for each row, but got [{rows}, {classes}] \
+                 and {labels} targets"
+            )
+        } else if weights != classes {
+            format!("has weights for {weights} classes, but the logits have {classes}")
+        } else if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
+            format!("takes f32, f16 or bf16 logits, but got {}", dtype.name())
+        } else if device != other {
+            format!("got logits on {device:?}, and targets on {other:?}")
+        } else if let Some((row, target)) = self.stray(targets, classes) {
+            format!(
+                "got the target {target} in row {row}, but the classes are from 0 to {}",
+                classes - 1
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::Input {
+            layer: "CrossEntropyLoss",
+            problem,
+        })
+    }
+
+    /// The first target that is neither a class nor ignored, where looking costs no wait.
+    fn stray(&self, targets: &Tensor<1, Int>, classes: usize) -> Option<(usize, i64)> {
+        if !crate::device::is_cpu(&targets.device()) {
+            return None;
+        }
+        let is_ignored = |target| {
+            self.ignored
+                .iter()
+                .chain([&UNLABELLED])
+                .any(|it| i64::from(*it) == target)
+        };
+        let data = targets.to_data();
+        let mut targets = data.iter::<f64>().map(|it| it as i64).enumerate();
+        targets.find(|(_, it)| !(0..classes as i64).contains(it) && !is_ignored(*it))
+    }
+}
+
+/// Zero, with the logits in the graph so that `backward` runs. Under Fusion, Burn's sum of nothing can spoil other gradients.
+fn of_no_rows(logits: Tensor<2>) -> Tensor<1> {
+    let zero = Tensor::<1>::zeros([1], (&logits.device().without_autodiff(), DType::F32));
+    let Some(strategy) = logits.gradient_checkpointing_strategy() else {
+        return zero;
+    };
+    // The empty logits serve as their own gradient.
+    let parents = ([logits.clone().into_dispatch()], 1);
+    let loss = attach(zero.into_dispatch(), parents, strategy, |logits, _| logits);
+    loss.map_or_else(|| logits.cast(DType::F32).sum(), Tensor::from_dispatch)
+}

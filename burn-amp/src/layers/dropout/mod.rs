@@ -1,0 +1,55 @@
+//! Dropout that keeps no mask.
+
+#[cfg(feature = "kernels")]
+pub mod kernels;
+pub mod ops;
+
+use burn::module::{Flag, Module, Param};
+use burn::nn;
+use burn::tensor::{DType, Distribution, Int, Tensor};
+
+use crate::device::extension::autodiff::attach;
+use crate::device::extension::{Route, pass, plain, route};
+use ops::Mask;
+
+/// Burn's `Dropout`, whose backward pass makes the mask again from a seed. Burn's keeps it, at the size and in the
+/// type of the input. Convert that one: `DropoutConfig::new(0.1).init().into()`.
+///
+/// The seeds come from the device's generator, so `Device::seed` repeats a run.
+#[derive(Module)]
+pub struct Dropout {
+    pub(super) prob: f64,
+    training: Param<Flag>,
+}
+
+impl From<nn::Dropout> for Dropout {
+    fn from(nn::Dropout { prob, training }: nn::Dropout) -> Self {
+        Self { prob, training }
+    }
+}
+
+impl Dropout {
+    /// The output has the input's type. Without autodiff, or after `freeze`, it is the input.
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let is_on =
+            self.training.is_enabled() && self.prob != 0.0 && input.shape().num_elements() > 0;
+        let Some(strategy) = input.gradient_checkpointing_strategy().filter(|_| is_on) else {
+            return input;
+        };
+        let (op, values) = (Mask::new(self.prob), plain(&input));
+        if input.dtype() == DType::F64 || route(&op, &values) == Route::Fallback {
+            let (prob, training) = (self.prob, self.training.clone());
+            return nn::Dropout { prob, training }.forward(input);
+        }
+
+        let (device, range) = (
+            input.device().without_autodiff(),
+            Distribution::Uniform(0.0, 2f64.powi(30)),
+        );
+        let seed = Tensor::<1, Int>::random([2], range, (&device, DType::I32)).into_dispatch();
+        let [output] = pass(op, vec![values, seed.clone()]);
+        let backward = move |_, upstream| pass::<1>(op, vec![upstream, seed.clone()]).into();
+        let output = attach(output, ([input.into_dispatch()], 0), strategy, backward);
+        Tensor::from_dispatch(output.expect("a backend with a route has a name"))
+    }
+}

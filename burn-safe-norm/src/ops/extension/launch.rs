@@ -1,0 +1,80 @@
+//! What the layers' kernels share: the size of a cube, the grid, and buffers.
+
+use burn::tensor::{DType, Shape};
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::ir::HardwareProperties;
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+/// Threads in a cube.
+pub const UNITS: u32 = 128;
+/// The most buffers that a kernel binds, which is what WebGPU guarantees.
+const BINDINGS: u32 = 7;
+
+const EXPONENT_BITS: u32 = 0x7f80_0000;
+const QUIET_NAN_BITS: u32 = 0x7fc0_0000;
+
+/// Whether the device can run such kernels on a tensor of `shape`.
+pub fn fits(hardware: &HardwareProperties, shape: &Shape) -> bool {
+    // The kernels index with 32 bits.
+    i32::try_from(shape.num_elements()).is_ok()
+        && hardware.max_bindings >= BINDINGS
+        && hardware.max_units_per_cube >= UNITS
+}
+
+/// One with the bindings that WebGPU guarantees, and no more, gets the settings of a GPU. That lets
+/// the tests run those.
+pub fn is_software(hardware: &HardwareProperties) -> bool {
+    hardware.plane_size_max <= 8 && hardware.max_bindings > BINDINGS
+}
+
+pub fn units() -> CubeDim {
+    CubeDim::new_1d(UNITS)
+}
+
+/// Enough cubes for `threads`, within the 65,535 per dimension that every device allows.
+pub fn grid(threads: usize) -> CubeCount {
+    let cubes = threads.div_ceil(UNITS as usize) as u32;
+    let rows = cubes.div_ceil(32_768);
+    CubeCount::Static(cubes.div_ceil(rows), rows, 1)
+}
+
+#[cube]
+pub fn thread_index() -> u32 {
+    (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) * UNITS + UNIT_POS_X
+}
+
+/// By bit pattern, since a shader compiler may assume that floats are finite.
+#[cube]
+pub fn is_finite(value: f32) -> bool {
+    value.to_bits() & EXPONENT_BITS != EXPONENT_BITS
+}
+
+/// NaN, unless it is `sound`.
+#[cube]
+pub fn nan_unless(sound: bool, value: f32) -> f32 {
+    f32::from_bits(value.to_bits() | select(sound, 0u32, QUIET_NAN_BITS))
+}
+
+pub fn bind(tensor: &CubeTensor) -> BufferArg {
+    bind_handle(&tensor.handle, tensor.dtype)
+}
+
+pub fn bind_handle(handle: &Handle, dtype: DType) -> BufferArg {
+    let len = handle.size_in_used() as usize / dtype.size();
+    // SAFETY: the length is the handle's own.
+    unsafe { BufferArg::from_raw_parts(handle.clone(), len) }
+}
+
+/// A tensor without gaps on the device of `like`, which a kernel has yet to fill.
+pub fn blank(like: &CubeTensor, shape: impl Into<Shape>, dtype: DType) -> CubeTensor {
+    let shape = shape.into();
+    let handle = like.client.empty(shape.num_elements() * dtype.size());
+    CubeTensor::new_contiguous(
+        like.client.clone(),
+        like.device.clone(),
+        shape,
+        handle,
+        dtype,
+    )
+}

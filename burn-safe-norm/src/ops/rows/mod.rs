@@ -1,0 +1,175 @@
+//! The passes of LayerNorm and RmsNorm.
+//!
+//! The input, the output and their gradients are `[..., len]` in one type, and never empty. The parameters are f32.
+//! The forward pass leaves two f32 *statistics* per row: the mean, and the inverse deviation. The mean is taken
+//! relative to the row's first value, so that a large one costs no precision.
+
+#[cfg(all(test, feature = "kernels"))]
+mod cuda_source;
+#[cfg(feature = "kernels")]
+mod kernels;
+mod portable;
+
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::tensor::{DType, Device, Shape, Tensor};
+use serde::{Deserialize, Serialize};
+
+use super::extension::autodiff::{attach, can_attach};
+#[cfg(feature = "serve")]
+use super::extension::remote::{conform, leading};
+use super::extension::{
+    Fallible, Op, Route, Spec, Tensors, as_matrix, counted, pass, plain, reshaped, route, spec,
+};
+#[cfg(feature = "kernels")]
+use super::extension::{cube::Buffers, rows};
+
+/// - In: input, γ, and β if there is one.
+/// - Out: output, statistics.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct RowForward {
+    pub epsilon: f32,
+    /// Whether the mean is taken off, as in LayerNorm.
+    pub centred: bool,
+}
+
+/// - In: input, the output's gradient, γ, statistics.
+/// - Out: the gradient of the input, and those of γ and β if they are wanted.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct RowBackward {
+    centred: bool,
+    of_parameters: bool,
+}
+
+/// `input` and the parameters are on one device, with one kind of autodiff or none.
+pub fn normalize<const D: usize>(
+    op: RowForward,
+    input: Tensor<D>,
+    gamma: Tensor<1>,
+    beta: Option<Tensor<1>>,
+) -> Tensor<D> {
+    let mut inputs = vec![plain(&input), plain(&gamma)];
+    if route(&op, &inputs[0]) == Route::Fallback {
+        super::warn_if_gpu(&Device::new(inputs[0].device()));
+    }
+    if !can_attach(&inputs[0]) {
+        // Burn differentiates each operation.
+        let (shape, rows) = (input.shape(), as_matrix(input.into_dispatch()));
+        return portable::forward(op, rows, gamma, beta).0.reshape(shape);
+    }
+    inputs.extend(beta.as_ref().map(plain));
+    let [output, statistics] = pass(op, inputs);
+    let Some(strategy) = input.gradient_checkpointing_strategy() else {
+        return Tensor::from_dispatch(output);
+    };
+
+    let op = RowBackward {
+        centred: op.centred,
+        of_parameters: gamma.is_tracked() || beta.as_ref().is_some_and(Tensor::is_tracked),
+    };
+    let backward = move |mut kept: Tensors, upstream| {
+        kept.insert(1, upstream);
+        kept.push(statistics.clone());
+        match op.of_parameters {
+            true => pass::<3>(op, kept).into(),
+            false => pass::<1>(op, kept).into(),
+        }
+    };
+    let (input, gamma) = (input.into_dispatch(), gamma.into_dispatch());
+    let output = match beta {
+        Some(beta) => attach(
+            output,
+            ([input, gamma, beta.into_dispatch()], 2),
+            strategy,
+            backward,
+        ),
+        None => attach(output, ([input, gamma], 2), strategy, backward),
+    };
+    Tensor::from_dispatch(output.expect("the backend has a name"))
+}
+
+fn len(shape: &Shape) -> usize {
+    shape[shape.num_dims() - 1]
+}
+
+fn parameter(input: &Shape) -> Spec {
+    (Shape::new([len(input)]), DType::F32)
+}
+
+fn statistics(input: &Shape) -> Spec {
+    (
+        Shape::new([2 * (input.num_elements() / len(input))]),
+        DType::F32,
+    )
+}
+
+// The number in a name changes whenever the operation's settings or tensors do.
+impl Op for RowForward {
+    const NAME: &'static str = "burn_safe_norm::row_forward_1";
+
+    fn outputs(&self, inputs: &[DispatchTensor]) -> Vec<Spec> {
+        vec![spec(&inputs[0]), statistics(&inputs[0].shape())]
+    }
+
+    fn portable(&self, mut inputs: Tensors) -> Fallible<Tensors> {
+        let beta = inputs.split_off(2).pop().map(Tensor::from_dispatch);
+        let [input, gamma] = counted(inputs);
+        let (shape, gamma) = (input.shape(), Tensor::from_dispatch(gamma));
+        let (output, statistics) = portable::forward(*self, as_matrix(input), gamma, beta);
+        Ok(vec![reshaped(output, shape), statistics.into_dispatch()])
+    }
+
+    #[cfg(feature = "kernels")]
+    fn fits(&self, hardware: &cubecl::ir::HardwareProperties, input: &DispatchTensor) -> bool {
+        rows::fits(hardware, &input.shape(), kernels::ROUNDS)
+    }
+
+    #[cfg(feature = "kernels")]
+    fn launch(&self, mut inputs: Buffers) -> Fallible<Buffers> {
+        let beta = inputs.split_off(2).pop();
+        Ok(kernels::forward(*self, counted(inputs), beta).into())
+    }
+
+    #[cfg(feature = "serve")]
+    fn accept(&self, inputs: Tensors) -> Result<Tensors, String> {
+        let input = leading(&inputs, 1)?;
+        let parameters = vec![parameter(&input.0); inputs.len().clamp(2, 3) - 1];
+        conform(inputs, &[vec![input], parameters].concat())
+    }
+}
+
+impl Op for RowBackward {
+    const NAME: &'static str = "burn_safe_norm::row_backward_1";
+
+    fn outputs(&self, inputs: &[DispatchTensor]) -> Vec<Spec> {
+        let parameters = vec![parameter(&inputs[0].shape()); 2 * usize::from(self.of_parameters)];
+        [vec![spec(&inputs[0])], parameters].concat()
+    }
+
+    fn portable(&self, inputs: Tensors) -> Fallible<Tensors> {
+        let [input, upstream, vectors @ ..] = counted::<_, 4>(inputs);
+        let (shape, vectors) = (input.shape(), vectors.map(Tensor::from_dispatch));
+        let (input_grad, grads) =
+            portable::backward(*self, [input, upstream].map(as_matrix), vectors);
+        let grads = grads.into_iter().map(Tensor::into_dispatch);
+        Ok(std::iter::once(reshaped(input_grad, shape))
+            .chain(grads)
+            .collect())
+    }
+
+    #[cfg(feature = "kernels")]
+    fn fits(&self, hardware: &cubecl::ir::HardwareProperties, input: &DispatchTensor) -> bool {
+        rows::fits(hardware, &input.shape(), kernels::ROUNDS)
+    }
+
+    #[cfg(feature = "kernels")]
+    fn launch(&self, inputs: Buffers) -> Fallible<Buffers> {
+        Ok(kernels::backward(*self, counted(inputs)))
+    }
+
+    #[cfg(feature = "serve")]
+    fn accept(&self, inputs: Tensors) -> Result<Tensors, String> {
+        let input = leading(&inputs, 1)?;
+        let (gamma, statistics) = (parameter(&input.0), statistics(&input.0));
+        conform(inputs, &[input.clone(), input, gamma, statistics])
+    }
+}
