@@ -72,9 +72,17 @@ fn a_batch_that_is_too_large_is_an_error_and_the_run_goes_on_as_if_it_had_not_co
                     let error = optim.step(&mut model, 0.01, grads).unwrap_err();
                     assert!(matches!(error, Error::Execution { .. }), "{error}");
                     println!("{error}");
-                    assert_eq!(
-                        numbers(model.finish().unwrap()),
-                        numbers(calm.finish().unwrap())
+                    // There the norm is Burn's operations. Fusion groups those anew after a failure, and NVRTC
+                    // rounds a product and a sum only once if they are in one kernel.
+                    let rounding = if device.autocast().is_some() {
+                        1e-7
+                    } else {
+                        0.0
+                    };
+                    assert_close(
+                        &numbers(model.finish().unwrap()),
+                        &numbers(calm.finish().unwrap()),
+                        rounding,
                     );
 
                     for (model, optim) in [(&mut model, &mut optim), (&mut calm, &mut its_optim)] {

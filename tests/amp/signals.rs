@@ -2,6 +2,7 @@
 #![cfg(unix)]
 
 use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -15,7 +16,16 @@ const ENDLESS: &str = "--backend cpu --batch-size 4 --steps 9999999 --save-every
 #[test]
 fn a_hangup_saves_the_run_unless_it_is_under_nohup() {
     let folder = tempfile::tempdir().unwrap();
-    let child = under_way(&mut classify(ENDLESS, folder.path()), folder.path());
+    let mut command = classify(ENDLESS, folder.path());
+    // The tests may run under nohup themselves.
+    let heed_hangups = || {
+        // SAFETY: it installs no handler.
+        unsafe { libc::signal(libc::SIGHUP, libc::SIG_DFL) };
+        Ok(())
+    };
+    // SAFETY: `signal` may be called between `fork` and `exec`.
+    unsafe { command.pre_exec(heed_hangups) };
+    let child = under_way(&mut command, folder.path());
     signal(child.id(), libc::SIGHUP);
     Run::from(child.wait_with_output().unwrap()).assert_fails(1, &["interrupted after"]);
 
