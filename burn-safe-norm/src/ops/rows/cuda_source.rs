@@ -27,7 +27,7 @@ fn the_kernels_over_rows_become_cuda_for_every_type_and_width() {
                 BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, row_teams(), (), (), (), width, centred, elem);
             emit(&name("rows_grad"), grad, dtype);
 
-            let slices = described::<Slices>(SlicesLaunch::new(0, 0, 0, 0, 0, 0));
+            let slices = described::<Slices>(SlicesLaunch::new(0, 0, 0, 0, 0));
             let sums = kernel!(column_sums::ColumnSums: BUFFER, BUFFER, BUFFER, BUFFER, slices, width, centred, elem);
             emit(&name("column_sums"), sums, dtype);
         }

@@ -132,15 +132,13 @@ pub fn rows_grad<F: Float, N: Size>(
 #[derive(CubeType, CubeLaunch)]
 pub struct Slices {
     pub count: u32,
-    /// Rows in a slice.
-    pub each: u32,
     pub rows: u32,
     pub vectors: u32,
     pub pitch: u32,
     pub upstream_pitch: u32,
 }
 
-/// A thread has one vector of columns, in one slice of the rows. It leaves the sums for γ and β of each
+/// A thread has one vector of columns, and every `count`th row. It leaves the sums for γ and β of each
 /// column, so that those of one column lie together.
 #[cube(launch_unchecked)]
 pub fn column_sums<F: Float, N: Size>(
@@ -159,8 +157,7 @@ pub fn column_sums<F: Float, N: Size>(
     if slice < slices.count {
         let mut weighted = Vector::<f32, N>::new(0.0);
         let mut plain = Vector::<f32, N>::new(0.0);
-        let first = slice * slices.each;
-        for row in first..(first + slices.each).min(slices.rows) {
+        for row in range_stepped(slice, slices.rows, slices.count) {
             let (from, both) = (row * slices.pitch, statistics[row as usize]);
             let value = widened::<F, N>(input, from + at) - origin::<F, N>(input, from, centred);
             let normal =
@@ -284,7 +281,6 @@ fn parameter_grads(op: RowBackward, rows: &Rows<2>, statistics: &CubeTensor) -> 
             bind(&partials),
             SlicesLaunch::new(
                 slices as u32,
-                each as u32,
                 rows.count as u32,
                 rows.vectors() as u32,
                 pitch,
