@@ -49,12 +49,17 @@ pub fn gpus() -> &'static [Device] {
 
 /// A wgpu device with a lower limit on bindings. WebGPU's default is 8.
 pub fn with_bindings(bindings: u32) -> Device {
-    static SETUP: OnceLock<WgpuSetup> = OnceLock::new();
-    let setup = SETUP.get_or_init(|| Device::wgpu_options().init_with_setup().unwrap().1);
-    let mut limits = setup.adapter.limits();
+    // Burn hands out its own adapter only until another test has used the default device.
+    static ADAPTER: OnceLock<(wgpu::Instance, wgpu::Adapter)> = OnceLock::new();
+    let (instance, adapter) = ADAPTER.get_or_init(|| {
+        let instance = wgpu::Instance::default();
+        let adapter = cubecl::future::block_on(instance.request_adapter(&Default::default()));
+        (instance, adapter.unwrap())
+    });
+    let mut limits = adapter.limits();
     limits.max_storage_buffers_per_shader_stage = bindings;
-    let request = setup.adapter.request_device(&wgpu::DeviceDescriptor {
-        required_features: setup.device.features(),
+    let request = adapter.request_device(&wgpu::DeviceDescriptor {
+        required_features: adapter.features() - wgpu::Features::MAPPABLE_PRIMARY_BUFFERS,
         required_limits: limits,
         // SAFETY: these are the features that Burn's own device has.
         experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
@@ -64,7 +69,9 @@ pub fn with_bindings(bindings: u32) -> Device {
     let setup = WgpuSetup {
         device,
         queue,
-        ..setup.clone()
+        instance: instance.clone(),
+        adapter: adapter.clone(),
+        backend: adapter.get_info().backend,
     };
     Device::wgpu_options()
         .setup(setup)
