@@ -25,3 +25,6 @@ mod nan {}
 
 #[doc = include_str!("transformers.md")]
 mod transformers {}
+
+#[doc = include_str!("distributed.md")]
+mod distributed {}

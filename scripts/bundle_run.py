@@ -62,6 +62,8 @@ def jobs(backends: list[str]) -> list[Job]:
             cases = ["small", "large", "resnet50", "resnet50-channels-last"]
             turns = ["bin/step", "--pytorch", "--rounds", "5", *flags, *cases]
             found.append(Job(f"{backend} step in turns with pytorch", 4, turns, {"PYTHON": sys.executable}))
+        compact = ["bin/step", *flags, "large-compact", "gpt2-compact"]
+        found.append(Job(f"{backend} compact step", weight, compact))
         found.append(Job(f"{backend} socket", weight, ["bin/train", *flags, "deep"]))
         env = {"BURN_AMP_TEST_BACKEND": backend, "BURN_AMP_EXAMPLES": str(HERE / "bin")}
         found.append(Job(f"{backend} classify", weight * 2, ["bin/classify", *flags]))

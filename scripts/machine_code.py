@@ -27,9 +27,10 @@ BYTES_IN_FLIGHT = 15_200
 # The 16-byte loads that a thread can have open in one round of its loop, at the least.
 # An update has one more for each moment.
 LOADS = {"scan": 1, "update": 2, "moments": 1, "normalize": 1, "sums": 2, "input_grad": 2}
-LOADS |= {"normalize_rows": 1, "rows_grad": 2, "logits_grad": 1}
-# These also read a few bytes for each row or lookup, or a seed.
+LOADS |= {"normalize_rows": 1, "rows_grad": 2, "logits_grad": 1, "fill": 1}
+# These also read a few bytes for each row, lookup, group or slice, or a seed.
 WITH_SIDE_LOADS = {"dropout": 2, "column_sums": 2, "losses": 1, "chunk_sums": 1, "table_grad": 1}
+WITH_SIDE_LOADS |= {"update_compact": 8, "weighted_sum": 1}
 LOADS |= WITH_SIDE_LOADS
 # ptxas spills a few words of these by choice, to stay at 32, 48 or 128 registers. No other may spill at all.
 KNOWN_SPILLS = {

@@ -9,6 +9,8 @@
 mod amp;
 #[path = "../examples/classify/main.rs"]
 mod classify;
+#[path = "../examples/gpt2/main.rs"]
+mod gpt2;
 #[path = "../examples/language/main.rs"]
 mod language;
 #[path = "../examples/learner/main.rs"]
@@ -40,6 +42,7 @@ extern "C" fn choose() {
     let name = args.first().and_then(|path| Path::new(path).file_name());
     let run = match name.and_then(|name| name.to_str()) {
         Some("classify") => classify::run,
+        Some("gpt2") => gpt2::run,
         Some("language") => language::run,
         Some("learner") => learner::run,
         Some("norm") => norm::run,

@@ -1,14 +1,16 @@
 //! Times what a data-parallel step adds to a step on one device: combining the gradients, and sending
-//! the new weights back. It uses real devices where there are enough, and else logical ones.
+//! the new weights back. It uses real devices where there are enough, and else logical ones. The cases with `ranks` or `shards`
+//! have a process for each device, and need the feature `mpi`.
 
 #[path = "../common/mod.rs"]
 mod common;
+mod ranks;
 #[path = "../step/shapes.rs"]
 mod shapes;
+mod traffic;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -20,14 +22,36 @@ use burn_amp::{
 use serde_json::{Value, json};
 
 use common::{Bench, When, median, rounded};
+use ranks::Case;
+use traffic::TRAFFIC;
+
+const LEARNING_RATE: f64 = 1.0 / 64.0;
+const WARM_UP: usize = 2;
+
+#[derive(clap::Args)]
+struct Flags {
+    /// On the CPU, also runs each case of `ranks` under PyTorch's DDP. PYTHON names the interpreter [default: python3]
+    #[arg(long)]
+    pytorch: bool,
+}
 
 fn main() -> ExitCode {
     run(std::env::args_os().collect())
 }
 
 pub fn run(args: Vec<OsString>) -> ExitCode {
-    if log::set_logger(&MOVED).is_ok() {
-        log::set_max_level(log::LevelFilter::Trace);
+    TRAFFIC.listen();
+    if let Ok(case) = std::env::var(ranks::CASE) {
+        let result = serde_json::from_str::<Case>(&case)
+            .map_err(Into::into)
+            .and_then(|it| it.run());
+        return result.map_or_else(
+            |error| {
+                eprintln!("error: {error:#}");
+                ExitCode::FAILURE
+            },
+            |()| ExitCode::SUCCESS,
+        );
     }
     let cases = [
         "small/1",
@@ -37,45 +61,47 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
         "resnet50/2",
         "resnet50/4",
     ];
-    common::run(args, &cases.map(|it| (it, When::Always)), |bench, case| {
+    let with_mpi = if cfg!(feature = "mpi") {
+        When::Always
+    } else {
+        When::Named
+    };
+    let processes = [
+        "small/ranks-2",
+        "resnet50/ranks-2",
+        "resnet50/ranks-4",
+        "resnet50/shards-2",
+        "resnet50/shards-4",
+    ];
+    let mut cases = cases.map(|it| (it, When::Always)).to_vec();
+    cases.extend(processes.map(|it| (it, with_mpi)));
+    cases.push(("resnet50/shards-8", When::Named));
+    common::run_with(args, &cases, |bench, case, flags: &Flags| {
         let (model, count) = case.split_once('/').unwrap_or_default();
+        let sizes: Vec<usize> = shapes::of(model, bench.is_gpu)
+            .iter()
+            .map(|shape| shape.iter().product())
+            .collect();
+        if let Some((kind, ranks)) = count.split_once('-') {
+            let (backend, rounds) = (bench.backend.to_string(), bench.rounds);
+            return Case {
+                sizes,
+                ranks: ranks.parse()?,
+                sharded: kind == "shards",
+                backend,
+                rounds,
+            }
+            .launch(bench, flags.pytorch);
+        }
         let (found, count) = (DeviceSet::find(bench.backend)?, count.parse()?);
         let devices = found.take(count).or_else(|_| found.share_first(count))?;
-        let shapes = shapes::of(model, bench.is_gpu);
-        let sizes: Vec<usize> = shapes.iter().map(|shape| shape.iter().product()).collect();
         let mut figures = measure(bench, &sizes, &devices)?;
         figures["shared_adapter"] = json!(count > found.count());
         Ok(figures)
     })
 }
 
-/// Counts the transfers that the library logs, and their bytes.
-struct Moved([AtomicUsize; 2]);
-
-static MOVED: Moved = Moved([const { AtomicUsize::new(0) }; 2]);
-
-impl log::Log for Moved {
-    fn enabled(&self, metadata: &log::Metadata) -> bool {
-        ["transfer", "nccl::communicator"]
-            .map(|it| format!("burn_amp::device::{it}"))
-            .iter()
-            .any(|it| it == metadata.target())
-    }
-
-    fn log(&self, record: &log::Record) {
-        if self.enabled(record.metadata()) {
-            let line = record.args().to_string();
-            let bytes = line.split(' ').find_map(|word| word.parse().ok());
-            self.0[0].fetch_add(1, Ordering::Relaxed);
-            self.0[1].fetch_add(bytes.unwrap_or(0), Ordering::Relaxed);
-        }
-    }
-
-    fn flush(&self) {}
-}
-
 fn measure(bench: &Bench, sizes: &[usize], devices: &[Device]) -> Result<Value> {
-    const LEARNING_RATE: f64 = 1.0 / 64.0;
     let param = |size: &usize| Param::from_tensor(Tensor::<1>::zeros([*size], &bench.device));
     let scaler = LossScalerConfig::new().with_init_scale(1024.0);
     let config = MixedPrecisionConfig::new(Precision::F16).with_scaler(scaler);
@@ -87,7 +113,6 @@ fn measure(bench: &Bench, sizes: &[usize], devices: &[Device]) -> Result<Value> 
     let sync = || devices.iter().try_for_each(Device::sync);
 
     let (mut combining, mut stepping, mut moved) = (Vec::new(), Vec::new(), [0; 2]);
-    const WARM_UP: usize = 2;
     for _ in 0..WARM_UP + bench.rounds {
         let (grads, ends) = model.backward(devices.len(), |replica| {
             let firsts = replica
@@ -103,7 +128,7 @@ fn measure(bench: &Bench, sizes: &[usize], devices: &[Device]) -> Result<Value> 
         model.step(&mut optim, LEARNING_RATE, grads)?;
         sync()?;
         stepping.push(combined.elapsed().as_secs_f64() * 1e3);
-        moved = MOVED.0.each_ref().map(|it| it.swap(0, Ordering::Relaxed));
+        moved = TRAFFIC.take();
     }
 
     // The mean gradient of each first element is 1.

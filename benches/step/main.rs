@@ -5,6 +5,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod compact;
 mod host;
 mod pytorch;
 mod shapes;
@@ -51,12 +52,25 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
     let mut cases = light.map(|name| (name, When::Always)).to_vec();
     cases.insert(4, ("gpt2", When::OnRealGpu));
     // These print other fields.
-    cases.extend(["host", "staggered", "wrapping"].map(|name| (name, When::Named)));
+    cases.extend(
+        [
+            "host",
+            "staggered",
+            "wrapping",
+            "large-compact",
+            "resnet50-compact",
+            "gpt2-compact",
+        ]
+        .map(|name| (name, When::Named)),
+    );
     common::run_with(args, &cases, |bench, case, flags: &Flags| match case {
         "host" => host::per_tensor(bench, 160),
         "staggered" => host::staggered(bench),
         "wrapping" => host::wrapping(bench),
-        _ => compare(bench, case, flags.pytorch),
+        _ => match case.strip_suffix("-compact") {
+            Some(model) => compact::compare(bench, model),
+            None => compare(bench, case, flags.pytorch),
+        },
     })
 }
 

@@ -89,11 +89,15 @@ pub struct Ours {
 
 impl Ours {
     pub fn new(weights: Tensors, device: &Device) -> Result<Self> {
+        Self::with_state(weights, device, false)
+    }
+
+    pub fn with_state(weights: Tensors, device: &Device, compact: bool) -> Result<Self> {
         let scaler = LossScalerConfig::new().with_init_scale(SCALE);
         let config = MixedPrecisionConfig::new(Precision::F16).with_scaler(scaler);
         Ok(Self {
             model: config.init(weights)?,
-            optim: FusedAdamWConfig::new().init(),
+            optim: FusedAdamWConfig::new().with_compact_state(compact).init(),
             loss: Tensor::ones([1], &device.clone().inner()),
         })
     }

@@ -39,8 +39,9 @@
 //! | For | See |
 //! |---|---|
 //! | a model that cannot run wholly in half | `Autocast`, which puts the [`Amp`] backend behind a device |
-//! | several devices | [`DataParallel`] |
-//! | other machines | `Server` and `connect` |
+//! | several devices in one process | [`DataParallel`] |
+//! | one process for each GPU, on any number of machines | [`Distributed`] |
+//! | devices of another machine | `Server` and `connect` |
 //! | Burn's `Learner` | `LossStep` |
 //! | layers of Burn's that go wrong in half, or waste memory | [`CrossEntropyLoss`], [`Embedding`] and [`activations`] |
 //! | saving a run | [`MixedPrecision::save_checkpoint`], or for any run [`CheckpointWriter`] |
@@ -51,14 +52,16 @@
 //!
 //! None is on by default. `cuda`, `wgpu`, `vulkan` and `metal` turn on Burn's backend of that name
 //! and this crate's kernels; `flex` turns on Burn's CPU backend. `serve` adds autocast devices, the server,
-//! and the replays that diagnose and audit a batch, and `train` the support for `Learner`. Fusion and autotune follow what the application
-//! chose in Burn.
+//! and the replays that diagnose and audit a batch, `train` the support for `Learner`, and `mpi` the [`World`] of several processes.
+//! Fusion and autotune follow what the application chose in Burn.
 
 #![warn(missing_docs)]
 
 // Each module imports only from those below it.
 #[cfg(feature = "train")]
 mod learner;
+
+mod distributed;
 
 mod parallel;
 
@@ -107,6 +110,7 @@ pub use diagnose::{
     diagnosis::{Diagnosis, Origin},
     note::Pass,
 };
+pub use distributed::{Distributed, World, WorldOptions};
 pub use dtype::Precision;
 pub use error::{Cause, Divergence, Error};
 pub use layers::{
@@ -127,6 +131,7 @@ pub use remote::{Autocast, Server, connect};
 pub use scale::{
     AmpLearningRate, LossScalerConfig, LossScalerRecord, Outcome, ScaleRule, Schedule, StepReport,
 };
+pub use step::rank::RankGradients;
 pub use step::{
     AmpOptimizer, GradientRange, LossScaler, RangeReport, ScaledGradients, UnscaledGradients,
 };

@@ -220,7 +220,7 @@ impl BatchNorm {
         // All replicas read before they meet and write after, so shared statistics move only once.
         let held = self.statistics(&input);
         let [mean, variance] = held.clone();
-        let Some([batch_mean, batch_variance]) = batch.moments(input.clone(), own) else {
+        let Some(totals) = batch.forward(ops::totals(&input), own) else {
             return self.spoiled(input);
         };
         if batch.values < self.min_values {
@@ -238,7 +238,7 @@ impl BatchNorm {
             rejected: before.clone(),
         };
         let settings = self.settings(batch.values);
-        let (inv_std, running) = ops::absorb(settings, batch_mean.clone(), batch_variance, running);
+        let (statistics, running) = ops::merge(settings, totals, batch.values, running);
         store(&self.running_mean, running.mean);
         store(&self.running_var, running.variance);
         history.rejected.push(if batch.leads {
@@ -253,13 +253,17 @@ impl BatchNorm {
 
         let (batch, parameters) = (Arc::new(batch), self.parameters(&input));
         let group = batch.clone();
-        let total = move |sums| group.total(sums);
-        ops::normalize(input.clone(), parameters, [batch_mean, inv_std], total).unwrap_or_else(
-            || {
-                batch.fail("is on a backend whose feature burn-safe-norm was built without");
-                self.spoiled(input)
-            },
+        let exchange = move |totals| group.backward(totals);
+        ops::normalize(
+            input.clone(),
+            parameters,
+            (statistics, batch.values),
+            exchange,
         )
+        .unwrap_or_else(|| {
+            batch.fail("is on a backend whose feature burn-safe-norm was built without");
+            self.spoiled(input)
+        })
     }
 }
 

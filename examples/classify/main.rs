@@ -55,7 +55,7 @@ fn train(
     let hardware = Hardware::open(&flags)?;
 
     let net = Net::new(data.train.size, data.classes(), norm, &hardware.first());
-    let share = flags.step_size(hardware.devices.len()).min(64) as f64 / 64.0;
+    let share = flags.step_size(hardware.count()).min(64) as f64 / 64.0;
     let task = Classify {
         data,
         learning_rate: LEARNING_RATE * share.sqrt(),

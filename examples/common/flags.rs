@@ -2,6 +2,7 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::path::PathBuf;
 
+use burn::module::ParamGroup;
 use burn::optim::momentum::MomentumConfig;
 use burn_amp::{
     BackendChoice, FusedAdamWConfig, FusedLionConfig, FusedOptimizer, FusedSgdConfig,
@@ -31,6 +32,10 @@ pub struct Flags {
     #[arg(long, default_value = "adamw")]
     pub optimizer: Optimizer,
 
+    /// How the masters and the optimizer's moments are stored
+    #[arg(long, default_value = "full")]
+    pub optimizer_state: OptimizerState,
+
     /// How the loss scale grows
     #[arg(long, default_value = "classic")]
     pub scale_rule: Rule,
@@ -44,7 +49,7 @@ pub struct Flags {
     pub warmup: Option<usize>,
 
     /// Keeps a moving average of the weights with this decay, and evaluates that too
-    #[arg(long, value_name = "DECAY", value_parser = decay)]
+    #[arg(long, value_name = "DECAY", value_parser = fraction)]
     pub ema: Option<f64>,
 
     /// Compares the first batch in half and in f32, prints what differs, and trains
@@ -55,7 +60,7 @@ pub struct Flags {
     #[arg(long, value_name = "N")]
     pub devices: Option<usize>,
 
-    /// Makes the devices logical ones on the first adapter
+    /// Makes the devices logical ones on the first adapter. With --distributed, lets processes share a GPU
     #[arg(long)]
     pub share_adapter: bool,
 
@@ -67,6 +72,15 @@ pub struct Flags {
         conflicts_with = "share_adapter"
     )]
     pub remote: Vec<String>,
+
+    /// Trains as one of the processes of mpirun or srun, each with one device. Only the first prints and saves. It needs
+    /// a build with --features mpi
+    #[arg(long, conflicts_with_all = ["devices", "remote"])]
+    pub distributed: bool,
+
+    /// Gives each of those processes only its part of the masters and the moments
+    #[arg(long, requires = "distributed")]
+    pub shard: bool,
 
     /// Your own data, instead of the built-in set
     #[arg(long, value_name = "PATH")]
@@ -108,6 +122,10 @@ pub struct Flags {
     #[arg(long, value_name = "FILE.svg")]
     pub plot: Option<PathBuf>,
 
+    /// Writes each step's samples, loss and learning rate as a line of JSON. Each step then waits for the device
+    #[arg(long, value_name = "FILE")]
+    pub losses: Option<PathBuf>,
+
     /// Spoils steps A to B - 1, counted from 0
     #[arg(long, value_name = "A..B", value_parser = step_range)]
     pub corrupt_steps: Option<Range<usize>>,
@@ -139,6 +157,14 @@ pub enum Mode {
     Autocast,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum OptimizerState {
+    /// In f32
+    Full,
+    /// In about a third of the bytes
+    Compact,
+}
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Rule {
     /// After 2,000 steps without an overflow
@@ -166,12 +192,28 @@ pub enum Optimizer {
 }
 
 impl Optimizer {
-    pub fn init(self) -> FusedOptimizer {
-        let momentum = MomentumConfig::new().with_dampening(0.0);
+    /// With a `decay`, only the parameters of its group have any.
+    pub fn init(self, state: OptimizerState, decay: Option<(ParamGroup, f32)>) -> FusedOptimizer {
+        let groups = decay
+            .into_iter()
+            .flat_map(|own| [(ParamGroup::all(), 0.0), own]);
+        macro_rules! init {
+            ($config:expr) => {{
+                let config = $config.with_compact_state(state == OptimizerState::Compact);
+                groups
+                    .fold(config, |it, (group, decay)| {
+                        it.with_group_weight_decay(group, decay)
+                    })
+                    .init()
+            }};
+        }
         match self {
-            Self::Adamw => FusedAdamWConfig::new().init(),
-            Self::Sgd => FusedSgdConfig::new().with_momentum(Some(momentum)).init(),
-            Self::Lion => FusedLionConfig::new().init(),
+            Self::Adamw => init!(FusedAdamWConfig::new()),
+            Self::Sgd => init!(
+                FusedSgdConfig::new()
+                    .with_momentum(Some(MomentumConfig::new().with_dampening(0.0)))
+            ),
+            Self::Lion => init!(FusedLionConfig::new()),
         }
     }
 
@@ -218,9 +260,9 @@ impl Flags {
     }
 }
 
-fn decay(text: &str) -> Result<f64, &'static str> {
-    let decay = text.parse().ok().filter(|it| (0.0..1.0).contains(it));
-    decay.ok_or("expected a number from 0 to below 1, such as 0.999")
+pub fn fraction(text: &str) -> Result<f64, &'static str> {
+    let fraction = text.parse().ok().filter(|it| (0.0..1.0).contains(it));
+    fraction.ok_or("expected a number from 0 to below 1, such as 0.999")
 }
 
 fn step_range(text: &str) -> Result<Range<usize>, &'static str> {

@@ -2,16 +2,21 @@
 
 use anyhow::{Error, Result, anyhow, bail, ensure};
 use burn::tensor::Device;
-use burn_amp::{Autocast, DeviceSet, Server};
+use burn_amp::{Autocast, DeviceSet, Server, World};
 use burn_safe_norm::remote;
 
 use super::Flags;
 use super::flags::Mode;
+use super::program::{self, say};
 
 pub struct Hardware {
     pub backend: String,
-    /// Without autodiff. There is at least one.
+    /// This process's, without autodiff. There is at least one.
     pub devices: Vec<Device>,
+    /// The first, without autocast.
+    pub local: Device,
+    /// Under --distributed.
+    pub world: Option<World>,
     /// The server of each device, under --remote.
     urls: Vec<String>,
 }
@@ -33,18 +38,33 @@ impl Hardware {
     }
 
     fn local(flags: &Flags) -> Result<Self> {
-        let (found, count) = (DeviceSet::find(flags.backend)?, flags.devices.unwrap_or(1));
-        let mut devices = match flags.share_adapter {
-            true => found.share_first(count)?,
-            false => found.take(count)?,
+        let (backend, mut devices, world) = if flags.distributed {
+            let world = World::options()
+                .with_backend(flags.backend)
+                .with_shared_gpus(flags.share_adapter)
+                .init()?;
+            program::become_rank(world.rank());
+            (world.backend(), vec![world.device()], Some(world))
+        } else {
+            warn_if_launched();
+            let (found, count) = (DeviceSet::find(flags.backend)?, flags.devices.unwrap_or(1));
+            let devices = if flags.share_adapter {
+                found.share_first(count)?
+            } else {
+                found.take(count)?
+            };
+            (found.backend(), devices, None)
         };
+        let local = devices[0].clone();
         if flags.mode == Mode::Autocast {
             // This is `device.amp(precision)`, with the norm's kernels too.
             let server = Server::new(devices).with_autocast(flags.precision);
             devices = server.with_ops(remote::ops()).host()?;
         }
         Ok(Self {
-            backend: found.backend().to_string(),
+            backend: backend.to_string(),
+            local,
+            world,
             devices,
             urls: Vec::new(),
         })
@@ -76,12 +96,58 @@ impl Hardware {
             found.len(),
             found.iter().map(name).collect::<Vec<_>>().join(", ")
         );
-        let (devices, urls) = found.into_iter().take(count).unzip();
+        let (devices, urls): (Vec<_>, _) = found.into_iter().take(count).unzip();
         Ok(Self {
             backend: "remote".to_owned(),
+            local: devices[0].clone(),
+            world: None,
             devices,
             urls,
         })
+    }
+
+    /// The devices of all ranks.
+    pub fn count(&self) -> usize {
+        self.world.as_ref().map_or(self.devices.len(), World::size)
+    }
+
+    pub fn rank(&self) -> usize {
+        self.world.as_ref().map_or(0, World::rank)
+    }
+
+    /// Whether it `holds` on any rank. It waits for them all.
+    pub fn anywhere(&self, holds: bool) -> Result<bool> {
+        Ok(match &self.world {
+            Some(world) => world.all_gather(holds)?.contains(&true),
+            None => holds,
+        })
+    }
+
+    /// For a download, which the others then find in the cache.
+    pub fn first_rank_first<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
+        let first = (self.rank() == 0).then(&work).transpose()?;
+        self.anywhere(false)?;
+        first.map_or_else(work, Ok)
+    }
+
+    /// Fails unless all ranks have the same `facts`.
+    pub fn expect_alike<const N: usize>(&self, facts: [String; N]) -> Result<()> {
+        let all = self
+            .world
+            .as_ref()
+            .map(|it| it.all_gather(facts.to_vec()))
+            .transpose()?
+            .unwrap_or_default();
+        for (rank, theirs) in all.iter().enumerate() {
+            if let Some((first, other)) = all[0]
+                .iter()
+                .zip(theirs)
+                .find(|(first, other)| first != other)
+            {
+                bail!("the ranks differ: rank 0 has {first}, where rank {rank} has {other}");
+            }
+        }
+        Ok(())
     }
 
     /// Where the model is built, with autodiff.
@@ -105,5 +171,24 @@ impl Hardware {
             ),
             None => error,
         }
+    }
+}
+
+fn warn_if_launched() {
+    let counts = [
+        "OMPI_COMM_WORLD_SIZE",
+        "PMI_SIZE",
+        "SLURM_STEP_NUM_TASKS",
+        "WORLD_SIZE",
+    ]
+    .map(std::env::var);
+    if let Some(count @ 2..) = counts
+        .iter()
+        .flatten()
+        .find_map(|it| it.parse::<u64>().ok())
+    {
+        say(format_args!(
+            "warning: a launcher has started {count} processes. Without --distributed, each trains a model of its own"
+        ));
     }
 }

@@ -4,8 +4,10 @@
 mod backend;
 mod batches;
 mod classifier;
+mod engine;
 mod flags;
 mod hardware;
+pub mod hub;
 mod idx;
 mod images;
 mod optimizer;
@@ -16,10 +18,14 @@ mod replay;
 mod report;
 mod resume;
 mod signals;
+mod task;
+mod text;
 mod trainer;
 
 pub use classifier::{Classifier, Classify};
-pub use flags::Flags;
+pub use flags::{Flags, fraction};
 pub use hardware::Hardware;
 pub use program::{run, say};
-pub use trainer::{Batch, Part, Task, train};
+pub use task::{Batch, Part, Task};
+pub use text::{OPTICKS, harmless, read_text};
+pub use trainer::train;

@@ -5,15 +5,16 @@ use std::path::Path;
 
 use anyhow::Result;
 use burn::lr_scheduler::{LrScheduler, LrSchedulerRecord};
-use burn::module::Module;
+use burn::module::{Module, ParamGroup};
 use burn_amp::{
-    AmpLearningRate, Averaged, CheckpointReader, CheckpointWriter, DataParallel, Error,
-    FusedOptimizer, MixedPrecision, ScaledGradients, Schedule, StepReport,
+    Averaged, CheckpointReader, CheckpointWriter, Error, FusedOptimizer, MixedPrecision, Schedule,
+    StepReport,
 };
 
 use super::Flags;
 use super::resume::Place;
 
+#[derive(Clone)]
 #[allow(clippy::large_enum_variant, reason = "a run has one")]
 pub enum Optimizer {
     Plain(FusedOptimizer),
@@ -21,23 +22,18 @@ pub enum Optimizer {
 }
 
 impl Optimizer {
-    pub fn new(flags: &Flags) -> Result<Self> {
-        let optim = flags.optimizer.init();
+    pub fn new(flags: &Flags, decay: Option<(ParamGroup, f32)>) -> Result<Self> {
+        let optim = flags.optimizer.init(flags.optimizer_state, decay);
         Ok(match flags.ema {
             Some(decay) => Self::Averaged(Averaged::new(optim, decay)?),
             None => Self::Plain(optim),
         })
     }
 
-    pub fn step<N: Module>(
-        &mut self,
-        model: &mut DataParallel<N>,
-        lr: impl AmpLearningRate,
-        grads: ScaledGradients,
-    ) -> Result<(), Error> {
+    pub fn fused(&self) -> &FusedOptimizer {
         match self {
-            Self::Plain(optim) => model.step(optim, lr, grads),
-            Self::Averaged(optim) => model.step(optim, lr, grads),
+            Self::Plain(optim) => optim,
+            Self::Averaged(optim) => optim.optimizer(),
         }
     }
 

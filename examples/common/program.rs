@@ -7,16 +7,37 @@ use std::process::ExitCode;
 use std::sync::{LazyLock, OnceLock};
 
 use anyhow::{Result, anyhow};
-use indicatif::MultiProgress;
+use indicatif::{MultiProgress, ProgressDrawTarget};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 /// Burn reports some failures of the device, such as running out of memory, by panicking on a thread
 /// of its own. The first message is the cause of the others.
 static FIRST_PANIC: OnceLock<String> = OnceLock::new();
 
+static RANK: OnceLock<usize> = OnceLock::new();
+
+/// From here on, any rank but the first says nothing but its error.
+#[allow(dead_code, reason = "a server has no rank")]
+pub fn become_rank(rank: usize) {
+    if *RANK.get_or_init(|| rank) > 0 {
+        SCREEN.set_draw_target(ProgressDrawTarget::hidden());
+    }
+}
+
+fn other_rank() -> Option<usize> {
+    RANK.get().copied().filter(|it| *it > 0)
+}
+
 /// A line on standard error. Unlike `eprintln!`, this does not end the run once nobody reads there.
 pub fn say(line: impl Display) {
-    _ = writeln!(std::io::stderr(), "{line}");
+    if other_rank().is_none() {
+        write_whole(line);
+    }
+}
+
+/// In one piece, so that a launcher does not mix the lines of several processes.
+fn write_whole(line: impl Display) {
+    _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 /// Wrong flags exit with 2, and any other failure with 1 and one message.
@@ -32,7 +53,8 @@ pub fn run<F: clap::Parser>(
     match without_panic(|| work(flags)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            say(format_args!("error: {error:#}"));
+            let place = other_rank().map_or(String::new(), |rank| format!(" on rank {rank}"));
+            write_whole(format_args!("error{place}: {error:#}"));
             ExitCode::FAILURE
         }
     }

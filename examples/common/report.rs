@@ -24,12 +24,16 @@ pub struct Evaluation {
 pub struct Results {
     #[serde(flatten)]
     pub evaluation: Evaluation,
+    /// Of a pretrained network, before this process trained it.
+    pub initial_test_loss: Option<f32>,
     /// With the averaged weights.
     pub ema_test_loss: Option<f32>,
     /// Of the last applied step.
     pub learning_rate: Option<f64>,
     pub norm_fallbacks: u64,
     pub audit_findings: Option<usize>,
+    /// The masters and the moments in this process.
+    pub state_bytes: usize,
 }
 
 /// The closing summary of a run.
@@ -68,7 +72,7 @@ impl Report {
         Ok(Self {
             backend: hardware.backend.clone(),
             adapter: hardware.adapter(),
-            devices: hardware.devices.len(),
+            devices: hardware.count(),
             precision: model.precision(),
             mode,
             steps: steps.applied_steps() + steps.skipped_steps(),
@@ -107,6 +111,9 @@ impl Report {
             "test loss      {:.4}",
             self.results.evaluation.test_loss
         )?;
+        if let Some(loss) = self.results.initial_test_loss {
+            writeln!(out, "  before training {loss:.4}")?;
+        }
         if let Some(loss) = self.results.ema_test_loss {
             writeln!(out, "  of the average {loss:.4}")?;
         }

@@ -48,7 +48,7 @@ fn train(Args { flags, weights }: Args) -> Result<()> {
     let hardware = Hardware::open(&flags)?;
     let device = hardware.first();
 
-    let path = weights.map_or_else(weights::download, Ok)?;
+    let path = weights.map_or_else(|| hardware.first_rank_first(weights::download), Ok)?;
     let net = weights::load(ResNet::new(&device), &path)?;
     // The recorded logits are f32's.
     if device.autocast().is_none() {

@@ -6,22 +6,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use burn_store::{ModuleSnapshot, PyTorchToBurnAdapter, PytorchStore, SafetensorsStore};
-use hf_hub::api::tokio::ApiBuilder;
 
+use super::common::hub;
 use super::resnet::ResNet;
 
 const MODEL: &str = "timm/resnet18.a1_in1k";
+const FILE: &str = "model.safetensors";
 
-/// Keeps the file in the hub's usual cache. `HF_HOME` moves that, and `HF_ENDPOINT` names a mirror.
 pub fn download() -> Result<PathBuf> {
-    let fetch = async {
-        ApiBuilder::from_env()
-            .build()?
-            .model(MODEL.to_owned())
-            .get("model.safetensors")
-            .await
-    };
-    let fetched = tokio::runtime::Runtime::new()?.block_on(fetch);
+    let fetched = hub::download(MODEL, &[FILE]).map(|folder| folder.join(FILE));
     fetched.with_context(|| format!("cannot download {MODEL}; name a local copy with --weights"))
 }
 

@@ -2,16 +2,13 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::common::{Part, say};
+use super::common::{OPTICKS, Part, harmless, read_text, say};
 use super::net::CONTEXT;
 
-const MAX_BYTES: u64 = 1 << 30;
 /// Rarer characters than this many all become U+FFFD.
 const MAX_ALPHABET: usize = 8192;
 /// The end of the text is held out: a tenth of it, up to this many windows.
@@ -24,19 +21,16 @@ pub struct Text {
 }
 
 impl Text {
-    /// The start of Isaac Newton's *Opticks* (fourth edition, 1730), which is in the public domain.
-    /// Suzanne Lybarger, steve harris, Josephine Paolucci and the Distributed Proofreaders transcribed it.
     pub fn built_in() -> Result<Self> {
-        Self::new(include_str!("opticks.txt"))
+        Self::new(OPTICKS)
     }
 
     pub fn load(path: &Path) -> Result<Self> {
-        let text = read(path).and_then(|text| Self::new(&text));
+        let text = read_text(path).and_then(|text| Self::new(&text));
         text.with_context(|| format!("cannot train on {}", path.display()))
     }
 
     fn new(text: &str) -> Result<Self> {
-        let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let mut counts = HashMap::<char, usize>::new();
         text.chars()
             .for_each(|it| *counts.entry(it).or_default() += 1);
@@ -89,32 +83,7 @@ impl Text {
         &self.tokens[(first + at) * CONTEXT..][..=CONTEXT]
     }
 
-    /// Control characters are spelled out, so that a text cannot drive the terminal.
     pub fn spell(&self, tokens: &[u16]) -> String {
-        let spell = |token: &u16| match self.alphabet[usize::from(*token)] {
-            it if it.is_control() && !"\n\t".contains(it) => it.escape_default().to_string(),
-            it => it.to_string(),
-        };
-        tokens.iter().map(spell).collect()
+        harmless(tokens.iter().map(|it| self.alphabet[usize::from(*it)]))
     }
-}
-
-/// UTF-8, or whatever a byte order mark says.
-fn read(path: &Path) -> Result<String> {
-    let (file, mut bytes) = (File::open(path)?, Vec::new());
-    // A pipe has no length until it has been read.
-    let fits = file.metadata()?.len() <= MAX_BYTES
-        && file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 <= MAX_BYTES;
-    ensure!(fits, "it is larger than {} GiB", MAX_BYTES >> 30);
-
-    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    let bad = text.find(|it| it == '\0' || malformed && it == char::REPLACEMENT_CHARACTER);
-    let line = bad.map(|at| text[..at].matches('\n').count() + 1);
-    ensure!(
-        line.is_none(),
-        "line {} is not {} text. The file is in another encoding, or is not text: save it as UTF-8",
-        line.unwrap_or_default(),
-        encoding.name()
-    );
-    Ok(text.into_owned())
 }

@@ -57,10 +57,14 @@ fn saved_json_keeps_every_field_and_a_newer_version_is_refused() {
     }
     check::<MixedPrecisionConfig>("mixed-precision.json", 2);
     check::<MixedPrecisionConfig>("../v2/mixed-precision.json", 2);
-    check::<FusedAdamWConfig>("adamw.json", 1);
-    check::<FusedAdamConfig>("adam.json", 1);
-    check::<FusedSgdConfig>("sgd.json", 1);
-    check::<FusedLionConfig>("../lion-v1/lion.json", 1);
+    check::<FusedAdamWConfig>("adamw.json", 2);
+    check::<FusedAdamWConfig>("../v2/adamw.json", 2);
+    check::<FusedAdamConfig>("adam.json", 2);
+    check::<FusedAdamConfig>("../v2/adam.json", 2);
+    check::<FusedSgdConfig>("sgd.json", 2);
+    check::<FusedSgdConfig>("../v2/sgd.json", 2);
+    check::<FusedLionConfig>("../lion-v1/lion.json", 2);
+    check::<FusedLionConfig>("../v2/lion.json", 2);
     check::<CrossEntropyLossConfig>("../layers-v1/cross-entropy.json", 1);
     check::<burn_safe_norm::LayerNormConfig>("../layers-v1/layer-norm.json", 1);
     check::<burn_safe_norm::RmsNormConfig>("../layers-v1/rms-norm.json", 1);
@@ -85,6 +89,14 @@ fn version_1_also_loads_from_a_format_without_names() {
     let (wrapper, rest): (MixedPrecisionConfig, u8) = postcard::from_bytes(&wrapper).unwrap();
     let model = wrapper.init(Weights::new(&[&[0.0]], &cpu())).unwrap();
     assert_eq!((model.precision(), rest), (Precision::Bf16, 7));
+
+    let sgd = postcard::to_allocvec(&(1u64, [None::<()>; 3], [0u8; 0].as_slice(), 7u8)).unwrap();
+    assert_eq!(
+        postcard::from_bytes::<(FusedSgdConfig, u8)>(&sgd)
+            .unwrap()
+            .1,
+        7
+    );
 
     let own = vec![(7u64, 1u32, 2u32, 0u32), (8, 0, 0, 0)];
     let record = (

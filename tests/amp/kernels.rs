@@ -80,6 +80,17 @@ impl Block {
         let mut rng = StdRng::seed_from_u64(self.seed ^ salt);
         let count = shape.iter().product();
         let values: Vec<f32> = (0..count).map(|_| rng.random_range(-4.0..4.0)).collect();
+        // A gradient has no more bits in f32 than in f16.
+        let values: Vec<_> = values
+            .into_iter()
+            .map(|it| {
+                if salt > 0 {
+                    half::f16::from_f32(it).to_f32()
+                } else {
+                    it
+                }
+            })
+            .collect();
         typed(&values, shape, dtype, device)
     }
 
@@ -140,8 +151,54 @@ fn run(blocks: &[Block], precision: Precision, kind: Kind, device: &Device) -> [
     [norms, all(&model.masters()), all(&model)]
 }
 
+/// Three steps in which no product is rounded, so that every device comes to the same codes. Returns the masters.
+fn run_compact(blocks: &[Block], precision: Precision, device: &Device) -> Vec<f32> {
+    let weight =
+        |block: &Block| Param::from_tensor(block.random(block.shape, 0, DType::F32, device));
+    let config = MixedPrecisionConfig::new(precision)
+        .with_scaler(LossScalerConfig::new().with_init_scale(4.0));
+    let mut model = config
+        .init(Blocks {
+            w: blocks.iter().map(weight).collect(),
+        })
+        .unwrap();
+    let mut optim = FusedAdamWConfig::new()
+        .with_beta_1(0.5)
+        .with_beta_2(0.5)
+        .with_compact_state(true)
+        .init();
+    for salt in 1..4 {
+        let mut grads = GradientsParams::new();
+        for (block, param) in blocks.iter().zip(&model.w) {
+            grads.register(
+                param.id,
+                block.gradient(salt, precision.dtype(), &device.clone().inner()),
+            );
+        }
+        let grads = model
+            .scaler()
+            .backward_with(vector(&[1.0], device), &*model, |_| grads);
+        model.step(&mut optim, 0.5, grads).unwrap();
+    }
+    model
+        .masters()
+        .w
+        .iter()
+        .flat_map(|it| values(it.val()))
+        .collect()
+}
+
 pub fn agrees_with_the_portable_version(cases: u32, device: &Device) {
     for precision in Precision::supported_by(device) {
+        seeded(cases.div_ceil(3), blocks(), |mut blocks| {
+            // Each kind of block compiles a long kernel.
+            blocks.truncate(3);
+            assert_close(
+                &run_compact(&blocks, precision, device),
+                &run_compact(&blocks, precision, &cpu()),
+                1e-5,
+            );
+        });
         let rounding = if precision == Precision::Bf16 {
             1e-2
         } else {

@@ -6,14 +6,18 @@ mod autocast;
 mod checkpoint_parts;
 mod checkpoints;
 mod classify;
+mod compact;
 mod counts;
 mod decorator;
 mod devices;
 mod diagnosis;
+#[cfg(feature = "mpi")]
+mod distributed;
 mod failures;
 mod formats;
 mod frozen;
 mod fused;
+mod gpt2;
 mod gradients;
 mod half;
 mod harness;

@@ -114,12 +114,23 @@ fn checking(counted: usize) -> impl Serialize {
 
 /// Those of AdamW on one parameter, with the index, bank and offset of its master and of its moments.
 fn updating(master: [usize; 3], moments: [usize; 3]) -> Vec<u8> {
+    updating_as(master, moments, false, None)
+}
+
+fn updating_as(
+    master: [usize; 3],
+    moments: [usize; 3],
+    compact: bool,
+    decision: Option<(Vec<[u8; 4]>, Vec<f32>)>,
+) -> Vec<u8> {
     let (adam, clipping) = ((1u32, [0.9f32, 0.9, 1e-5, 1.0, 0.0]), [f32::MAX, 0.0]);
     let targets = vec![(Some((master, DType::F16)), moments, 0f32)];
     encoded(&(
         checking(1),
         adam,
         2usize,
+        compact,
+        decision,
         clipping,
         1usize,
         targets,
@@ -252,6 +263,119 @@ fn sound_layer_calls() -> [Call; 6] {
     ]
 }
 
+/// Those of compact state and of buckets.
+fn sound_storage_calls() -> [Call; 6] {
+    let of = |dtype| move |shape: &[usize]| (shape.to_vec(), dtype);
+    let (f, h, i) = (of(DType::F32), of(DType::F16), of(DType::I32));
+    let call = |name, settings, inputs, outputs| Call {
+        name,
+        settings,
+        inputs,
+        outputs,
+    };
+    let (record, updated) = (
+        i(&[218]),
+        vec![h(&[2, 4]), i(&[64]), i(&[64]), i(&[8]), i(&[1])],
+    );
+    let checked = vec![f(&[1]), f(&[1]), record.clone(), record.clone(), f(&[2, 4])];
+    let decided = updating_as(
+        [0; 3],
+        [0; 3],
+        true,
+        Some((vec![[1, 0, 0, 0]; 216], vec![1.0])),
+    );
+    let parts = vec![(0usize, Shape::new([2, 4])), (128, Shape::new([3]))];
+    [
+        call(
+            "burn_amp::update",
+            decided,
+            [checked, updated.clone()].concat(),
+            [vec![record, f(&[1])], updated].concat(),
+        ),
+        call(
+            "burn_amp::widen",
+            Vec::new(),
+            vec![h(&[2, 4]), i(&[4])],
+            vec![f(&[2, 4])],
+        ),
+        call(
+            "burn_amp::summarize",
+            Vec::new(),
+            vec![f(&[1]), h(&[2, 4])],
+            vec![i(&[4])],
+        ),
+        call(
+            "burn_amp::pack",
+            encoded(&(256usize, DType::F16, vec![0usize, 128])),
+            vec![h(&[2, 4]), f(&[3])],
+            vec![h(&[256])],
+        ),
+        call(
+            "burn_amp::unpack",
+            encoded(&parts),
+            vec![h(&[256])],
+            vec![h(&[2, 4]), h(&[3])],
+        ),
+        call(
+            "burn_amp::mean",
+            encoded(&vec![0.5f32; 2]),
+            vec![h(&[256])],
+            vec![h(&[128])],
+        ),
+    ]
+}
+
+/// Those of a norm in a group of two.
+fn sound_group_calls() -> [Call; 6] {
+    let f = |shape: &[usize]| (shape.to_vec(), DType::F32);
+    let call = |name, settings, inputs: &[Vec<Spec>], outputs| Call {
+        name,
+        settings,
+        inputs: inputs.concat(),
+        outputs,
+    };
+    let (images, vectors) = (
+        |count| vec![f(&[2, 3, 4]); count],
+        |count| vec![f(&[3]); count],
+    );
+    let merging = |totals| {
+        call(
+            "burn_safe_norm::merge_1",
+            encoded(&[1e-5f32, 0.1, 1.0, 16.0]),
+            &[vec![f(&[totals])], vectors(3)],
+            vectors(5),
+        )
+    };
+    [
+        call(
+            "burn_safe_norm::totals_1",
+            Vec::new(),
+            &[images(1)],
+            vec![f(&[12])],
+        ),
+        call(
+            "burn_safe_norm::totals_1",
+            Vec::new(),
+            &[images(2), vectors(1)],
+            vec![f(&[12])],
+        ),
+        merging(12),
+        merging(24),
+        call(
+            "burn_safe_norm::normalize_1",
+            Vec::new(),
+            &[images(1), vectors(4)],
+            images(1),
+        ),
+        call(
+            "burn_safe_norm::gradients_1",
+            encoded(&16f32),
+            &[images(2), vectors(3), vec![f(&[12]), f(&[24])]],
+            [images(1), vectors(2)].concat(),
+        ),
+    ]
+}
+
 fn served(device: Device) -> Device {
     Server::new([device])
         .with_ops(burn_safe_norm::remote::ops())
@@ -358,4 +482,14 @@ fn a_server_answers_every_mutated_operation_and_then_works_as_before() {
 #[test]
 fn a_server_answers_every_mutated_operation_of_a_layer() {
     answers_every_mutation_and_then_works_as_before(sound_layer_calls);
+}
+
+#[test]
+fn a_server_answers_every_mutated_operation_on_compact_state_and_buckets() {
+    answers_every_mutation_and_then_works_as_before(sound_storage_calls);
+}
+
+#[test]
+fn a_server_answers_every_mutated_operation_of_a_group() {
+    answers_every_mutation_and_then_works_as_before(sound_group_calls);
 }

@@ -108,8 +108,11 @@ fn on_wgpu_a_step_of_a_hundred_tensors_takes_two_transfers_each_way() {
             .iter()
             .filter_map(|it| it.strip_prefix("moving "))
             .collect();
-        // The loss and the scale, the gradients, the weights, and the next scale.
-        assert_eq!(moved, ["8 bytes", "2000 bytes", "2000 bytes", "4 bytes"]);
+        // The loss and the scale, the gradients, the weights, and the next scale. Each tensor takes 128 elements.
+        assert_eq!(
+            moved,
+            ["1024 bytes", "25600 bytes", "25600 bytes", "512 bytes"]
+        );
     });
 }
 

@@ -26,6 +26,7 @@ fn build() -> PathBuf {
         ("fusion", cfg!(feature = "fusion")),
         ("cuda", cfg!(feature = "cuda")),
         ("nvrtc", cfg!(feature = "nvrtc")),
+        ("mpi", cfg!(feature = "mpi")),
         ("vulkan", cfg!(feature = "vulkan")),
         ("autotune", cfg!(feature = "autotune")),
     ];

@@ -81,3 +81,11 @@ fn toolkit_problem() -> Option<String> {
          one, and set CUDA_PATH to its folder"
     ))
 }
+
+/// It stays the same under `CUDA_VISIBLE_DEVICES`, which numbers the GPUs anew.
+pub fn uuid(index: usize) -> Option<String> {
+    use cudarc::driver::result::device;
+
+    let uuid = device::get(index.try_into().ok()?).and_then(device::get_uuid);
+    Some(format!("{:x?}", uuid.ok()?.bytes))
+}

@@ -190,6 +190,17 @@ impl DeviceSet {
         self.devices.len()
     }
 
+    /// What tells this device from the machine's others.
+    pub(crate) fn identity(&self, index: usize) -> String {
+        #[cfg(feature = "cuda")]
+        if self.backend == BackendChoice::Cuda
+            && let Some(uuid) = super::cuda::uuid(index)
+        {
+            return uuid;
+        }
+        index.to_string()
+    }
+
     /// Opens the first device.
     ///
     /// # Errors

@@ -73,16 +73,14 @@ pub const CROSS: &str = "burn_amp::cross";
 pub enum Crossing {
     Leave,
     Enter,
-    LeaveAll,
 }
 
 impl Crossing {
     /// The depth after the crossing whose number is `word`.
     pub fn apply(word: u64, depth: u8) -> u8 {
-        match word {
-            _ if word == Self::Leave as u64 => depth.saturating_sub(1),
-            _ if word == Self::Enter as u64 => depth.saturating_add(1),
-            _ => 0,
+        match word == Self::Enter as u64 {
+            true => depth.saturating_add(1),
+            false => depth.saturating_sub(1),
         }
     }
 

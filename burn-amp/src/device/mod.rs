@@ -66,6 +66,15 @@ pub fn autocast(device: &Device) -> Option<Precision> {
     }
 }
 
+/// Whether `device` is `local`, or is served from it in this process.
+pub fn computes_on(device: &Device, local: &Device) -> bool {
+    #[cfg(feature = "serve")]
+    if let Some(Some(served)) = Host::of(device, |host| host.local.clone()) {
+        return computes_on(&served, local);
+    }
+    device.clone().without_autodiff() == *local
+}
+
 /// Whether `device` is of Burn's CPU backend.
 #[cfg_attr(not(feature = "flex"), allow(unused_variables))]
 pub fn is_cpu(device: &Device) -> bool {

@@ -7,8 +7,9 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ModuleMapper, Param};
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{Device, Int, Tensor};
 
 /// Whether a move needs the waits.
 pub fn races(from: &Device, to: &Device) -> bool {
@@ -68,6 +69,16 @@ pub fn moving<T: Clone>(source: T, [from, to]: [&Device; 2], transfer: impl FnOn
 pub fn to_device<const D: usize>(tensor: Tensor<D>, to: &Device) -> Tensor<D> {
     let from = tensor.device();
     moving(tensor, [&from, to], |tensor| tensor.to_device(to))
+}
+
+/// The same for a vector of floats or of integers.
+pub fn vector_to(vector: DispatchTensor, to: &Device) -> DispatchTensor {
+    if vector.dtype().is_float() {
+        return to_device(Tensor::<1>::from_dispatch(vector), to).into_dispatch();
+    }
+    let words = Tensor::<1, Int>::from_dispatch(vector);
+    let from = words.device();
+    moving(words, [&from, to], |it| it.to_device(to)).into_dispatch()
 }
 
 /// `module.fork(to)`.

@@ -1,11 +1,15 @@
 //! Helpers for tensors whose rank is known only at run time.
 
-use burn::backend::ops::FloatTensorOps;
+use burn::backend::ops::{FloatTensorOps, IntTensorOps};
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device, ExecutionError, Int, Shape, Tensor, TensorData};
 
 pub fn device_of(tensor: &DispatchTensor) -> Device {
     Device::new(tensor.device())
+}
+
+pub fn bytes_of(tensor: &DispatchTensor) -> usize {
+    tensor.shape().num_elements() * tensor.dtype().size()
 }
 
 pub fn cast(tensor: DispatchTensor, dtype: DType) -> DispatchTensor {
@@ -21,7 +25,10 @@ pub fn cast(tensor: DispatchTensor, dtype: DType) -> DispatchTensor {
 
 /// The same values, in memory that no other tensor shares.
 pub fn unshared(tensor: DispatchTensor) -> DispatchTensor {
-    Dispatch::float_cat(vec![tensor], 0)
+    match tensor.dtype().is_float() {
+        true => Dispatch::float_cat(vec![tensor], 0),
+        false => Dispatch::int_cat(vec![tensor], 0),
+    }
 }
 
 pub fn times(tensor: DispatchTensor, factor: f32) -> DispatchTensor {

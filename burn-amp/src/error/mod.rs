@@ -114,6 +114,24 @@ pub enum Error {
         message: String,
     },
 
+    /// Another process of a distributed job has failed. It gets the error itself.
+    #[error("rank {rank} failed: {message}")]
+    #[non_exhaustive]
+    Rank {
+        /// The lowest that has.
+        rank: usize,
+        /// What went wrong there.
+        message: String,
+    },
+
+    /// The processes of a distributed job cannot work together, or no longer.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Job {
+        /// What is wrong, and what to do.
+        problem: String,
+    },
+
     /// Burn's `Learner` stopped on an error of its own, such as one from the dataset.
     #[error("`Learner` stopped: {message}")]
     #[non_exhaustive]
@@ -150,6 +168,12 @@ impl Error {
     pub(crate) fn untrainable(problem: impl Into<String>) -> Self {
         Self::Untrainable {
             problem: problem.into(),
+        }
+    }
+
+    pub(crate) fn job(problem: impl ToString) -> Self {
+        Self::Job {
+            problem: problem.to_string(),
         }
     }
 

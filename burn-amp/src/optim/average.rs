@@ -12,6 +12,7 @@ use crate::device::ordered;
 use crate::device::tensor::{flatten, from_floats, read_floats, times, unflatten};
 use crate::error::{Error, Result};
 use crate::params::flat::Flat;
+use crate::params::plane::Plane;
 use crate::params::{Parameter, Table, Values, walk};
 use crate::settings::checked;
 
@@ -73,9 +74,12 @@ impl<O> Averaged<O> {
     ///
     /// # Errors
     ///
-    /// If `module` is in half, or is not the one that this optimizer steps.
+    /// If `module` is in half or is not the one that this optimizer steps, or if the average is sharded.
     pub fn average_of<M: Module>(&self, module: &M) -> Result<M> {
         let (module, average) = (module.valid(), &self.average);
+        if average.is_shard {
+            return Err(Error::untrainable(super::SHARDED));
+        }
         let table = Table::of(&module);
         let values = average.values(&table.params)?;
         if values.is_empty()
@@ -115,6 +119,8 @@ pub struct Average {
     loose: Values,
     /// Loaded, and moved to the device at each parameter's next gradient.
     waiting: Saved,
+    /// It has only one rank's pieces.
+    pub is_shard: bool,
 }
 
 impl Average {
@@ -128,6 +134,7 @@ impl Average {
             device: None,
             loose: Values::new(),
             waiting,
+            is_shard: false,
         }
     }
 
@@ -180,7 +187,10 @@ impl Average {
             .map(|it| it.id)
             .eq(order.iter().take(ours.len()).map(|it| it.id));
         if !agrees || self.device.as_ref().is_some_and(|it| it != device) {
-            *self = Self::new(self.rate, self.download()?);
+            *self = Self {
+                is_shard: self.is_shard,
+                ..Self::new(self.rate, self.download()?)
+            };
         }
         let new: Vec<_> = params
             .iter()
@@ -200,7 +210,7 @@ impl Average {
             new.iter()
                 .map(|it| (it.clone(), values.remove(&it.id).into_iter().collect())),
         );
-        self.flat.fill(writes, 1, device)?;
+        self.flat.fill(writes, &[Plane::FLOATS], device)?;
         for param in new {
             self.begun.insert(param.id);
             self.waiting.remove(&param.id);
@@ -238,7 +248,10 @@ impl Average {
         }
         for (_, param, mut planes) in self.flat.download()? {
             if self.begun.contains(&param.id) {
-                all.insert(param.id, (param.shape.clone(), planes.remove(0)));
+                all.insert(
+                    param.id,
+                    (param.shape.clone(), bytemuck::cast_vec(planes.remove(0))),
+                );
             }
         }
         Ok(all)

@@ -15,6 +15,11 @@ macro_rules! optimizer_config {
         $crate::settings::config! {
             $(#[$doc])*
             $name { $($fields)* }
+            since 2 {
+                /// Keeps each moment in 8 bits, and of each master only the 16 that its half weight lacks. With AdamW that makes
+                /// about 8 bytes per parameter in all, and not 16. Records are the same either way. Default: off.
+                compact_state, with_compact_state: bool,
+            }
             and group_weight_decay: (burn::module::ParamGroup, f32)
         }
 
@@ -30,7 +35,8 @@ macro_rules! optimizer_config {
             /// The optimizer. If a setting is out of range, its first use returns an
             /// [`Error::InvalidSetting`](crate::Error::InvalidSetting) that names it.
             pub fn init(&self) -> super::FusedOptimizer {
-                super::FusedOptimizer::new(self.recipe().and_then(|it| it.grouped(&self.group_weight_decay)))
+                let recipe = self.recipe().map(|it| Recipe { compact: self.compact_state, ..it });
+                super::FusedOptimizer::new(recipe.and_then(|it| it.grouped(&self.group_weight_decay)))
             }
         }
     };
@@ -62,6 +68,7 @@ pub struct Recipe {
     pub time: Option<&'static str>,
     /// A gradient above 2^63 would make a moment infinite for good.
     pub squares: bool,
+    pub compact: bool,
     pub clipping: Clipping,
     pub weight_decay: f32,
     pub groups: Vec<(ParamGroup, f32)>,
@@ -74,6 +81,7 @@ impl Recipe {
             moments,
             time: None,
             squares: false,
+            compact: false,
             clipping: Clipping::NONE,
             weight_decay: 0.0,
             groups: Vec::new(),

@@ -13,6 +13,7 @@ pub struct Element {
     /// Unscaled and clipped.
     pub grad: f32,
     pub moment_1: f32,
+    /// This and the next are never negative: compact state keeps no sign for them.
     pub moment_2: f32,
     pub moment_3: f32,
 }

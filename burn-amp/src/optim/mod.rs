@@ -11,7 +11,10 @@ use burn::optim::OptimizerRecord;
 use crate::error::{Error, Result};
 use config::Recipe;
 use formula::Formula;
-pub use state::State;
+pub use state::{Saved, State};
+
+/// What is said of sharded state wherever the whole is needed.
+pub const SHARDED: &str = "this optimizer has only one rank's part of a sharded state. `Distributed::gather` gives the whole";
 
 /// A closure that is generic over the formula.
 pub trait WithFormula {
@@ -86,13 +89,21 @@ impl FusedOptimizer {
         self.recipe.as_ref().map_err(Error::clone)
     }
 
+    /// The size of the buffers that hold the moments. There are none before the first step.
+    pub fn state_bytes(&self) -> usize {
+        self.state.moments.bytes()
+    }
+
     /// The moments and step counts, as a record that Burn's optimizer of the same name also loads.
     /// Waits for the device.
     ///
     /// # Errors
     ///
-    /// If a setting is invalid or the device has failed.
+    /// If a setting is invalid, the state is sharded, or the device has failed.
     pub fn to_record(&self) -> Result<OptimizerRecord> {
+        if self.state.shard.is_some() {
+            return Err(Error::untrainable(SHARDED));
+        }
         record::encode(self.recipe()?, self.state.download()?)
     }
 

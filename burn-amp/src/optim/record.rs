@@ -1,7 +1,7 @@
 //! Records in the layout of Burn's own optimizers, so that each kind loads the other's.
 //!
 //! Tensors and scalars are named after the parameter's id, and metadata maps each id to its path.
-//! Burn ignores the one scalar that is ours, the format version.
+//! Burn ignores the scalars that are ours: the format version, and step counts that its optimizer does not keep.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -17,6 +17,8 @@ use crate::settings::accept_version;
 
 const VERSION: &str = "burn_amp.version";
 const RANK: &str = "__rank";
+/// Compact state rounds by the step count, so it saves one for every optimizer.
+const STEPS: &str = "burn_amp.steps";
 
 pub fn encode(recipe: &Recipe, params: HashMap<ParamId, Saved>) -> Result<OptimizerRecord> {
     let params: BTreeMap<_, _> = params.into_iter().map(|(id, it)| (id.val(), it)).collect();
@@ -26,6 +28,8 @@ pub fn encode(recipe: &Recipe, params: HashMap<ParamId, Saved>) -> Result<Optimi
         scalars.push((format!("{id}.{RANK}"), saved.shape.num_dims() as u64));
         if let Some(time) = recipe.time {
             scalars.push((format!("{id}.{time}"), saved.steps.into()));
+        } else if recipe.compact {
+            scalars.push((format!("{STEPS}.{id}"), saved.steps.into()));
         }
         for (name, values) in recipe.moments.iter().zip(saved.moments) {
             let (name, bytes) = (format!("{id}.{name}"), Bytes::from_elems(values));
@@ -88,9 +92,10 @@ pub fn decode(recipe: &Recipe, record: OptimizerRecord) -> Result<HashMap<ParamI
         }
         // An optimizer that saves no count needs to know only that the first step is behind it.
         let steps = match recipe.time {
-            None => Some(1),
-            Some(time) => number(&format!("{id}.{time}")).and_then(|time| i32::try_from(time).ok()),
+            None => number(&format!("{STEPS}.{id}")).or(Some(1)),
+            Some(time) => number(&format!("{id}.{time}")),
         };
+        let steps = steps.and_then(|steps| i32::try_from(steps).ok());
         let values = found.into_iter().map(TensorData::try_into_vec_as::<f32>);
         let saved = Saved {
             steps: steps.ok_or_else(foreign)?.cast_unsigned(),

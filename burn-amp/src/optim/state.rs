@@ -7,12 +7,14 @@ use burn::backend::DispatchTensor;
 use burn::module::ParamId;
 use burn::tensor::{Device, Int, Shape, Tensor};
 
+use super::config::Recipe;
 use crate::device::ordered;
 use crate::device::queue::verify;
 use crate::device::tensor::{device_of, from_floats, from_words, read_words};
 use crate::error::{Error, Result};
 use crate::params::flat::Flat;
-use crate::params::{Parameter, Table};
+use crate::params::plane::Plane;
+use crate::params::{Parameter, Table, compact};
 
 /// One parameter's state on the host.
 #[derive(Clone, Debug)]
@@ -30,6 +32,8 @@ pub struct State {
     pub steps: Option<DispatchTensor>,
     /// Loaded from a record, and moved to the device at each parameter's next gradient.
     waiting: HashMap<ParamId, Saved>,
+    /// It is one rank's part of a sharded state, that of the model with this number.
+    pub shard: Option<u64>,
 }
 
 impl State {
@@ -50,11 +54,11 @@ impl State {
         !is_empty && !table.params.iter().any(|param| self.has(param.id))
     }
 
-    /// Makes sure that each of `params` has this many moments on `device`. An error loses nothing.
+    /// Makes sure that each of `params` has its moments on `device`. An error loses nothing.
     pub fn admit(
         &mut self,
         params: &[Arc<Parameter>],
-        moments: usize,
+        recipe: &Recipe,
         device: &Device,
     ) -> Result<()> {
         let (mut new, mut steps) = (Vec::new(), Vec::new());
@@ -70,33 +74,41 @@ impl State {
                 return Err(Error::parameter(param.path(), problem));
             }
             if present.is_none() {
-                let upload =
-                    |values: &Vec<f32>| from_floats(values.clone(), device).into_dispatch();
-                new.push((
-                    param.clone(),
-                    saved
+                let moments = saved.map_or(&[][..], |it| &it.moments);
+                let planes = match recipe.compact && !moments.is_empty() {
+                    true => compact::encode_moments(moments)
+                        .map(|it| from_words(&it, device))
+                        .into(),
+                    false => moments
                         .iter()
-                        .flat_map(|it| &it.moments)
-                        .map(upload)
+                        .map(|it| from_floats(it.clone(), device).into_dispatch())
                         .collect(),
-                ));
+                };
+                new.push((param.clone(), planes));
                 steps.push(saved.map_or(0, |it| it.steps));
             }
         }
-        let mut earlier = self.steps.clone().map(Tensor::<1, Int>::from_dispatch);
-        if let Some(from) = self.steps.as_ref().map(device_of).filter(|it| it != device) {
-            earlier =
-                earlier.map(|it| ordered::moving(it, [&from, device], |it| it.to_device(device)));
+        if self
+            .steps
+            .as_ref()
+            .is_some_and(|it| device_of(it) != *device)
+        {
+            let moved = self.steps.clone().map(|it| ordered::vector_to(it, device));
             self.moments.move_to(device)?;
-            self.steps = earlier.clone().map(Tensor::into_dispatch);
+            self.steps = moved;
         }
+        let earlier = self.steps.clone().map(Tensor::<1, Int>::from_dispatch);
         if !new.is_empty() {
             let steps = earlier
                 .into_iter()
                 .chain([Tensor::from_dispatch(from_words(&steps, device))]);
             let steps = Tensor::cat(steps.collect(), 0).into_dispatch();
             verify(vec![steps.clone()], device)?;
-            self.moments.fill(new, moments, device)?;
+            self.moments.fill(
+                new,
+                &Plane::of_moments(recipe.moments.len(), recipe.compact),
+                device,
+            )?;
             self.steps = Some(steps);
             self.waiting.retain(|id, _| self.moments.get(*id).is_none());
         }
@@ -112,7 +124,12 @@ impl State {
             .map(read_words)
             .transpose()?
             .unwrap_or_default();
-        for (place, param, moments) in self.moments.download()? {
+        let is_compact = self.moments.planes().iter().any(|it| *it != Plane::FLOATS);
+        for (place, param, planes) in self.moments.download()? {
+            let moments = match is_compact {
+                true => compact::decode_moments(&planes[0], &planes[1], param.elements()),
+                false => planes.into_iter().map(bytemuck::cast_vec).collect(),
+            };
             let (path, shape, steps) = (
                 param.path().to_owned(),
                 param.shape.clone(),

@@ -15,7 +15,6 @@ pub use replica::Replica;
 
 use crate::device::nccl::Communicator;
 use crate::device::ordered;
-use crate::device::transfer::Packed;
 use crate::error::{Error, Result, panic_text};
 use crate::notice::warn_once;
 use crate::params::norm_signal::Signal;
@@ -23,6 +22,7 @@ use crate::params::walk;
 use crate::precision::MixedPrecision;
 use crate::scale::AmpLearningRate;
 use crate::settings::checked;
+use crate::step::buckets::Packed;
 use crate::step::{AmpOptimizer, ScaledGradients};
 use replica::Placed;
 
@@ -272,11 +272,13 @@ impl<M: Module> DataParallel<M> {
             }
         });
         values.push(self.model.scaler().scale().into_dispatch());
-        let packed = Packed::new(values);
+        let packed = Packed::new(values)?;
         let targets = self.copies.iter().map(Placed::plain_device);
         let sent: Vec<_> = match &self.nccl {
             Some(nccl) => {
-                let sent: Vec<_> = targets.map(|to| packed.empty_on(&to)).collect();
+                let sent: Vec<_> = targets
+                    .map(|to| packed.empty_on(&to))
+                    .collect::<Result<_, _>>()?;
                 let ranks = std::iter::once(&packed).chain(&sent).map(Packed::buckets);
                 nccl.broadcast(&ranks.collect::<Vec<_>>())?;
                 sent
@@ -284,7 +286,7 @@ impl<M: Module> DataParallel<M> {
             None => (targets.map(|to| packed.to_device(&to))).collect::<Result<_, _>>()?,
         };
         for (copy, packed) in self.copies.iter_mut().zip(&sent) {
-            copy.receive(&ids, packed);
+            copy.receive(&ids, packed)?;
         }
         self.current = true;
         Ok(())

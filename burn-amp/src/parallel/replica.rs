@@ -5,12 +5,12 @@ use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
 use crate::device::ordered;
-use crate::device::transfer::Packed;
 use crate::error::Result;
 use crate::params::walk;
 use crate::params::walk::Leaves;
 use crate::precision::MixedPrecision;
 use crate::step::ScaledGradients;
+use crate::step::buckets::Packed;
 use crate::step::{ScaledLoss, WithMasters};
 
 /// The working copy of the model on one device.
@@ -40,7 +40,7 @@ impl<M: Module> Placed<M> {
             scale,
             device,
         };
-        copy.receive(&ids, &Packed::new(values).to_device(&copy.plain_device())?);
+        copy.receive(&ids, &Packed::new(values)?.to_device(&copy.plain_device())?)?;
         // This moves whatever is not a float parameter.
         copy.module = ordered::fork(copy.module, &copy.device);
         Ok(copy)
@@ -51,8 +51,8 @@ impl<M: Module> Placed<M> {
     }
 
     /// Takes the values of `ids`, and then the scale. They are on its device.
-    pub fn receive(&mut self, ids: &[ParamId], packed: &Packed) {
-        let mut values = packed.unpack();
+    pub fn receive(&mut self, ids: &[ParamId], packed: &Packed) -> Result<()> {
+        let mut values = packed.unpack()?;
         if let Some(scale) = values.pop() {
             self.scale = Tensor::from_dispatch(scale);
         }
@@ -60,6 +60,7 @@ impl<M: Module> Placed<M> {
         let _ = self.module.valid();
         let values = ids.iter().copied().zip(values).collect();
         self.module = walk::replace(self.module.clone(), &values);
+        Ok(())
     }
 }
 

@@ -1,19 +1,22 @@
-//! The f32 values of many parameters in a few flat buffers, so that a launch binds them once and updates
+//! The values of many parameters in a few flat buffers, so that a launch binds them once and updates
 //! them in place. The masters are one such store, and an optimizer's moments another.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use burn::backend::{DispatchTensor, StreamId};
+use burn::backend::{DispatchTensor, StreamId, TensorMetadata};
 use burn::module::ParamId;
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{DType, Device, Int, Tensor};
 use serde::{Deserialize, Serialize};
 
+use super::plane::Plane;
 use super::{Parameter, Values};
 use crate::device::extension::{Fallible, Tensors};
 use crate::device::queue::verify;
-use crate::device::tensor::{cast, device_of, flatten, read_floats, unflatten, unshared};
+use crate::device::tensor::{
+    bytes_of, cast, device_of, flatten, read_floats, read_words, unflatten, unshared,
+};
 use crate::device::{is_cpu, ordered};
 
 /// A bank of this size is 64 MiB, which every device can bind. A larger parameter has its own.
@@ -50,6 +53,7 @@ struct Bank {
 pub struct Flat {
     places: Arc<HashMap<ParamId, (Place, Arc<Parameter>)>>,
     banks: Vec<Arc<Mutex<Bank>>>,
+    planes: Vec<Plane>,
     /// Changes whenever the places do, to a number that no other store has had.
     revision: u64,
     /// Of the latest step.
@@ -75,9 +79,15 @@ fn room(param: &Parameter) -> usize {
     param.elements().next_multiple_of(Place::ALIGN)
 }
 
-/// It shares the bank's memory, unless its end is not aligned.
-fn part(bank: Tensor<1>, place: &Place, param: &Parameter) -> DispatchTensor {
-    let mut view = bank.slice(place.offset..place.offset + room(param));
+/// It shares the bank's memory, unless its end is not aligned. Words come as a vector.
+fn part(bank: DispatchTensor, plane: Plane, place: &Place, param: &Parameter) -> DispatchTensor {
+    if plane != Plane::FLOATS {
+        let words = plane.len(place.offset)..plane.len(place.offset + room(param));
+        return Tensor::<1, Int>::from_dispatch(bank)
+            .slice(words)
+            .into_dispatch();
+    }
+    let mut view = Tensor::<1>::from_dispatch(bank).slice(place.offset..place.offset + room(param));
     if param.elements() < room(param) {
         view = view.slice(..param.elements());
     }
@@ -100,6 +110,17 @@ impl Flat {
         self.banks.len()
     }
 
+    pub fn planes(&self) -> &[Plane] {
+        &self.planes
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.banks
+            .iter()
+            .map(|it| lock(it).planes.iter().map(bytes_of).sum::<usize>())
+            .sum()
+    }
+
     pub fn revision(&self) -> u64 {
         self.revision
     }
@@ -119,10 +140,13 @@ impl Flat {
     pub fn fill(
         &mut self,
         params: Vec<(Arc<Parameter>, Tensors)>,
-        planes: usize,
+        planes: &[Plane],
         device: &Device,
     ) -> Fallible<()> {
-        let mut next = self.clone();
+        let mut next = Self {
+            planes: planes.to_vec(),
+            ..self.clone()
+        };
         let mut lens: Vec<_> = self.banks.iter().map(|bank| lock(bank).len).collect();
         let mut writes: HashMap<usize, Vec<_>> = HashMap::new();
         for (param, values) in params {
@@ -156,16 +180,13 @@ impl Flat {
                 continue;
             };
             let earlier = (0, lock(bank).lend());
-            let plane = |plane: usize| {
-                let mut whole = Tensor::<1>::zeros([len], (device, DType::F32));
-                for (offset, values) in std::iter::once(&earlier).chain(&writes) {
-                    if let Some(values) = values.get(plane).cloned().map(flatten) {
-                        whole = whole.slice_assign(*offset..offset + values.dims()[0], values);
-                    }
-                }
-                whole.into_dispatch()
+            let plane = |(at, plane): (usize, &Plane)| {
+                let all = std::iter::once(&earlier).chain(&writes);
+                let parts =
+                    all.filter_map(|(offset, values)| Some((*offset, values.get(at)?.clone())));
+                plane.filled(len, parts, device)
             };
-            let planes: Tensors = (0..planes).map(plane).collect();
+            let planes: Tensors = planes.iter().enumerate().map(plane).collect();
             written.extend(planes.iter().cloned());
             *bank = shared(Bank {
                 planes,
@@ -197,12 +218,12 @@ impl Flat {
         buffers
     }
 
-    /// Takes the `planes` buffers of each bank back from an update.
-    pub fn commit(&mut self, buffers: &mut impl Iterator<Item = DispatchTensor>, planes: usize) {
+    /// Takes the buffers of each bank back from an update.
+    pub fn commit(&mut self, buffers: &mut impl Iterator<Item = DispatchTensor>) {
         for bank in &mut self.banks {
             let len = lock(bank).len;
             *bank = shared(Bank {
-                planes: buffers.take(planes).collect(),
+                planes: buffers.take(self.planes.len()).collect(),
                 len,
                 lent: false,
                 overwritten: true,
@@ -226,7 +247,7 @@ impl Flat {
                     }
                 });
             }
-            Tensor::<1>::from_dispatch(bank.lend().remove(0))
+            bank.lend().remove(0)
         };
         let mut banks = vec![None; self.banks.len()];
         let mut places: Vec<_> = self
@@ -237,7 +258,7 @@ impl Flat {
         places.sort_unstable_by_key(|(place, _)| place.index);
         let view = |(place, param): &(Place, Arc<Parameter>)| {
             let bank = banks[place.bank].get_or_insert_with(|| lend(&self.banks[place.bank]));
-            (param.id, part(bank.clone(), place, param))
+            (param.id, part(bank.clone(), self.planes[0], place, param))
         };
         places.into_iter().map(view).collect()
     }
@@ -245,32 +266,41 @@ impl Flat {
     /// A parameter's part of the first plane as it is now, in a `half` type.
     pub fn narrowed(&self, id: ParamId, half: DType) -> Option<DispatchTensor> {
         let (place, param) = self.get(id)?;
-        let bank = Tensor::from_dispatch(lock(&self.banks[place.bank]).planes[0].clone());
-        Some(cast(part(bank, place, param), half))
+        let bank = lock(&self.banks[place.bank]).planes[0].clone();
+        Some(cast(part(bank, Plane::FLOATS, place, param), half))
     }
 
-    /// Each parameter's values in every plane. Waits for the device.
-    pub fn download(&self) -> Fallible<impl Iterator<Item = (Place, &Parameter, Vec<Vec<f32>>)>> {
+    /// The bits of each parameter's part of every plane. Waits for the device.
+    pub fn download(&self) -> Fallible<impl Iterator<Item = (Place, &Parameter, Vec<Vec<u32>>)>> {
+        let bits = |plane: DispatchTensor| match plane.dtype().is_float() {
+            true => read_floats(flatten(plane)).map(bytemuck::cast_vec),
+            false => read_words(plane),
+        };
         let read = |bank: &Arc<Mutex<Bank>>| {
             let planes = lock(bank).planes.clone();
-            planes.into_iter().map(flatten).map(read_floats).collect()
+            planes.into_iter().map(bits).collect()
         };
         let banks: Vec<Vec<_>> =
             self.on_its_stream(|| self.banks.iter().map(read).collect::<Fallible<_>>())?;
         Ok(self.places.values().map(move |(place, param)| {
-            let part = |plane: &Vec<f32>| plane[place.offset..][..param.elements()].to_vec();
+            let part = |(bits, plane): (&Vec<u32>, &Plane)| {
+                bits[plane.len(place.offset)..][..plane.len(param.elements())].to_vec()
+            };
             (
                 *place,
                 &**param,
-                banks[place.bank].iter().map(part).collect(),
+                banks[place.bank]
+                    .iter()
+                    .zip(&self.planes)
+                    .map(part)
+                    .collect(),
             )
         }))
     }
 
     /// After an error the store is where it was.
     pub fn move_to(&mut self, device: &Device) -> Fallible<()> {
-        let moved =
-            |plane| ordered::to_device(Tensor::<1>::from_dispatch(plane), device).into_dispatch();
+        let moved = |plane| ordered::vector_to(plane, device);
         let moved = |bank: &Arc<Mutex<Bank>>| {
             let mut bank = lock(bank);
             let planes: Tensors = bank.lend().into_iter().map(moved).collect();

@@ -1,17 +1,22 @@
 //! The f32 value of each parameter that is narrower in the working copy.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchDevice, DispatchTensor, TensorMetadata, read_sync};
-use burn::module::ParamId;
-use burn::tensor::{Device, TensorData};
+use burn::module::{Module, ParamId};
+use burn::tensor::{DType, Device, TensorData};
 
 use super::flat::Flat;
-use super::{Parameter, Values};
-use crate::device::extension::Fallible;
+use super::plane::Plane;
+use super::widen::Widen;
+use super::{Parameter, Values, compact, walk};
+use crate::device::extension::{Fallible, pass};
+use crate::device::queue::release;
+use crate::device::tensor::{bytes_of, flatten, from_words, read_floats};
+use crate::error::{Error, Result};
 use crate::notice::warn_once;
 
 /// Steps in a row that fetch the masters from the host, before a warning says what that costs.
@@ -21,10 +26,14 @@ const FETCHING_STEPS: u32 = 10;
 /// neither a frozen weight nor one that Burn's optimizers step is ever packed.
 #[derive(Clone, Debug, Default)]
 pub struct Masters {
-    /// These count, even if the parameter also has a place in `flat`.
+    /// These count, even if the parameter also has a place in a store.
     loose: Values,
-    pub flat: Flat,
-    /// Those that wait on the host. They are in neither of the others.
+    flat: Flat,
+    /// What a compact optimizer keeps in place of `flat`. The working copy has the rest.
+    corrections: Flat,
+    /// Those for which `corrections` counts.
+    corrected: HashSet<ParamId>,
+    /// Those that wait on the host. They are in none of the others.
     parked: HashMap<ParamId, Arc<Parked>>,
     fetching_steps: u32,
 }
@@ -64,17 +73,53 @@ impl Masters {
         if let Ok(read) = read_sync(Dispatch::float_into_data(master.clone())) {
             // What Burn reads may hold on to the device's buffer, or to pinned memory.
             let values = TensorData::new(read.iter::<f32>().collect(), master.shape());
-            let (device, fetched) = (master.device(), AtomicBool::new(false));
-            self.parked.insert(
-                id,
-                Arc::new(Parked {
-                    values,
-                    device,
-                    fetched,
-                }),
-            );
-            self.loose.remove(&id);
+            self.set_parked(id, values, master.device());
         }
+    }
+
+    /// For a parameter that has no place in a store.
+    pub fn set_parked(&mut self, id: ParamId, values: TensorData, device: DispatchDevice) {
+        let fetched = AtomicBool::new(false);
+        self.parked.insert(
+            id,
+            Arc::new(Parked {
+                values,
+                device,
+                fetched,
+            }),
+        );
+        self.loose.remove(&id);
+    }
+
+    /// Gives up a master that has no place in a store.
+    pub fn take(&mut self, id: ParamId) -> Option<DispatchTensor> {
+        let master = self.loose(id);
+        self.loose.remove(&id);
+        self.parked.remove(&id);
+        master
+    }
+
+    pub fn store(&self, compact: bool) -> &Flat {
+        if compact {
+            &self.corrections
+        } else {
+            &self.flat
+        }
+    }
+
+    pub fn store_mut(&mut self, compact: bool) -> &mut Flat {
+        if compact {
+            &mut self.corrections
+        } else {
+            &mut self.flat
+        }
+    }
+
+    /// On the device.
+    pub fn bytes(&self) -> usize {
+        self.loose.values().map(bytes_of).sum::<usize>()
+            + self.flat.bytes()
+            + self.corrections.bytes()
     }
 
     pub fn note_step(&mut self) {
@@ -96,14 +141,33 @@ impl Masters {
     }
 
     pub fn contains(&self, id: ParamId) -> bool {
-        self.loose.contains_key(&id) || self.flat.get(id).is_some() || self.parked.contains_key(&id)
+        self.loose.contains_key(&id)
+            || self.is_in(false, id)
+            || self.is_in(true, id)
+            || self.parked.contains_key(&id)
     }
 
-    /// No later step changes them.
-    pub fn values(&self, wanted: impl Fn(ParamId) -> bool) -> Values {
-        let mut values = self
-            .flat
-            .views(|id| wanted(id) && !self.loose.contains_key(&id));
+    /// Whether that store has the master as it is now.
+    fn is_in(&self, compact: bool, id: ParamId) -> bool {
+        self.store(compact).get(id).is_some()
+            && self.corrected.contains(&id) == compact
+            && !self.loose.contains_key(&id)
+    }
+
+    /// Those of the `working` copy. No later step changes them.
+    pub fn values(&self, working: &impl Module, wanted: impl Fn(ParamId) -> bool) -> Values {
+        let mut values = self.flat.views(|id| wanted(id) && self.is_in(false, id));
+        let mut corrections = self
+            .corrections
+            .views(|id| wanted(id) && self.is_in(true, id));
+        if !corrections.is_empty() {
+            walk::visit(working, &mut |id, _: &str, half: DispatchTensor| {
+                if let Some(corrections) = corrections.remove(&id) {
+                    let [master] = pass(Widen, vec![half, corrections]);
+                    values.insert(id, master);
+                }
+            });
+        }
         values.extend(
             self.loose
                 .iter()
@@ -122,28 +186,91 @@ impl Masters {
 
     /// Returns the tensor that it replaces, if that was loose.
     pub fn set(&mut self, id: ParamId, value: DispatchTensor) -> Option<DispatchTensor> {
-        if self.flat.get(id).is_some() {
-            self.flat.revise();
+        for store in [&mut self.flat, &mut self.corrections] {
+            if store.get(id).is_some() {
+                store.revise();
+            }
         }
         self.parked.remove(&id);
         self.loose.insert(id, value)
     }
 
-    /// Moves those of `params` that are loose into the flat store.
-    pub fn pack(&mut self, params: &[Arc<Parameter>], device: &Device) -> Fallible<()> {
-        let loose = |param: &Arc<Parameter>| Some((param.clone(), vec![self.loose(param.id)?]));
-        let loose: Vec<_> = params.iter().filter_map(loose).collect();
-        if loose.is_empty() {
+    /// Moves those of `params` that are elsewhere into one of the stores. For the compact one, that waits for the device.
+    pub fn pack(
+        &mut self,
+        working: &impl Module,
+        params: &[Arc<Parameter>],
+        compact: bool,
+        device: &Device,
+    ) -> Result<()> {
+        let elsewhere = |it: &&Arc<Parameter>| self.contains(it.id) && !self.is_in(compact, it.id);
+        let params: Vec<_> = params.iter().filter(elsewhere).collect();
+        if params.is_empty() {
             return Ok(());
         }
-        self.flat.fill(loose, 1, device)?;
-        params
+        let ids: HashSet<_> = params.iter().map(|it| it.id).collect();
+        let mut values = self.values(working, |id| ids.contains(&id));
+        if compact {
+            let halves = walk::values(working);
+            for param in &params {
+                let corrections =
+                    corrections_of(param, [&values, &halves].map(|it| it[&param.id].clone()))?;
+                values.insert(param.id, from_words(&corrections, device));
+            }
+        }
+        let parts = params
             .iter()
-            .for_each(|param| _ = self.parked.remove(&param.id));
-        let packed = params
+            .map(|it| ((*it).clone(), values.remove(&it.id).into_iter().collect()));
+        let plane = if compact {
+            Plane::CORRECTIONS
+        } else {
+            Plane::FLOATS
+        };
+        self.store_mut(compact)
+            .fill(parts.collect(), &[plane], device)?;
+
+        self.parked.retain(|id, _| !ids.contains(id));
+        release(
+            params
+                .iter()
+                .filter_map(|it| self.loose.remove(&it.id))
+                .collect(),
+            device,
+        );
+        match compact {
+            true => self.corrected.extend(ids),
+            false => self.corrected.retain(|id| !ids.contains(id)),
+        }
+        if !self
+            .store(!compact)
+            .params()
             .iter()
-            .filter_map(|param| self.loose.remove(&param.id));
-        crate::device::queue::release(packed.collect(), device);
+            .any(|it| self.is_in(!compact, it.id))
+        {
+            *self.store_mut(!compact) = Flat::default();
+        }
+        self.store_mut(!compact).revise();
         Ok(())
     }
+}
+
+fn corrections_of(param: &Parameter, master_and_half: [DispatchTensor; 2]) -> Result<Vec<u32>> {
+    let [masters, halves]: [Fallible<_>; 2] = master_and_half.map(|it| read_floats(flatten(it)));
+    let (masters, halves) = (masters?, halves?);
+    if let Some((master, _)) = masters
+        .iter()
+        .zip(&halves)
+        .find(|(_, half)| !half.is_finite())
+    {
+        let problem = format!(
+            "has the value {master}, which is not finite in {}, so compact state cannot hold it",
+            param.dtype.name()
+        );
+        return Err(Error::parameter(param.path(), problem));
+    }
+    Ok(compact::corrections(
+        &masters,
+        &halves,
+        param.dtype == DType::F16,
+    ))
 }

@@ -1,14 +1,17 @@
 //! A module's parameters: walking them, what is known about each, and where their masters are kept.
 
+pub mod compact;
 pub mod flat;
 pub mod groups;
 mod masters;
 pub mod norm_signal;
+pub mod plane;
 pub mod statistics;
 pub mod survey;
 mod table;
 pub mod vacancy;
 pub mod walk;
+pub mod widen;
 
 use std::collections::HashMap;
 

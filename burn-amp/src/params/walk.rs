@@ -88,6 +88,15 @@ pub fn visit(module: &impl Module, each: &mut impl EachParam) {
     module.visit(&mut Visitor(Path::default(), each));
 }
 
+/// Each from its first place.
+pub fn values(module: &impl Module) -> Values {
+    let mut values = Values::new();
+    visit(module, &mut |id, _: &str, value: DispatchTensor| {
+        _ = values.entry(id).or_insert(value)
+    });
+    values
+}
+
 /// Gives new values to the parameters in `values`. Each keeps its autodiff settings, and the places
 /// of a tied parameter share one autodiff leaf, so that its gradient arrives summed.
 pub fn replace<M: Module>(module: M, values: &Values) -> M {

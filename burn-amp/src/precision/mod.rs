@@ -161,6 +161,12 @@ impl<M: Module> MixedPrecision<M> {
         )
     }
 
+    /// For a step that does not go through [`step`](Self::step).
+    pub(crate) fn parts_mut(&mut self) -> (&mut M, &mut Masters, &mut LossScaler) {
+        self.leaves = Leaves::default();
+        (&mut self.working, &mut self.masters, &mut self.scaler)
+    }
+
     pub(crate) fn leaves(&self) -> &Leaves {
         &self.leaves
     }
@@ -267,15 +273,21 @@ impl<M: Module> MixedPrecision<M> {
     /// A module that was wrapped without autodiff has no masters, and gives its half weights widened.
     pub fn masters(&self) -> M {
         if !self.policy.inference {
-            return self
-                .leaves
-                .replace(self.working.clone(), &self.masters.values(|_| true));
+            return self.leaves.replace(
+                self.working.clone(),
+                &self.masters.values(&self.working, |_| true),
+            );
         }
         let (mut widened, half) = (Values::new(), self.stored_dtype());
         walk::visit(&self.working, &mut |id, _: &str, value: DispatchTensor| {
             widened.extend((value.dtype() == half).then(|| (id, cast(value, DType::F32))));
         });
         walk::replace(self.working.clone(), &widened)
+    }
+
+    /// The size of the masters' buffers on the device. A weight that is in f32 anyway has none.
+    pub fn master_bytes(&self) -> usize {
+        self.masters.bytes()
     }
 
     /// Waits for the device, and returns the plain f32 module if training went well.

@@ -25,7 +25,9 @@ use crate::device::tensor::device_of;
 use crate::diagnose::note::SUMMARY_WORDS;
 use crate::dtype::Precision;
 use crate::layers::{Loss, LossGrad, Mask, TableGrad};
-use crate::step::ops::{Assign, Check, Unscale, Update};
+use crate::params::widen::Widen;
+use crate::step::buckets::{Mean, Pack, Unpack};
+use crate::step::ops::{Assign, Check, Summarize, Unscale, Update};
 
 /// One of Burn's own backends.
 pub trait Hostable: BackendIr {
@@ -69,11 +71,16 @@ pub fn server<B: Hostable>(
     devices: Vec<(AmpDevice<B::Device>, String)>,
 ) -> Result<BackendServer<Amp<B>>, DeviceError> {
     let mut server = BackendServer::<Amp<B>>::new(devices.iter().map(|it| it.0.clone()));
-    let steps: [(&str, RemoteOp); 4] = [
+    let steps: [(&str, RemoteOp); 9] = [
         (Unscale::NAME, Arc::new(handle::<Unscale>)),
         (Check::NAME, Arc::new(handle::<Check>)),
         (Assign::NAME, Arc::new(handle::<Assign>)),
         (Update::NAME, Arc::new(handle::<Update>)),
+        (Widen::NAME, Arc::new(handle::<Widen>)),
+        (Summarize::NAME, Arc::new(handle::<Summarize>)),
+        (Pack::NAME, Arc::new(handle::<Pack>)),
+        (Unpack::NAME, Arc::new(handle::<Unpack>)),
+        (Mean::NAME, Arc::new(handle::<Mean>)),
     ];
     let layers: [(&str, RemoteOp); 4] = [
         (Loss::NAME, Arc::new(handle::<Loss>)),

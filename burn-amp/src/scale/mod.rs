@@ -91,6 +91,10 @@ impl Scaler {
         self.run.scale.clone()
     }
 
+    pub fn latest(&self) -> &Arc<Step> {
+        &self.run.latest
+    }
+
     /// This optimizer's latest step.
     pub fn latest_of(&self, part: Part) -> &Arc<Step> {
         let own = self.run.optimizers.get(&part.optimizer);

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device, Shape, Tensor};
 
+use super::buckets::Packed;
 use super::gradients::{Entry, ScaledGradients};
 use crate::device::nccl::Communicator;
 use crate::device::tensor::unflatten;
-use crate::device::transfer::Packed;
 use crate::error::Result;
 
 /// One tensor of the sum, and what each rank has for it.
@@ -68,10 +68,14 @@ impl ScaledGradients {
                 own.unwrap_or_else(|| unflatten(zeros(), shape.clone()))
             }))
         };
-        let packed: Vec<_> = devices.iter().enumerate().map(pack).collect();
+        let packed: Vec<_> = devices
+            .iter()
+            .enumerate()
+            .map(pack)
+            .collect::<Result<_, _>>()?;
         communicator.all_reduce(&packed.iter().map(Packed::buckets).collect::<Vec<_>>())?;
 
-        let mut sums = packed[0].unpack().into_iter();
+        let mut sums = packed[0].unpack()?.into_iter();
         let summed_losses = sums.by_ref().take(losses.len());
         sum.losses = summed_losses.map(Tensor::from_dispatch).collect();
         for (entry, grad) in sum.entries.iter_mut().zip(grads) {

@@ -8,11 +8,11 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Param, ParamGroup};
 use burn::tensor::{DType, Device, Tensor};
 
+use super::buckets::Packed;
 use super::ops::{Check, Unscale};
 use super::plan::Plan;
 use crate::device::extension::{self, Tensors};
 use crate::device::tensor::device_of;
-use crate::device::transfer::Packed;
 use crate::error::{Error, Result};
 use crate::notice::warn_once;
 use crate::params::{Parameter, Table, Values, groups};
@@ -158,9 +158,9 @@ impl ScaledGradients {
         }
         let vectors = self.losses.iter().chain(&self.scale).cloned();
         let grads = self.entries.iter().filter_map(|entry| entry.grad.clone());
-        let packed = Packed::new(vectors.map(Tensor::into_dispatch).chain(grads));
+        let packed = Packed::new(vectors.map(Tensor::into_dispatch).chain(grads))?;
 
-        let mut moved = packed.to_device(device)?.unpack().into_iter();
+        let mut moved = packed.to_device(device)?.unpack()?.into_iter();
         for (vector, moved) in self
             .losses
             .iter_mut()

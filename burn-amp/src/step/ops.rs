@@ -6,6 +6,7 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Shape, bf16, f16};
 use serde::{Deserialize, Serialize};
 
+use super::buckets::{Mean, Pack, Unpack};
 #[cfg(feature = "kernels")]
 use super::kernels;
 use super::portable;
@@ -17,10 +18,18 @@ use crate::device::extension::{Fallible, Op, Spec, Tensors, spec};
 use crate::optim::Method;
 use crate::optim::config::Clipping;
 use crate::params::flat::Place;
+use crate::params::plane::Plane;
 use crate::scale::rule::{STATE_WORDS, Settings};
 
 /// The most elements in one tensor. The kernels index with 32 bits.
 pub const MAX_ELEMENTS: usize = (1 << 31) - 1;
+
+/// Elements that the scan summarizes together.
+pub const SCAN_CHUNK: usize = 16384;
+
+/// 2^-80. After this factor, the squares of 2^31 finite f32 values have a finite sum. Kernels take
+/// it as an argument: a compiler that saw the constant could square it first, which gives zero.
+pub const SHRINK: f32 = f32::from_bits((127 - 80) << 23);
 
 /// Divides gradients by their scale, in f32, and adds them to running sums if there are any.
 ///
@@ -75,6 +84,15 @@ pub struct Update {
     pub method: Method,
     /// For each weight.
     pub moments: usize,
+    /// The moments are codes and scales, and the masters only corrections. The kernels then read the half weights.
+    pub compact: bool,
+    /// Nobody has a spare of the weights. So each launch frees its old ones before the next allocates, and the operation does
+    /// not fail, but hands back the weights with a record that is lost.
+    #[serde(skip)]
+    #[cfg_attr(not(feature = "kernels"), allow(dead_code))]
+    pub frugal: bool,
+    /// The host has judged the step, and so it is not scanned.
+    pub decision: Option<Decision>,
     pub clipping: Clipping,
     pub master_banks: usize,
     /// One for each counted gradient.
@@ -89,6 +107,32 @@ pub struct Update {
     #[serde(skip)]
     pub launches: kernels::Cache,
 }
+
+/// A step that is to be applied, as the host has decided from more gradients than the [`Update`] has.
+#[derive(Serialize, Deserialize)]
+pub struct Decision {
+    /// The first [`STATE_WORDS`] of its record, as in [`Assign`].
+    pub state: Vec<[u8; 4]>,
+    /// For each target, that of the whole unscaled gradient of which it has a piece.
+    pub norms: Vec<f32>,
+}
+
+impl Decision {
+    /// With no flag set.
+    pub fn record(&self, check: &Check) -> Vec<u32> {
+        let mut words: Vec<_> = self.state.iter().copied().map(u32::from_le_bytes).collect();
+        words.resize(check.words(), 0);
+        words
+    }
+}
+
+/// Scans tensors for the host, as a step scans its gradients.
+///
+/// - In: the scale, and the tensors.
+/// - Out: four words for each [`SCAN_CHUNK`] of each: the sum of the unscaled values' squares, the same after a
+///   factor of [`SHRINK`], their largest bit pattern, and the tensor's index.
+#[derive(Serialize, Deserialize)]
+pub struct Summarize;
 
 /// One parameter's part in an [`Update`].
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -165,8 +209,19 @@ impl Check {
 
 impl Update {
     /// The buffers in each bank of [`Updated::moments`].
-    pub fn planes(&self) -> usize {
-        self.moments + usize::from(self.averaging.is_some())
+    pub fn planes(&self) -> Vec<Plane> {
+        let mut planes = Plane::of_moments(self.moments, self.compact);
+        planes.extend(self.averaging.map(|_| Plane::FLOATS));
+        planes
+    }
+
+    /// The one buffer in each bank of [`Updated::masters`].
+    pub fn master_plane(&self) -> Plane {
+        if self.compact {
+            Plane::CORRECTIONS
+        } else {
+            Plane::FLOATS
+        }
     }
 
     /// How many positions have rates.
@@ -279,5 +334,14 @@ operations! {
         let halves = weights.iter().zip(&op.halves).filter_map(|(it, half)| Some((it.shape(), (*half)?)));
         let record = (Shape::new([op.record.len()]), DType::I32);
         std::iter::once(record).chain(weights.iter().map(widened)).chain(halves)
+    };
+    Summarize, summarize, |_op, inputs| {
+        let chunks = inputs[1..].iter().map(|it| it.shape().num_elements().div_ceil(SCAN_CHUNK));
+        std::iter::once((Shape::new([4 * chunks.sum::<usize>()]), DType::I32))
+    };
+    Pack, pack, |op, _inputs| std::iter::once((Shape::new([op.len]), op.dtype));
+    Unpack, unpack, |op, inputs| op.parts.iter().map(|(_, shape)| (shape.clone(), inputs[0].dtype()));
+    Mean, mean, |op, inputs| {
+        std::iter::once((Shape::new([inputs[0].shape()[0] / op.weights.len()]), inputs[0].dtype()))
     };
 }

@@ -37,7 +37,9 @@ pub struct Plan {
 fn revisions(masters: &Masters, (optim, average): &Parts) -> Option<[u64; 3]> {
     match optim {
         Kind::Fused(optim) => Some([
-            masters.flat.revision(),
+            masters
+                .store(optim.recipe.as_ref().is_ok_and(|it| it.compact))
+                .revision(),
             optim.state.moments.revision(),
             average.as_ref().map_or(0, |it| it.flat.revision()),
         ]),
@@ -114,23 +116,20 @@ impl Plan {
                 }
             }
             // In this order, the two copies of the masters never meet the moments in memory.
-            masters.pack(&params, &scaler.device)?;
-            state.admit(&params, recipe.moments.len(), &scaler.device)?;
+            masters.pack(module, &params, recipe.compact, &scaler.device)?;
+            state.admit(&params, recipe, &scaler.device)?;
             if let Some(average) = average {
                 let weights = || {
-                    let mut weights = Values::new();
-                    walk::visit(module, &mut |id, _: &str, value: DispatchTensor| {
-                        _ = weights.insert(id, value)
-                    });
+                    let mut weights = walk::values(module);
                     let stepped: HashSet<_> = params.iter().map(|it| it.id).collect();
-                    weights.extend(masters.values(|id| stepped.contains(&id)));
+                    weights.extend(masters.values(module, |id| stepped.contains(&id)));
                     weights
                 };
                 average.admit(&params, &state.moments, weights, &scaler.device)?;
             }
             let target = |param: &Arc<Parameter>| Target {
                 master: masters
-                    .flat
+                    .store(recipe.compact)
                     .get(param.id)
                     .map(|(place, _)| (*place, param.dtype)),
                 moments: state
@@ -151,34 +150,6 @@ impl Plan {
             params,
             targets,
         })
-    }
-
-    /// Each parameter's rate under the first of `rates`, then under the second, and so on.
-    pub fn learning_rates(
-        &self,
-        rates: &[ModuleLearningRate],
-        warnings: &WarningLog,
-    ) -> Result<Vec<f32>> {
-        let of_param = |(rates, param): (&ModuleLearningRate, &Arc<Parameter>)| {
-            let rate = |path: &String| rates.lr_from_param(param.id, Some(path)) as f32;
-            let (first, lr) = (param.path(), rate(&param.paths[0]));
-            if let Some(other) = param.paths[1..]
-                .iter()
-                .find(|it| rate(it).to_bits() != lr.to_bits())
-            {
-                let message = format!(
-                    "`{first}` and `{other}` are tied, and their groups have different learning rates. That of `{first}` counts"
-                );
-                warnings.raise(Warning::UnmatchedGroup, message);
-            }
-            checked("learning rate", lr, "finite and not negative", |lr| {
-                lr.is_finite() && lr >= 0.0
-            })
-        };
-        let pairs = rates
-            .iter()
-            .flat_map(|rates| std::iter::repeat(rates).zip(&*self.params));
-        pairs.map(of_param).collect()
     }
 
     /// The weights that one launch writes share a buffer. A parameter that has had a gradient under the `earlier`
@@ -212,4 +183,32 @@ impl Plan {
                 .for_each(|(id, master)| _ = masters.set(id, master));
         }
     }
+}
+
+/// Each parameter's rate under the first of `rates`, then under the second, and so on.
+pub fn learning_rates(
+    params: &[Arc<Parameter>],
+    rates: &[ModuleLearningRate],
+    warnings: &WarningLog,
+) -> Result<Vec<f32>> {
+    let of_param = |(rates, param): (&ModuleLearningRate, &Arc<Parameter>)| {
+        let rate = |path: &String| rates.lr_from_param(param.id, Some(path)) as f32;
+        let (first, lr) = (param.path(), rate(&param.paths[0]));
+        if let Some(other) = param.paths[1..]
+            .iter()
+            .find(|it| rate(it).to_bits() != lr.to_bits())
+        {
+            let message = format!(
+                "`{first}` and `{other}` are tied, and their groups have different learning rates. That of `{first}` counts"
+            );
+            warnings.raise(Warning::UnmatchedGroup, message);
+        }
+        checked("learning rate", lr, "finite and not negative", |lr| {
+            lr.is_finite() && lr >= 0.0
+        })
+    };
+    let pairs = rates
+        .iter()
+        .flat_map(|rates| std::iter::repeat(rates).zip(params));
+    pairs.map(of_param).collect()
 }

@@ -42,7 +42,7 @@ pub fn update<M: Module>(
     let ids = plan.params.iter().map(|param| param.id);
     let grads = checked.map(|grad| in_f32(times(grad, state.clip)));
     let grads = ranked(ids.zip(grads).collect(), module);
-    let wide = masters.values(|id| plan.order.contains_key(&id));
+    let wide = masters.values(&*module, |id| plan.order.contains_key(&id));
     let before = walk::replace(module.clone(), &wide);
     let old = weights_of(&before, plan);
     let rates = &rates[rule::rate_index(state.position, *first, rates.len() as u32) as usize];

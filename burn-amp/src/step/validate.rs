@@ -4,11 +4,13 @@
 use std::collections::HashSet;
 
 use burn::backend::{DispatchTensor, TensorMetadata};
-use burn::tensor::DType;
+use burn::tensor::{DType, Shape};
 
-use super::ops::{Assign, Check, MAX_ELEMENTS, Unscale, Update};
+use super::buckets::{Mean, Pack, Unpack};
+use super::ops::{Assign, Check, MAX_ELEMENTS, Summarize, Unscale, Update};
 use crate::device::tensor::cast;
 use crate::params::flat::Place;
+use crate::params::plane::Plane;
 use crate::scale::rule::{FINITE_BITS, STATE_WORDS};
 
 type Valid<T = ()> = Result<T, &'static str>;
@@ -111,6 +113,12 @@ pub fn update(op: &Update, inputs: Operands) -> Valid {
         lists && op.moments <= 3,
         "the settings do not match the weights",
     )?;
+    let is_whole =
+        |it: &super::ops::Decision| it.state.len() == STATE_WORDS && it.norms.len() == grads.len();
+    require(
+        op.decision.as_ref().is_none_or(is_whole),
+        "the decision does not match the weights",
+    )?;
     let is_half = |half| matches!(half, DType::F16 | DType::BF16);
     require(
         op.targets.iter().filter_map(|it| it.half()).all(is_half),
@@ -137,7 +145,7 @@ pub fn update(op: &Update, inputs: Operands) -> Valid {
         .map(|(it, grad)| (it, grad.shape().num_elements()));
     within(
         masters,
-        1,
+        &[op.master_plane()],
         sized
             .clone()
             .filter_map(|(it, len)| Some((it.master?.0, len)))
@@ -145,18 +153,16 @@ pub fn update(op: &Update, inputs: Operands) -> Valid {
     )?;
     within(
         moments,
-        op.planes(),
+        &op.planes(),
         sized.map(|(it, len)| (it.moments, len)).collect(),
     )
 }
 
-/// Each of `places` has so many elements, in a bank of `planes` buffers.
-fn within(buffers: Operands, planes: usize, mut places: Vec<(Place, usize)>) -> Valid {
-    let lens: Option<Vec<_>> = buffers
-        .iter_mut()
-        .map(|it| length(it, DType::F32))
-        .collect();
-    let lens = lens.ok_or("a bank is not an f32 vector")?;
+/// Each of `places` has so many elements, in a bank of these `planes`.
+fn within(buffers: Operands, planes: &[Plane], mut places: Vec<(Place, usize)>) -> Valid {
+    let kinds = buffers.iter_mut().zip(planes.iter().cycle());
+    let lens: Option<Vec<_>> = kinds.map(|(it, plane)| length(it, plane.dtype)).collect();
+    let lens = lens.ok_or("a bank is not an f32 vector, or for compact state one of i32")?;
     places.sort_unstable_by_key(|(place, _)| (place.bank, place.offset));
     let mut free = (0, 0);
     for (Place { bank, offset, .. }, len) in places {
@@ -167,10 +173,14 @@ fn within(buffers: Operands, planes: usize, mut places: Vec<(Place, usize)>) -> 
         require((bank, offset) >= free, "two parameters overlap")?;
         free = (bank, offset.saturating_add(len));
         let own = lens
-            .get(bank.saturating_mul(planes)..)
-            .and_then(|it| it.get(..planes));
+            .get(bank.saturating_mul(planes.len())..)
+            .and_then(|it| it.get(..planes.len()));
         require(
-            own.is_some_and(|it| it.iter().all(|len| *len >= free.1)),
+            own.is_some_and(|it| {
+                it.iter()
+                    .zip(planes)
+                    .all(|(len, plane)| *len >= plane.len(free.1))
+            }),
             "a parameter lies outside its bank",
         )?;
     }
@@ -192,4 +202,73 @@ pub fn assign(op: &Assign, inputs: Operands) -> Valid {
         op.record.len() >= STATE_WORDS + 2 * op.halves.len(),
         "the record is too short",
     )
+}
+
+pub fn summarize(_: &Summarize, inputs: Operands) -> Valid {
+    let (first, tensors) = split(inputs, 1)?;
+    scale(&mut first[0]).and(gradients(tensors))
+}
+
+/// Parts of these offsets and lengths lie one after another in a bucket of `len` elements.
+fn in_bucket(parts: impl Iterator<Item = (usize, Option<usize>)>, len: usize) -> Valid {
+    let mut free = 0;
+    for (offset, elements) in parts {
+        require(
+            offset >= free && offset.is_multiple_of(Place::ALIGN),
+            "an offset is not aligned, or two parts overlap",
+        )?;
+        free = offset.saturating_add(
+            elements
+                .filter(|it| *it > 0)
+                .ok_or("a part is empty or too large")?,
+        );
+    }
+    require(
+        free <= len && u32::try_from(len).is_ok(),
+        "a part lies outside its bucket, or that is too large",
+    )
+}
+
+pub fn pack(op: &Pack, inputs: Operands) -> Valid {
+    gradients(inputs)?;
+    require(
+        op.offsets.len() == inputs.len() && is_float(op.dtype),
+        "the settings do not match the tensors",
+    )?;
+    in_bucket(
+        op.offsets
+            .iter()
+            .copied()
+            .zip(inputs.iter().map(|it| Some(it.shape().num_elements()))),
+        op.len,
+    )
+}
+
+fn bucket(inputs: Operands) -> Valid<usize> {
+    match inputs {
+        [bucket] if bucket.rank() == 1 && is_float(bucket.dtype()) => Ok(bucket.shape()[0]),
+        _ => Err("it takes one float vector"),
+    }
+}
+
+pub fn unpack(op: &Unpack, inputs: Operands) -> Valid {
+    let elements = |shape: &Shape| {
+        shape
+            .iter()
+            .try_fold(1usize, |all, size| all.checked_mul(*size))
+    };
+    in_bucket(
+        op.parts
+            .iter()
+            .map(|(offset, shape)| (*offset, elements(shape))),
+        bucket(inputs)?,
+    )
+}
+
+pub fn mean(op: &Mean, inputs: Operands) -> Valid {
+    let len = bucket(inputs)?;
+    let is_even = len > 0
+        && len.is_multiple_of(op.weights.len() * Place::ALIGN)
+        && u32::try_from(len).is_ok();
+    require(is_even, "the vector has no aligned slice for each weight")
 }

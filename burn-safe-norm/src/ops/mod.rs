@@ -11,14 +11,15 @@ mod portable;
 #[cfg(feature = "serve")]
 pub mod remote;
 pub mod rows;
+pub mod shared;
 
 use std::sync::Once;
 
 use burn::backend::DispatchTensor;
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 
 pub use passes::Forward;
-pub use portable::{absorb, moments, with_statistics};
+pub use portable::with_statistics;
 
 use extension::autodiff::attach;
 use extension::{Route, Tensors, counted, pass, plain};
@@ -86,30 +87,81 @@ pub fn train<const D: usize>(
     )
 }
 
-/// The pass of a replica in a group: it normalizes with the group's mean and inverse deviation. From a replica's
-/// sums for the gradients of γ and β, `total` gives the group's, and its number of values.
+/// A replica's [totals](shared) of the forward pass.
+pub fn totals<const D: usize>(input: &Tensor<D>) -> Tensor<1> {
+    if input.shape().num_elements() == 0 {
+        let len = shared::PER_CHANNEL * input.dims()[1];
+        return Tensor::zeros([len], (&input.device().without_autodiff(), DType::F32));
+    }
+    let [totals] = pass(shared::Totals, vec![plain(input)]);
+    Tensor::from_dispatch(totals)
+}
+
+/// From the totals of all replicas, which have so many `values`: the mean and inverse deviation, and the new running state.
+pub fn merge(
+    settings: Forward,
+    totals: Tensor<1>,
+    values: usize,
+    running: Running,
+) -> ([Tensor<1>; 2], Running) {
+    let inputs = std::iter::once(totals.into_dispatch()).chain(running.into_tensors());
+    let [mean, inv_std, running @ ..] = pass::<5>(
+        shared::Merge {
+            settings,
+            values: values as f32,
+        },
+        inputs.collect(),
+    );
+    (
+        [mean, inv_std].map(Tensor::from_dispatch),
+        Running::from_tensors(running),
+    )
+}
+
+/// The pass of a replica in a group, with what [`merge`] gave. From its totals of the backward pass, `exchange` gives those of all.
 ///
 /// `None` if this build cannot name the backend, which a node in Burn's graph needs.
 pub fn normalize<const D: usize>(
     input: Tensor<D>,
     [gamma, beta]: [Tensor<1>; 2],
-    [mean, inv_std]: [Tensor<1>; 2],
-    total: impl Fn([Tensor<1>; 2]) -> ([Tensor<1>; 2], f32) + Send + Sync + 'static,
+    (statistics, values): ([Tensor<1>; 2], usize),
+    exchange: impl Fn(Tensor<1>) -> Tensor<1> + Send + Sync + 'static,
 ) -> Option<Tensor<D>> {
-    let [plain_gamma, plain_beta] = [&gamma, &beta].map(|it| it.clone().without_autodiff());
-    let scale = plain_gamma * inv_std.clone();
-    let output = portable::affine(
-        input.clone().without_autodiff(),
-        mean.clone(),
-        scale,
-        plain_beta,
+    let [mean, inv_std] = statistics.map(Tensor::into_dispatch);
+    let [output] = pass(
+        shared::Normalize,
+        vec![
+            plain(&input),
+            plain(&gamma),
+            plain(&beta),
+            mean.clone(),
+            inv_std.clone(),
+        ],
     );
 
-    let backward = move |kept: Tensors, upstream| {
-        let ([input, gamma], [mean, inv_std]) = (counted(kept), [&mean, &inv_std].map(plain));
-        passes::backward([input, upstream, gamma, mean, inv_std], |sums, _| {
-            total(sums)
-        })
+    let backward = move |kept: Tensors, upstream: DispatchTensor| {
+        let [input, gamma] = counted(kept);
+        let [own] = pass(
+            shared::Totals,
+            vec![input.clone(), upstream.clone(), mean.clone()],
+        );
+        let all = exchange(Tensor::from_dispatch(own.clone())).into_dispatch();
+        let inputs = vec![
+            input,
+            upstream,
+            gamma,
+            mean.clone(),
+            inv_std.clone(),
+            own,
+            all,
+        ];
+        pass::<3>(
+            shared::Gradients {
+                values: values as f32,
+            },
+            inputs,
+        )
+        .into()
     };
     let strategy = input.gradient_checkpointing_strategy()?;
     let parents = [
@@ -117,7 +169,7 @@ pub fn normalize<const D: usize>(
         gamma.into_dispatch(),
         beta.into_dispatch(),
     ];
-    attach(output.into_dispatch(), (parents, 2), strategy, backward).map(Tensor::from_dispatch)
+    attach(output, (parents, 2), strategy, backward).map(Tensor::from_dispatch)
 }
 
 fn warn_if_gpu(device: &Device) {

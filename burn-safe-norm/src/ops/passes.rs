@@ -73,7 +73,12 @@ impl Op for Backward {
     }
 
     fn portable(&self, inputs: Tensors) -> Fallible<Tensors> {
-        Ok(backward(counted(inputs), |sums, count| (sums, count)))
+        let [input, upstream, vectors @ ..] = counted::<_, 5>(inputs);
+        let (shape, vectors) = (input.shape(), vectors.map(Tensor::from_dispatch));
+        let (input_grad, grads) = portable::backward([input, upstream].map(rank_3), vectors);
+        Ok(std::iter::once(reshaped(input_grad, shape))
+            .chain(grads.map(Tensor::into_dispatch))
+            .collect())
     }
 
     #[cfg(feature = "kernels")]
@@ -90,18 +95,6 @@ impl Op for Backward {
     fn accept(&self, inputs: Tensors) -> Result<Tensors, String> {
         accept(inputs, 2, 3)
     }
-}
-
-/// The portable [`Backward`], with `total` as [`portable::backward`] takes it.
-pub fn backward(
-    [input, upstream, vectors @ ..]: [DispatchTensor; 5],
-    total: impl FnOnce([Tensor<1>; 2], f32) -> ([Tensor<1>; 2], f32),
-) -> Tensors {
-    let (shape, vectors) = (input.shape(), vectors.map(Tensor::from_dispatch));
-    let (input_grad, grads) = portable::backward([input, upstream].map(rank_3), vectors, total);
-    std::iter::once(reshaped(input_grad, shape))
-        .chain(grads.map(Tensor::into_dispatch))
-        .collect()
 }
 
 fn like_input_and_vectors(input: &DispatchTensor, vectors: usize) -> Vec<Spec> {
@@ -124,7 +117,7 @@ fn accept(tensors: Tensors, like_input: usize, vectors: usize) -> Result<Tensors
     )
 }
 
-fn rank_3(tensor: DispatchTensor) -> Tensor<3> {
+pub fn rank_3(tensor: DispatchTensor) -> Tensor<3> {
     let shape = tensor.shape();
     let shape = Shape::new([shape[0], shape[1], shape[2..].iter().product()]);
     Tensor::from_dispatch(Dispatch::float_reshape(tensor, shape))

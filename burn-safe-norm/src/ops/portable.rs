@@ -88,24 +88,62 @@ pub fn absorb(
     (inv_std, running)
 }
 
-/// Returns the gradients of the input, and of γ and β. From those two and the number of values,
-/// `total` gives the same for the whole batch that the statistics came from.
+/// The sums of the output's gradient, and of that times the centred input.
+pub fn sums([input, upstream]: [Tensor<3>; 2], mean: Tensor<1>) -> [Tensor<1>; 2] {
+    let ((input, _), (upstream, _)) = (rows(input), rows(upstream));
+    [
+        sum(upstream.clone()),
+        sum(upstream * (input - spread(mean))),
+    ]
+}
+
+/// From the [`sums`] of the whole batch that the statistics came from, which has `count` values per channel.
+pub fn input_grad(
+    [input, upstream]: [Tensor<3>; 2],
+    [gamma, mean, inv_std]: [Tensor<1>; 3],
+    sums: [Tensor<1>; 2],
+    count: f32,
+) -> Tensor<3> {
+    let dtype = input.dtype();
+    let ((input, _), (upstream, _)) = (rows(input), rows(upstream));
+    from_centred(
+        input - spread(mean),
+        upstream,
+        [gamma, inv_std],
+        sums,
+        count,
+    )
+    .cast(dtype)
+}
+
+fn from_centred(
+    centred: Tensor<3>,
+    upstream: Tensor<3>,
+    [gamma, inv_std]: [Tensor<1>; 2],
+    [plain, weighted]: [Tensor<1>; 2],
+    count: f32,
+) -> Tensor<3> {
+    let slope = weighted * inv_std.clone() * inv_std.clone() / -count;
+    (centred * spread(slope) + upstream - spread(plain / count)) * spread(gamma * inv_std)
+}
+
+/// Returns the gradients of the input, and of γ and β.
 pub fn backward(
     [input, upstream]: [Tensor<3>; 2],
     [gamma, mean, inv_std]: [Tensor<1>; 3],
-    total: impl FnOnce([Tensor<1>; 2], f32) -> ([Tensor<1>; 2], f32),
 ) -> (Tensor<3>, [Tensor<1>; 2]) {
     let dtype = input.dtype();
     let ((input, count), (upstream, _)) = (rows(input), rows(upstream));
     let centred = input - spread(mean);
-    let beta_grad = sum(upstream.clone());
-    let gamma_grad = sum(upstream.clone() * centred.clone()) * inv_std.clone();
-    let ([all_gamma, all_beta], count) = total([gamma_grad.clone(), beta_grad.clone()], count);
-
-    let slope = all_gamma * inv_std.clone() / -count;
-    let residual = centred * spread(slope) + upstream - spread(all_beta / count);
-    let input_grad = residual * spread(gamma * inv_std);
-    (input_grad.cast(dtype), [gamma_grad, beta_grad])
+    let sums = [
+        sum(upstream.clone()),
+        sum(upstream.clone() * centred.clone()),
+    ];
+    let grads = [sums[1].clone() * inv_std.clone(), sums[0].clone()];
+    (
+        from_centred(centred, upstream, [gamma, inv_std], sums, count).cast(dtype),
+        grads,
+    )
 }
 
 /// As `[batch, channels, rest]` in f32, and the number of values per channel.

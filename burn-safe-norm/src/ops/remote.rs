@@ -24,6 +24,7 @@ use super::extension::autodiff::{lift, lower};
 use super::extension::remote::handle;
 use super::passes::{Backward, Forward};
 use super::rows::{RowBackward, RowForward};
+use super::shared::{Gradients, Merge, Normalize, Totals};
 
 static REGISTERED: RwLock<Vec<Device>> = RwLock::new(Vec::new());
 
@@ -37,6 +38,10 @@ pub fn ops() -> impl Iterator<Item = (&'static str, RemoteOp)> {
         (Backward::NAME, handle::<Backward>),
         (RowForward::NAME, handle::<RowForward>),
         (RowBackward::NAME, handle::<RowBackward>),
+        (Totals::NAME, handle::<Totals>),
+        (Merge::NAME, handle::<Merge>),
+        (Normalize::NAME, handle::<Normalize>),
+        (Gradients::NAME, handle::<Gradients>),
     ]
     .into_iter()
 }

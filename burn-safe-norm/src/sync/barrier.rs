@@ -28,7 +28,7 @@ pub struct Message {
     pub values: usize,
     /// The address of its γ, which clones share.
     pub weights: usize,
-    /// One after another.
+    /// Its totals.
     pub vectors: Vec<f32>,
 }
 

@@ -1,17 +1,17 @@
-//! What the replicas tell each other in one layer, and how it is combined: on the host, in f64 and in
-//! the order of the ranks, so that all get the same bits.
+//! The replicas' exchange in one layer. All get the same totals in the order of the ranks, and so the same statistics.
 
 use burn::module::Param;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
-use super::CURRENT;
 use super::barrier::{Message, Messages, Participant, Tag};
+use super::{CURRENT, Exchange};
 use crate::Error;
-use crate::ops;
 
 /// The batch of the whole group in one layer.
 pub struct Batch {
     participant: Participant,
+    /// Without one, the replicas are threads.
+    exchange: Option<Exchange>,
     tag: Tag,
     weights: usize,
     /// The replicas that have values, and so a backward pass.
@@ -26,10 +26,11 @@ impl Batch {
     /// The next batch of `layer`, if this thread is in a step of a group.
     pub fn begin(gamma: &Param<Tensor<1>>) -> Option<Self> {
         CURRENT.with_borrow_mut(|current| {
-            let ((participant, turns), layer) = (current.as_mut()?, gamma.id);
+            let ((participant, exchange, turns), layer) = (current.as_mut()?, gamma.id);
             let turn = *turns.entry(layer).and_modify(|it| *it += 1).or_default();
             Some(Self {
                 participant: participant.clone(),
+                exchange: exchange.clone(),
                 tag: Tag {
                     layer,
                     turn,
@@ -48,66 +49,65 @@ impl Batch {
             .fail(Error::replica(self.participant.rank, problem));
     }
 
-    /// The group's mean and variance, or `None` if the step has failed.
-    pub fn moments<const D: usize>(
-        &mut self,
-        input: Tensor<D>,
-        values: usize,
-    ) -> Option<[Tensor<1>; 2]> {
-        let (channels, device) = (input.dims()[1], input.device().without_autodiff());
-        let own = match values {
-            0 => vec![0.0; 3 * channels],
-            _ => self.read(ops::moments(input.without_autodiff()).into())?,
-        };
-        let mut messages = self.all_gather(self.tag, None, values, own)?;
-        self.leads = messages.keys().next() == Some(&self.participant.rank);
-        messages.retain(|_, message| message.values > 0);
-        self.ranks = messages.keys().copied().collect();
-        self.values = messages.values().map(|message| message.values).sum();
-
-        let merge = |channel: usize| {
-            let parts = messages.values().map(
-                |Message {
-                     values, vectors, ..
-                 }| {
-                    let [rough, missed, variance] =
-                        [0, 1, 2].map(|at| f64::from(vectors[at * channels + channel]));
-                    (
-                        *values as f64 / self.values as f64,
-                        rough + missed,
-                        variance,
-                    )
-                },
-            );
-            let mean: f64 = parts.clone().map(|(share, own, _)| share * own).sum();
-            let spread = parts.map(|(share, own, within)| share * (within + (own - mean).powi(2)));
-            (mean as f32, spread.sum::<f64>() as f32)
-        };
-        let (means, variances) = (0..channels).map(merge).unzip();
-        Some([means, variances].map(|values| upload(values, &device)))
+    /// Every replica's totals of the forward pass, or `None` if the step has failed.
+    pub fn forward(&mut self, own: Tensor<1>, values: usize) -> Option<Tensor<1>> {
+        let (all, counts) = self.swap(self.tag, None, values, own)?;
+        self.ranks = counts
+            .iter()
+            .filter(|(_, count)| *count > 0)
+            .map(|(rank, _)| *rank)
+            .collect();
+        self.leads = self.ranks.first() == Some(&self.participant.rank);
+        self.values = counts.iter().map(|(_, count)| count).sum();
+        Some(all)
     }
 
-    /// The group's sums for the backward pass, and its number of values. NaN if the step has failed.
-    pub fn total(&self, sums: [Tensor<1>; 2]) -> ([Tensor<1>; 2], f32) {
-        let ([channels], device) = (sums[0].dims(), sums[0].device());
+    /// The same for the backward pass. NaN if the step has failed.
+    pub fn backward(&self, own: Tensor<1>) -> Tensor<1> {
         let tag = Tag {
             backward: true,
             ..self.tag
         };
-        let own = self.read(sums.into());
-        let messages = own.and_then(|own| self.all_gather(tag, Some(&self.ranks), 0, own));
-        let sum = |at: usize| match &messages {
-            Some(messages) => messages
-                .values()
-                .map(|it| f64::from(it.vectors[at]))
-                .sum::<f64>() as f32,
-            None => f32::NAN,
-        };
-        let totals = [0, channels].map(|start| (start..start + channels).map(sum).collect());
-        (
-            totals.map(|values| upload(values, &device)),
-            self.values as f32,
-        )
+        let all = self.swap(tag, Some(&self.ranks), self.ranks.len(), own.clone());
+        all.map_or_else(|| own.full_like(f32::NAN), |(all, _)| all)
+    }
+
+    /// The totals of the `expected` replicas or of all, with their ranks and counts.
+    fn swap(
+        &self,
+        tag: Tag,
+        expected: Option<&[usize]>,
+        count: usize,
+        own: Tensor<1>,
+    ) -> Option<(Tensor<1>, Vec<(usize, usize)>)> {
+        if let Some(Exchange(exchange)) = &self.exchange {
+            self.participant.failure().is_none().then_some(())?;
+            let swapped = exchange((tag.layer, tag.turn, tag.backward), count, own);
+            let (all, counts) = swapped
+                .map_err(|problem| self.fail(format!("cannot share its statistics: {problem}")))
+                .ok()?;
+            return Some((all, counts.into_iter().enumerate().collect()));
+        }
+        let (device, lost) = (own.device(), |error| {
+            self.fail(format!("cannot read from its device: {error}"))
+        });
+        let messages = self.all_gather(
+            tag,
+            expected,
+            count,
+            own.try_into_vec_as().map_err(lost).ok()?,
+        )?;
+        let counts = messages
+            .iter()
+            .map(|(rank, it)| (*rank, it.values))
+            .collect();
+        Some((
+            upload(
+                messages.into_values().flat_map(|it| it.vectors).collect(),
+                &device,
+            ),
+            counts,
+        ))
     }
 
     fn all_gather(
@@ -143,12 +143,6 @@ impl Batch {
             return None;
         }
         Some(messages)
-    }
-
-    fn read(&self, vectors: Vec<Tensor<1>>) -> Option<Vec<f32>> {
-        let values = Tensor::cat(vectors, 0).try_into_vec_as();
-        let lost = |error| self.fail(format!("cannot read from its device: {error}"));
-        values.map_err(lost).ok()
     }
 }
 

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use burn::module::ParamId;
+use burn::tensor::Tensor;
 
 pub(crate) use batch::Batch;
 
@@ -56,6 +57,23 @@ use barrier::{Barrier, Participant};
 pub struct SyncGroup {
     barrier: Arc<Barrier>,
     time_limit: Duration,
+    /// This process's rank, if the others are processes too.
+    across: Option<(usize, Exchange)>,
+}
+
+/// From a layer's id, how often it has run before in the step and whether this is its backward pass, a count, and a vector:
+/// the vectors of all ranks one after another, and their counts. A rank that takes no part has zeros.
+type ExchangeFn = dyn Fn((ParamId, u32, bool), usize, Tensor<1>) -> Result<(Tensor<1>, Vec<usize>), String>
+    + Send
+    + Sync;
+
+#[derive(Clone)]
+struct Exchange(Arc<ExchangeFn>);
+
+impl std::fmt::Debug for Exchange {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Exchange")
+    }
 }
 
 impl SyncGroup {
@@ -71,10 +89,31 @@ impl SyncGroup {
             (1..=1024).contains(&replicas),
             "from 1 to 1024",
         )?;
-        Ok(Self {
+        Ok(Self::of(replicas, None))
+    }
+
+    /// A group of processes, in which this one is `rank`. `exchange` is burn-amp's `World::norm_exchange()`, and the
+    /// time limit is that world's. A rank without data need not enter a step.
+    pub fn across(
+        rank: usize,
+        exchange: impl Fn(
+            (ParamId, u32, bool),
+            usize,
+            Tensor<1>,
+        ) -> Result<(Tensor<1>, Vec<usize>), String>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        Self::of(rank + 1, Some((rank, Exchange(Arc::new(exchange)))))
+    }
+
+    fn of(replicas: usize, across: Option<(usize, Exchange)>) -> Self {
+        Self {
             barrier: Arc::new(Barrier::new(replicas)),
             time_limit: Duration::from_secs(600),
-        })
+            across,
+        }
     }
 
     /// How long a layer waits for a replica that is busy elsewhere, or that ended between steps without
@@ -102,8 +141,15 @@ impl SyncGroup {
                 "entered on a thread that is in a step already",
             ));
         }
+        if let Some((own, _)) = self.across.as_ref().filter(|(own, _)| *own != rank) {
+            return Err(Error::replica(
+                rank,
+                format!("is another process than this one, which is {own}"),
+            ));
+        }
         let participant = Participant::enter(&self.barrier, rank, self.time_limit)?;
-        CURRENT.set(Some((participant.clone(), HashMap::new())));
+        let exchange = self.across.clone().map(|(_, exchange)| exchange);
+        CURRENT.set(Some((participant.clone(), exchange, HashMap::new())));
         Ok(SyncGuard {
             participant,
             reported: false,
@@ -117,9 +163,11 @@ impl SyncGroup {
     }
 }
 
+/// A replica's step, its way to other processes, and how often each layer has run in it.
+type Step = (Participant, Option<Exchange>, HashMap<ParamId, u32>);
+
 thread_local! {
-    /// This thread's step, and how often each layer has run in it.
-    static CURRENT: RefCell<Option<(Participant, HashMap<ParamId, u32>)>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<Step>> = const { RefCell::new(None) };
 }
 
 /// One replica's step in a [`SyncGroup`]. Dropping it releases the others: they go on without this

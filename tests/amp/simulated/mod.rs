@@ -23,7 +23,7 @@ fn count(name: &str) -> u64 {
 }
 
 /// How much `work` raises a counter.
-fn counted(name: &str, work: impl FnOnce()) -> u64 {
+pub fn counted(name: &str, work: impl FnOnce()) -> u64 {
     let before = count(name);
     work();
     count(name) - before

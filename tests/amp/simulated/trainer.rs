@@ -48,8 +48,7 @@ fn it_lowers_the_loss_under_autocast() {
     lowers_the_loss("--mode autocast", &ALL);
 }
 
-/// In a group, the norm is plain tensor operations.
 #[test]
 fn it_lowers_the_loss_on_two_gpus_with_shared_statistics() {
-    lowers_the_loss("--devices 2 --sync-norm", &ALL[..3]);
+    lowers_the_loss("--devices 2 --sync-norm", &ALL);
 }

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 pub struct Settings {
     pub devices: usize,
+    /// The number that each has on the machine.
+    pub visible: Vec<usize>,
     /// 75 for compute capability 7.5.
     pub capability: u32,
     /// Bytes per device.
@@ -42,13 +44,16 @@ impl FromStr for Nccl {
 
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     let offered = variable("DEVICES").unwrap_or(4);
-    // The devices are all alike, so only the length of the list's valid beginning matters.
-    let visible = std::env::var("CUDA_VISIBLE_DEVICES").map(|list| {
-        let exists = |entry: &&str| entry.parse().is_ok_and(|index: usize| index < offered);
-        list.split(',').take_while(exists).count()
-    });
+    let visible: Vec<_> = match std::env::var("CUDA_VISIBLE_DEVICES") {
+        Ok(list) => list
+            .split(',')
+            .map_while(|it| it.parse().ok().filter(|it| *it < offered))
+            .collect(),
+        Err(_) => (0..offered).collect(),
+    };
     Settings {
-        devices: visible.unwrap_or(offered),
+        devices: visible.len(),
+        visible,
         capability: variable("CAPABILITY").unwrap_or(75),
         memory: variable("MIB").unwrap_or(4096usize) << 20,
         busy: variable("BUSY"),

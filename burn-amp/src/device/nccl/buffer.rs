@@ -1,14 +1,46 @@
 //! The memory behind a tensor, whether it is under Fusion or on a server in this process.
 
+use std::any::Any;
+
 use burn::backend::DispatchTensor;
 use burn::tensor::{ExecutionError, Tensor};
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
+use cubecl::cuda::CudaRuntime;
+use cubecl_runtime::runtime::Runtime;
 
 use crate::device::queue::buffers_of;
 
-/// Waits for all work on the tensor's device. An error says that the tensor's values were lost.
-pub fn buffer_of(tensor: &Tensor<1>) -> Result<CubeTensor, ExecutionError> {
+/// A vector's memory, which stays in place while this lives.
+pub struct Lent {
+    pub at: u64,
+    pub bytes: usize,
+    _held: Box<dyn Any>,
+}
+
+impl Lent {
+    /// Waits for all work on the vector's device. An error says that its values were lost.
+    pub fn of(vector: &Tensor<1>) -> Result<Self, ExecutionError> {
+        let buffer = buffer_of(vector)?;
+        let bytes = buffer.meta.num_elements() * buffer.dtype.size();
+        assert_eq!(
+            buffer.dtype,
+            vector.dtype(),
+            "autocast has narrowed a bucket"
+        );
+        let held = buffer
+            .client
+            .get_resource::<<CudaRuntime as Runtime>::Server>(buffer.handle);
+        let held = held.map_err(|error| ExecutionError::with_context(error.to_string()))?;
+        Ok(Self {
+            at: held.resource().ptr,
+            bytes,
+            _held: Box::new(held),
+        })
+    }
+}
+
+fn buffer_of(tensor: &Tensor<1>) -> Result<CubeTensor, ExecutionError> {
     let device = tensor.device();
     let tensor = tensor.clone().without_autodiff().into_dispatch();
     #[cfg(feature = "serve")]

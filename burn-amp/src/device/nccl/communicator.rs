@@ -1,4 +1,4 @@
-//! A communicator for the GPUs of this process.
+//! A communicator, and the collectives among the GPUs of one process.
 //!
 //! CubeCL does not share its streams, so the collectives run on streams of their own. The host orders
 //! the two: it waits for every device before a collective, and for the collective after.
@@ -9,33 +9,46 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use burn::tensor::{DType, Device, ExecutionError, Tensor};
-use cubecl::cuda::CudaRuntime;
-use cubecl_runtime::runtime::Runtime;
 use cudarc::driver::DriverError;
 use cudarc::driver::result::{ctx, device, primary_ctx, stream};
 use cudarc::driver::sys::{CUresult, CUstream, cuStreamQuery};
 
-use super::buffer::buffer_of;
-use super::library::{self, Collective, Comm, NCCL, Nccl, Stream};
+use super::library::{self, Collective, Comm, NCCL, Nccl, Status, Stream};
+use super::{Lent, SWITCH, is_switched_off};
 use crate::device::cuda_index;
 use crate::device::ordered::turn;
 
 /// Far longer than any model's gradients take, even through the host's memory.
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 
-/// The environment variable that turns NCCL off, at 0.
-const SWITCH: &str = "BURN_AMP_NCCL";
+pub(super) struct Rank {
+    pub comm: Comm,
+    pub context: usize,
+    pub stream: Stream,
+}
 
-struct Rank {
-    comm: Comm,
-    context: usize,
-    stream: Stream,
+impl Rank {
+    /// It has yet to get its `comm`.
+    pub fn open(gpu: c_int) -> Result<Self, String> {
+        let open = || {
+            // SAFETY: the device is the driver's own handle.
+            let context = device::get(gpu).and_then(|it| unsafe { primary_ctx::retain(it) })?;
+            let context = context.expose_provenance();
+            let stream = in_context(context, || stream::create(stream::StreamKind::NonBlocking))??;
+            Ok(Self {
+                comm: 0,
+                context,
+                stream: stream.expose_provenance(),
+            })
+        };
+        open().map_err(gpu_failed)
+    }
 }
 
 /// Making one takes seconds, so each list of GPUs has one for the life of the process.
 #[derive(Clone)]
 pub struct Communicator {
-    nccl: &'static Nccl,
+    pub(super) nccl: &'static Nccl,
     /// After a failure, its message.
     ranks: Arc<Mutex<Result<Vec<Rank>, String>>>,
 }
@@ -86,35 +99,33 @@ impl Communicator {
         if (1..gpus.len()).any(|at| gpus[..at].contains(&gpus[at])) {
             return Err("NCCL refuses a GPU that is listed twice. List each once".to_owned());
         }
-        if std::env::var_os(SWITCH).is_some_and(|value| value == "0") {
+        if is_switched_off() {
             return Err(format!("{SWITCH} is 0"));
         }
         let (nccl, mut comms) = (NCCL.as_ref()?, vec![0; gpus.len()]);
-        let open = |gpu: &c_int| {
-            // SAFETY: the device is the driver's own handle.
-            let context = device::get(*gpu).and_then(|it| unsafe { primary_ctx::retain(it) })?;
-            let context = context.expose_provenance();
-            let stream = in_context(context, || stream::create(stream::StreamKind::NonBlocking))??;
-            Ok((context, stream.expose_provenance()))
-        };
-        let opened: Result<Vec<_>, _> = gpus.iter().map(open).collect();
-        let opened = opened.map_err(gpu_failed)?;
+        let opened: Vec<_> = gpus
+            .iter()
+            .copied()
+            .map(Rank::open)
+            .collect::<Result<_, _>>()?;
 
         let _turn = turn();
         // SAFETY: both arrays have an entry per rank.
         let init =
             || unsafe { (nccl.comm_init_all)(comms.as_mut_ptr(), gpus.len() as _, gpus.as_ptr()) };
-        nccl.check(in_context(opened[0].0, init).map_err(gpu_failed)?)?;
-        let rank = |((context, stream), comm)| Rank {
-            comm,
-            context,
-            stream,
-        };
-        let ranks = opened.into_iter().zip(comms).map(rank).collect();
-        Ok(Self {
+        nccl.check(in_context(opened[0].context, init).map_err(gpu_failed)?)?;
+        let ranks = opened
+            .into_iter()
+            .zip(comms)
+            .map(|(rank, comm)| Rank { comm, ..rank });
+        Ok(Self::with(nccl, ranks.collect()))
+    }
+
+    pub(super) fn with(nccl: &'static Nccl, ranks: Vec<Rank>) -> Self {
+        Self {
             nccl,
             ranks: Arc::new(Mutex::new(Ok(ranks))),
-        })
+        }
     }
 
     /// Overwrites each rank's f32 buckets with the sums over all ranks.
@@ -147,7 +158,6 @@ impl Communicator {
         count: impl Fn(&Tensor<1>) -> usize,
         buckets: &[&[Tensor<1>]],
     ) -> Result<(), ExecutionError> {
-        let failed = |reason: String| ExecutionError::with_context(reason);
         let counts = |it: &[Tensor<1>]| it.iter().map(&count).collect::<Vec<_>>();
         let lengths = counts(buckets[0]);
         assert!(
@@ -156,31 +166,47 @@ impl Communicator {
         );
 
         // Whatever can fail on one rank alone comes first, since the others would wait for it.
-        let mut resources = Vec::new();
-        for bucket in buckets.iter().copied().flatten() {
-            let buffer = buffer_of(bucket)?;
-            let resource = buffer
-                .client
-                .get_resource::<<CudaRuntime as Runtime>::Server>(buffer.handle);
-            resources.push(resource.map_err(|error| failed(error.to_string()))?);
-        }
-
-        let _turn = turn();
-        let mut state = self.ranks.lock().unwrap_or_else(PoisonError::into_inner);
-        let ranks = state.as_ref().map_err(|error| failed(error.clone()))?;
-        let queue = || {
-            let mut statuses = vec![(self.nccl.group_start)()];
+        let buffers: Vec<_> = buckets
+            .iter()
+            .copied()
+            .flatten()
+            .map(Lent::of)
+            .collect::<Result<_, _>>()?;
+        let queue = |ranks: &[Rank]| {
             let calls = ranks
                 .iter()
                 .flat_map(|rank| lengths.iter().map(move |len| (rank, *len)));
-            for ((rank, len), resource) in calls.zip(&resources) {
-                let at = resource.resource().ptr;
+            let call = |((rank, len), buffer): ((&Rank, usize), &Lent)| {
                 // SAFETY: the buffer is on the rank's GPU and has that many elements. No other work is
-                // queued on it, and `resources` keeps it in place until the collective has ended.
-                statuses.push(unsafe {
-                    collective(at, at, len, element, setting, rank.comm, rank.stream)
-                });
-            }
+                // queued on it, and it stays in place until the collective has ended.
+                unsafe {
+                    collective(
+                        buffer.at,
+                        buffer.at,
+                        len,
+                        element,
+                        setting,
+                        rank.comm,
+                        rank.stream,
+                    )
+                }
+            };
+            calls.zip(&buffers).map(call).collect()
+        };
+        self.in_group(queue).map_err(ExecutionError::with_context)
+    }
+
+    /// Makes `calls` as one group, and waits for them. A failure ends the communicator.
+    pub(super) fn in_group(
+        &self,
+        calls: impl FnOnce(&[Rank]) -> Vec<Status>,
+    ) -> Result<(), String> {
+        let _turn = turn();
+        let mut state = self.ranks.lock().unwrap_or_else(PoisonError::into_inner);
+        let ranks = state.as_ref().map_err(String::clone)?;
+        let queue = || {
+            let mut statuses = vec![(self.nccl.group_start)()];
+            statuses.extend(calls(ranks));
             statuses.push((self.nccl.group_end)());
             statuses.into_iter().try_for_each(|it| self.nccl.check(it))
         };
@@ -197,7 +223,7 @@ impl Communicator {
             });
         }
         *state = Err(error.clone());
-        Err(failed(error))
+        Err(error)
     }
 }
 
@@ -209,13 +235,13 @@ fn trace(buckets: &[&[Tensor<1>]], passes: usize) {
     }
 }
 
-fn gpu_failed(error: DriverError) -> String {
+pub(super) fn gpu_failed(error: DriverError) -> String {
     format!("a GPU failed under NCCL ({:?})", error.0)
 }
 
 /// On a thread with no context, NCCL would open GPU 0. Afterwards the thread has its own again, since
 /// the application may use CUDA too.
-fn in_context<T>(context: usize, call: impl FnOnce() -> T) -> Result<T, DriverError> {
+pub(super) fn in_context<T>(context: usize, call: impl FnOnce() -> T) -> Result<T, DriverError> {
     let before = ctx::get_current()?.unwrap_or_default();
     // SAFETY: primary contexts are retained and never released.
     unsafe { ctx::set_current(std::ptr::with_exposed_provenance_mut(context)) }?;

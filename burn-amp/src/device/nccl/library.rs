@@ -13,7 +13,7 @@ pub type Comm = usize;
 pub type Stream = usize;
 pub type DevicePointer = u64;
 
-type Status = c_uint;
+pub type Status = c_uint;
 /// Source, target, count, type, then the operation or the root.
 pub type Collective = unsafe extern "C" fn(
     DevicePointer,
@@ -25,17 +25,31 @@ pub type Collective = unsafe extern "C" fn(
     Stream,
 ) -> Status;
 
+/// Buffer, count, type and the other rank.
+type PointToPoint =
+    unsafe extern "C" fn(DevicePointer, usize, c_uint, c_int, Comm, Stream) -> Status;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct UniqueId(pub [u8; 128]);
+
 pub const BYTE: c_uint = 1;
 pub const FLOAT_32: c_uint = 7;
 pub const SUM: c_int = 0;
 
 pub struct Nccl {
     pub comm_init_all: unsafe extern "C" fn(*mut Comm, c_int, *const c_int) -> Status,
+    pub get_unique_id: extern "C" fn(&mut UniqueId) -> Status,
+    pub comm_init_rank: extern "C" fn(&mut Comm, c_int, UniqueId, c_int) -> Status,
     pub comm_abort: unsafe extern "C" fn(Comm) -> Status,
     pub group_start: extern "C" fn() -> Status,
     pub group_end: extern "C" fn() -> Status,
     pub all_reduce: Collective,
     pub broadcast: Collective,
+    pub all_gather:
+        unsafe extern "C" fn(DevicePointer, DevicePointer, usize, c_uint, Comm, Stream) -> Status,
+    pub send: PointToPoint,
+    pub receive: PointToPoint,
     error_string: extern "C" fn(Status) -> *const c_char,
     _library: Library,
 }
@@ -52,17 +66,22 @@ pub static NCCL: LazyLock<Result<Nccl, String>> = LazyLock::new(|| {
 
 impl Nccl {
     fn load(name: &str) -> Result<Self, libloading::Error> {
-        // SAFETY: the types are those of nccl.h in every release 2.x, and the library lives as long
+        // SAFETY: the types are those of nccl.h in every release from 2.7 on, and the library lives as long
         // as the pointers to its functions.
         unsafe {
             let library = Library::new(name)?;
             Ok(Self {
                 comm_init_all: *library.get("ncclCommInitAll")?,
+                get_unique_id: *library.get("ncclGetUniqueId")?,
+                comm_init_rank: *library.get("ncclCommInitRank")?,
                 comm_abort: *library.get("ncclCommAbort")?,
                 group_start: *library.get("ncclGroupStart")?,
                 group_end: *library.get("ncclGroupEnd")?,
                 all_reduce: *library.get("ncclAllReduce")?,
                 broadcast: *library.get("ncclBroadcast")?,
+                all_gather: *library.get("ncclAllGather")?,
+                send: *library.get("ncclSend")?,
+                receive: *library.get("ncclRecv")?,
                 error_string: *library.get("ncclGetErrorString")?,
                 _library: library,
             })

@@ -1,7 +1,24 @@
-//! Sums and copies among the CUDA GPUs of this process, through NCCL.
+//! Sums and copies among CUDA GPUs, through NCCL.
+
+/// The environment variable that turns NCCL off, at 0.
+const SWITCH: &str = "BURN_AMP_NCCL";
+
+pub fn is_switched_off() -> bool {
+    std::env::var_os(SWITCH).is_some_and(|value| value == "0")
+}
+
+/// From one buffer to another, among processes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transfer {
+    /// Slice r goes to rank r, and comes from there.
+    AllToAll,
+    AllGather,
+    Broadcast(usize),
+}
 
 cfg_select! {
     feature = "cuda" => {
+        pub use buffer::Lent;
         pub use communicator::Communicator;
         #[cfg(feature = "serve")]
         pub use buffer::hosted::{LEND, lend};
@@ -13,7 +30,29 @@ cfg_select! {
         #[derive(Debug)]
         pub enum Communicator {}
 
+        pub struct Lent;
+
+        impl Lent {
+            pub fn of(_: &Tensor<1>) -> Result<Self, ExecutionError> {
+                Err(ExecutionError::with_context(NO_CUDA))
+            }
+        }
+
+        const NO_CUDA: &str = "CUDA is not in this build";
+
         impl Communicator {
+            pub fn invitation(_: &Device, _: bool) -> Result<Vec<u8>, String> {
+                Err(NO_CUDA.to_owned())
+            }
+
+            pub fn join(_: &Device, _: &[u8], _: usize, _: usize) -> Result<Self, String> {
+                Err(NO_CUDA.to_owned())
+            }
+
+            pub fn transfer(&self, _: Transfer, _: &[Lent; 2], _: usize) -> Result<(), String> {
+                match *self {}
+            }
+
             pub fn of(_: &[Device]) -> Option<Result<Self, String>> {
                 None
             }
@@ -35,3 +74,5 @@ mod buffer;
 mod communicator;
 #[cfg(feature = "cuda")]
 mod library;
+#[cfg(feature = "cuda")]
+mod processes;

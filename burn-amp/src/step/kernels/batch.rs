@@ -16,7 +16,7 @@ const MAX_SLOTS: u32 = 32;
 /// every device allows.
 const GRID_COLUMNS: u32 = 1024;
 /// Outputs of one launch share a buffer. This keeps it below the 128 MiB that WebGPU guarantees.
-const MAX_SHARED_ELEMENTS: usize = 1 << 24;
+pub const MAX_SHARED_ELEMENTS: usize = 1 << 24;
 
 /// How many tensors fit in a launch that has `fixed` other buffers and binds `each` per tensor.
 pub fn slot_count(hardware: &HardwareProperties, fixed: u32, each: u32) -> usize {
@@ -270,13 +270,13 @@ pub struct Batch {
 }
 
 /// Splits `sources` into launches. Tensors share one only if `key` agrees; `slots` gives the room
-/// in a launch by its first tensor.
+/// in a launch by its first tensor. Together they have at `most` so many elements.
 pub fn batches<K: PartialEq>(
     device: &DeviceProperties,
     sources: impl IntoIterator<Item = Source>,
     key: impl Fn(&Source) -> K,
     slots: impl Fn(&Source) -> usize,
-    has_output: bool,
+    most: usize,
 ) -> Vec<Batch> {
     let mut batches: Vec<Batch> = Vec::new();
     let mut open: Vec<(_, usize)> = Vec::new();
@@ -286,10 +286,8 @@ pub fn batches<K: PartialEq>(
         let class = (source.dtype, source.width, source.access, key(&source));
 
         let latest = open.iter().position(|(other, _)| *other == class);
-        let has_room = |batch: &Batch| {
-            let fits = !has_output || batch.len() + source.len <= MAX_SHARED_ELEMENTS;
-            fits && batch.sources.len() < batch.slots
-        };
+        let has_room =
+            |batch: &Batch| batch.len() + source.len <= most && batch.sources.len() < batch.slots;
         let at = match latest.map(|entry| open[entry].1) {
             Some(at) if has_room(&batches[at]) => at,
             _ => {
@@ -312,7 +310,7 @@ pub fn batches<K: PartialEq>(
 }
 
 impl Batch {
-    fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.offsets[self.sources.len()]
     }
 
@@ -399,16 +397,29 @@ impl Batch {
         grads: &[CubeTensor],
         views: &mut [Option<CubeTensor>],
     ) {
-        let bytes = |elements: usize| (elements * dtype.size()) as u64;
         for (source, at) in self.sources.iter().zip(&self.offsets) {
-            let after = buffer.size_in_used() - bytes(at + source.len);
-            let (handle, like) = (
-                buffer.clone().offset_start(bytes(*at)).offset_end(after),
-                &grads[source.index],
-            );
-            views[source.index] = Some(wrap(like, handle, like.meta.shape().clone(), dtype));
+            let like = &grads[source.index];
+            views[source.index] = Some(view(like, buffer, *at, like.meta.shape().clone(), dtype));
         }
     }
+}
+
+/// The part of `buffer` from the element `start` on.
+pub fn view(
+    like: &CubeTensor,
+    buffer: &Handle,
+    start: usize,
+    shape: Shape,
+    dtype: DType,
+) -> CubeTensor {
+    let bytes = |elements: usize| (elements * dtype.size()) as u64;
+    let after = buffer.size_in_used() - bytes(start + shape.num_elements());
+    wrap(
+        like,
+        buffer.clone().offset_start(bytes(start)).offset_end(after),
+        shape,
+        dtype,
+    )
 }
 
 /// A contiguous tensor over `handle`, on the device of `like`.

@@ -1,4 +1,4 @@
-//! Every kernel and its variants through the CUDA compilers. An average goes only with Adam's update.
+//! Every kernel and its variants through the CUDA compilers. An average and compact state go only with Adam's update.
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 use super::batch::{Slot, SlotLaunch, Strides, StridesLaunch};
 use super::decide::{Counts, CountsLaunch};
 use super::scan::Output;
-use super::{decide, prepare, scan, tuning, update};
+use super::{buckets, compact, decide, prepare, scan, tuning, update};
 use crate::device::extension::offline::*;
 use crate::optim::formula::Formula;
 use crate::optim::{Method, WithFormula};
@@ -64,8 +64,9 @@ fn the_scan_becomes_cuda_for_every_type_width_and_output() {
                     (),
                     width,
                     read,
+                    width,
                     super::UNITS,
-                    dtype_to_storage_type(dtype),
+                    [dtype, DType::F32].map(dtype_to_storage_type),
                 );
                 emit(
                     &format!("scan-{access}-{}-{output:?}", dtype.name()),
@@ -205,4 +206,94 @@ fn the_deciding_kernel_becomes_cuda() {
         (),
     );
     emit("decide", kernel, DType::F32);
+}
+
+struct Compact;
+
+impl WithFormula for Compact {
+    type Output = ();
+
+    fn with<F: Formula>(self, formula: F) {
+        let device = device();
+        for dtype in FLOATS {
+            let (is_half, is_f16) = (dtype != DType::F32, dtype == DType::F16);
+            let count = compact::slots(&device.hardware, 2, is_half);
+            for (width, read, strided, access) in accesses(tuning::width(&device.hardware, dtype)) {
+                let kernel = compact::update_compact::UpdateCompact::<F>::new(
+                    settings(super::UNITS),
+                    device.clone(),
+                    target(),
+                    buffers(count),
+                    buffers(count),
+                    buffers(1),
+                    buffers(is_half.into()),
+                    buffers(1),
+                    buffers(1),
+                    buffers(0),
+                    slots(count),
+                    layouts(count, strided),
+                    BUFFER,
+                    described::<F>(formula.argument()),
+                    (),
+                    (),
+                    (),
+                    (),
+                    width,
+                    read,
+                    4,
+                    compact::Form {
+                        moments: 2,
+                        is_half,
+                        is_f16,
+                        per_loop: count,
+                    },
+                    [dtype, DType::U32].map(dtype_to_storage_type),
+                );
+                emit(
+                    &format!("update_compact-{access}-{}", dtype.name()),
+                    kernel,
+                    dtype,
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn the_kernels_of_compact_state_become_cuda_for_every_type_and_width() {
+    Method::Adam(Default::default()).apply(Compact);
+    for half in [DType::F16, DType::BF16] {
+        let widen = kernel!(crate::params::widen::kernel::widen::Widen: BUFFER, BUFFER, BUFFER, (), half == DType::F16, dtype_to_storage_type(half));
+        emit(&format!("widen-all-{}", half.name()), widen, half);
+    }
+}
+
+#[test]
+fn the_kernels_of_buckets_become_cuda_for_every_type_and_width() {
+    let (device, count) = (device(), buckets::slots(&device().hardware));
+    let fill = |(width, read, strided, access): (usize, usize, bool, &str), dtype: DType| {
+        let kernel = buckets::fill::Fill::new(
+            settings(super::UNITS),
+            device.clone(),
+            target(),
+            buffers(count),
+            BUFFER,
+            slots(count),
+            layouts(count, strided),
+            width,
+            read,
+            dtype == DType::U32,
+            [dtype; 2].map(dtype_to_storage_type),
+        );
+        emit(&format!("fill-{access}-{}", dtype.name()), kernel, dtype);
+    };
+    fill(accesses(4)[3], DType::U32);
+    for dtype in FLOATS {
+        let width = tuning::width(&device.hardware, dtype);
+        accesses(width)[..3]
+            .iter()
+            .for_each(|access| fill(*access, dtype));
+        let sum = kernel!(buckets::weighted_sum::WeightedSum: BUFFER, BUFFER, BUFFER, (), (), width, dtype_to_storage_type(dtype));
+        emit(&format!("weighted_sum-vector-{}", dtype.name()), sum, dtype);
+    }
 }

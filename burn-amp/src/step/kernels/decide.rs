@@ -7,14 +7,14 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::batch::{bind, bind_handle};
-use super::reduce::{self, Partial, SHRINK};
+use super::reduce::{self, Partial};
 use super::tuning::UNITS;
 use crate::scale::rule::{
     self, FINITE_BITS, INFINITY_BITS, MAGNITUDE_MASK, NORMS_WORD, Observed, STATE_WORDS, Settings,
     SettingsLaunch,
 };
 use crate::scale::spikes;
-use crate::step::ops::{Check, Checked};
+use crate::step::ops::{Check, Checked, SHRINK};
 
 /// Six buffers and the scalars.
 pub const BINDINGS: u32 = 7;

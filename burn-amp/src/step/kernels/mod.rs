@@ -11,9 +11,12 @@
 )]
 
 mod batch;
+mod buckets;
+mod compact;
 #[cfg(test)]
 mod cuda_source;
 mod decide;
+mod fused;
 mod prepare;
 mod reduce;
 mod scan;
@@ -23,15 +26,15 @@ mod tuning;
 mod update;
 mod words;
 
-use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
-
 use burn::tensor::{DType, Shape};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::HardwareProperties;
-use cubecl::zspace::metadata::Metadata;
 
-use super::ops::{Assign, Check, Checked, Target, Unscale, Update, Updated, next};
+pub use buckets::{mean, pack, unpack};
+pub use fused::{Cache, launch as update};
+
+use super::buckets::{Mean, Pack, Unpack};
+use super::ops::{Assign, Check, Checked, Summarize, Unscale, Update, next};
 use crate::device::extension::Fallible;
 use crate::device::extension::cube::Buffers;
 use crate::device::queue;
@@ -64,9 +67,25 @@ impl Fits for Update {
     fn fits(&self, hardware: &HardwareProperties) -> bool {
         Fits::fits(&self.check, hardware)
             && hardware.max_bindings >= prepare::BINDINGS
-            && update::slots(hardware, self.planes(), true, true) > 0
+            && match self.compact {
+                true => compact::slots(hardware, self.planes().len(), true) > 0,
+                false => update::slots(hardware, self.planes().len(), true, true) > 0,
+            }
     }
 }
+
+/// These need no more than the scan does.
+macro_rules! modest {
+    ($($op:ty),+) => {$(
+        impl Fits for $op {
+            fn fits(&self, hardware: &HardwareProperties) -> bool {
+                scan::slots(hardware, Output::None) > 0
+            }
+        }
+    )+};
+}
+
+modest!(Summarize, Pack, Unpack, Mean);
 
 impl Fits for Assign {
     fn fits(&self, hardware: &HardwareProperties) -> bool {
@@ -111,7 +130,10 @@ impl Checked<CubeTensor> {
 
     /// Room for the record with `rows` after it, and for the next scale.
     fn allocate(&self, op: &Check, rows: usize) -> (Table, [CubeTensor; 2]) {
-        let table = Table::empty(&self.scale.client, op.words(), rows);
+        self.around(Table::empty(&self.scale.client, op.words(), rows))
+    }
+
+    fn around(&self, table: Table) -> (Table, [CubeTensor; 2]) {
         let record = table.record(&self.scale);
         (table, [record, empty_like(&self.scale)])
     }
@@ -140,86 +162,23 @@ pub fn check(op: &Check, inputs: Buffers) -> Fallible<Buffers> {
     Ok(decision.into_iter().chain(unscaled).collect())
 }
 
-pub fn update(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
-    let (
-        inputs,
-        Updated {
-            weights,
-            masters,
-            moments,
-            steps,
-        },
-    ) = op.operands(inputs);
-    let (inputs, steps) = (inputs.laid_out(), packed(steps));
-    let [masters, moments] =
-        [masters, moments].map(|it| it.into_iter().map(packed).collect::<Buffers>());
-    // The old half weights end here, so the new ones get their memory.
-    let plain = |(weight, target): (_, &Target)| target.master.is_none().then(|| packed(weight));
-    let weights: Vec<_> = weights.into_iter().zip(&*op.targets).map(plain).collect();
-
-    // A launch with a lost buffer would take the masters with it. So every allocation comes first.
-    let (client, launches) = (&inputs.scale.client, op.launches.get(op, &inputs.grads));
-    let Launches { scan, update, .. } = &*launches;
-    let (fresh, (table, decision)) = (
-        update.allocate(client),
-        inputs.allocate(&op.check, op.targets.len()),
-    );
-    let (partials, requests) = (
-        scan.allocate(client).remove(0),
-        prepare::requests(op, scan, &steps),
-    );
-    let new_steps = empty_like(&steps);
-    let tensors = inputs
-        .all()
-        .chain(weights.iter().flatten())
-        .chain(&masters)
-        .chain(&moments);
-    let tensors = tensors
-        .chain(&decision)
-        .chain([&steps, &new_steps])
-        .map(|it| &it.handle);
+pub fn summarize(_: &Summarize, inputs: Buffers) -> Fallible<Buffers> {
+    let mut inputs = inputs.into_iter();
+    let [scale] = next(&mut inputs);
+    let tensors: Buffers = inputs.map(addressable).collect();
+    let scan = scan::Plan::new(&tensors, Output::None);
+    let mut buffers = scan.allocate(&scale.client);
     queue::check(
-        client,
-        tensors.chain(fresh.handles()).chain([&partials, &requests]),
+        &scale.client,
+        tensors.iter().map(|it| &it.handle).chain(&buffers),
     )?;
-
-    scan.launch(
-        [&inputs.grads, &[]],
-        &inputs.scale,
-        std::slice::from_ref(&partials),
-    );
-    decide::launch(&op.check, &inputs, (&partials, scan.partials), &decision);
-    op.method.apply(prepare::Launch {
-        requests: &requests,
-        partials: &partials,
-        scale: &inputs.scale,
-        steps: [&steps, &new_steps],
-        table: &table,
-        op,
-    });
-    let [wide, narrow] = op.method.apply(update::Launch {
-        plan: update,
-        fresh,
-        grads: &inputs.grads,
-        weights: &weights,
-        masters: &masters,
-        moments: &moments,
-        table: &table,
-        limit: Some(op.clipping.value),
-        averaging: op.averaging,
-    });
-    let weights = narrow
-        .into_iter()
-        .zip(wide)
-        .filter_map(|(narrow, wide)| narrow.or(wide))
-        .collect();
-    Ok(Updated {
-        weights,
-        masters,
-        moments,
-        steps: new_steps,
-    }
-    .after(decision))
+    scan.launch([&tensors, &[]], &scale, &buffers);
+    Ok(vec![batch::wrap(
+        &scale,
+        buffers.remove(0),
+        Shape::new([4 * scan.partials]),
+        DType::I32,
+    )])
 }
 
 pub fn assign(op: &Assign, mut inputs: Buffers) -> Fallible<Buffers> {
@@ -265,54 +224,4 @@ pub fn assign(op: &Assign, mut inputs: Buffers) -> Fallible<Buffers> {
     Ok(std::iter::once(table.record(&proposed[0]))
         .chain(written.into_iter().flatten().flatten())
         .collect())
-}
-
-/// The launches of an update with certain targets, for as long as its gradients keep their layouts.
-#[derive(Clone, Default)]
-pub struct Cache(Arc<Mutex<Option<Arc<Launches>>>>);
-
-struct Launches {
-    layouts: Vec<(Metadata, DType, bool)>,
-    scan: scan::Plan,
-    update: update::Plan,
-}
-
-impl Cache {
-    fn get(&self, op: &Update, grads: &[CubeTensor]) -> Arc<Launches> {
-        let layouts = || {
-            grads
-                .iter()
-                .map(|it| (&*it.meta, it.dtype, batch::is_aligned(it)))
-        };
-        let holds = |known: &Arc<Launches>| {
-            let mut pairs = known.layouts.iter().zip(layouts());
-            known.layouts.len() == grads.len() && pairs.all(|((a, b, c), now)| (a, *b, *c) == now)
-        };
-        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let launches = kept.take().filter(holds).unwrap_or_else(|| {
-            let destination = |it: &Target| Destination {
-                master: it.master.map(|(place, _)| place),
-                half: it.half(),
-                moments: it.moments,
-            };
-            Arc::new(Launches {
-                layouts: layouts()
-                    .map(|(meta, dtype, aligned)| (meta.clone(), dtype, aligned))
-                    .collect(),
-                scan: scan::Plan::new(grads, Output::None),
-                update: update::Plan::new(
-                    grads,
-                    op.targets.iter().map(destination).collect(),
-                    op.planes(),
-                ),
-            })
-        });
-        kept.insert(launches).clone()
-    }
-}
-
-impl fmt::Debug for Cache {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Cache")
-    }
 }

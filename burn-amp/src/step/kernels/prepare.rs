@@ -3,13 +3,14 @@
 //!
 //! It moves about 64 bytes per tensor.
 
+use std::ops::Range;
+
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::batch::{bind, bind_handle};
-use super::reduce::{self, Partial, SHRINK};
-use super::scan;
+use super::reduce::{self, Partial};
 use super::table::{Row, Table, write_row};
 use super::tuning::UNITS;
 use crate::optim::WithFormula;
@@ -17,7 +18,7 @@ use crate::optim::formula::{Formula, Rates};
 use crate::scale::rule::{
     CLIP_WORD, OUTCOME_WORD, POSITION_WORD, clip_factor, outcome, rate_index, unscale_factors,
 };
-use crate::step::ops::Update;
+use crate::step::ops::{SHRINK, Update};
 
 /// Six buffers and the scalars.
 pub const BINDINGS: u32 = 7;
@@ -84,6 +85,7 @@ pub fn prepare<F: Formula>(
             };
             let row = Row {
                 apply,
+                step,
                 unscale: first,
                 clip: second * clip,
                 rates,
@@ -93,9 +95,19 @@ pub fn prepare<F: Formula>(
     }
 }
 
-pub fn requests(op: &Update, scan: &scan::Plan, steps: &CubeTensor) -> Handle {
+/// What the scan would have found in gradients of these norms: a [`Partial`] for each.
+pub fn partials_of(norms: &[f32], client: &Client) -> (Handle, Vec<Range<usize>>) {
+    let partials = norms
+        .iter()
+        .flat_map(|norm| [norm * norm, (norm * SHRINK).powi(2), 0.0, 0.0]);
+    let buffer = client.create_from_slice(f32::as_bytes(&partials.collect::<Vec<_>>()));
+    (buffer, (0..norms.len()).map(|at| at..at + 1).collect())
+}
+
+/// `partials` has each target's.
+pub fn requests(op: &Update, partials: &[Range<usize>], steps: &CubeTensor) -> Handle {
     let mut requests = vec![[0; REQUEST_WORDS]; steps.meta.num_elements()];
-    for (row, (target, partials)) in op.targets.iter().zip(&scan.of_tensor).enumerate() {
+    for (row, (target, partials)) in op.targets.iter().zip(partials).enumerate() {
         let (start, end) = (partials.start as u32, partials.end as u32);
         requests[target.moments.index] = [row as u32, start, end, target.weight_decay.to_bits()];
     }

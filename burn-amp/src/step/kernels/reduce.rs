@@ -4,10 +4,6 @@ use cubecl::prelude::*;
 
 use crate::scale::rule::{INFINITY_BITS, MAGNITUDE_MASK};
 
-/// 2^-80. After this factor, the squares of 2^31 finite f32 values have a finite sum. Kernels take
-/// it as an argument: a compiler that saw the constant could square it first, which gives zero.
-pub const SHRINK: f32 = f32::from_bits((127 - 80) << 23);
-
 #[derive(CubeType, CubeTypeMut)]
 pub struct Summary {
     pub squares: f32,

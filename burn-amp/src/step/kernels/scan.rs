@@ -12,13 +12,12 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::batch::{self, Batch, Slot, Source, Strides, bind, bind_handle, write};
-use super::reduce::{self, Partial, SHRINK};
+use super::reduce::{self, Partial};
 use super::slots::{Span, read};
 use super::tuning;
+use super::words::{pack, unpack};
 use crate::scale::rule::{INFINITY_BITS, MAGNITUDE_MASK, unscale_factors};
-
-/// Elements per cube.
-const CHUNK: usize = 16384;
+use crate::step::ops::{SCAN_CHUNK as CHUNK, SHRINK};
 
 /// What is written besides the summaries.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,10 +37,10 @@ pub fn slots(hardware: &HardwareProperties, output: Output) -> usize {
 
 /// `sums` and `output` are empty when they are not wanted.
 #[cube(launch_unchecked)]
-pub fn scan<G: Numeric, N: Size, K: Size>(
+pub fn scan<G: Numeric, W: Numeric, N: Size, K: Size, M: Size>(
     grads: Sequence<Box<[Vector<G, K>]>>,
-    sums: Sequence<Box<[Vector<f32, N>]>>,
-    output: &mut Sequence<Box<[Vector<f32, N>]>>,
+    sums: Sequence<Box<[Vector<W, M>]>>,
+    output: &mut Sequence<Box<[Vector<W, M>]>>,
     slots: Sequence<Slot>,
     layouts: Sequence<Strides>,
     scale: &[f32],
@@ -50,7 +49,7 @@ pub fn scan<G: Numeric, N: Size, K: Size>(
     cubes: u32,
     shrink: f32,
     #[comptime] units: u32,
-    #[define(G)] _grad: ElemType,
+    #[define(G, W)] _types: [ElemType; 2],
 ) {
     let width = N::value();
     let strided = comptime!(layouts.len() > 0);
@@ -69,12 +68,17 @@ pub fn scan<G: Numeric, N: Size, K: Size>(
                 loaded = loaded.max(peak(value));
                 value = value * Vector::new(first) * Vector::new(second);
                 if comptime!(sums.len() > 0) {
-                    let sum = sums[t][i as usize];
+                    let sum = unpack::<W, M, N>(sums[t][i as usize]);
                     loaded = loaded.max(peak(sum));
                     value += sum;
                 }
                 if comptime!(output.len() > 0) {
-                    write(output, 0usize, (share.output + i) as usize, value);
+                    write(
+                        output,
+                        0usize,
+                        (share.output + i) as usize,
+                        pack::<W, M, N>(value),
+                    );
                 }
                 let small = value * Vector::new(shrink);
                 own.squares += sum_of_squares(value);
@@ -140,7 +144,11 @@ impl Plan {
             sources,
             |_| (),
             |_| slots(&device.hardware, output),
-            writes,
+            if writes {
+                batch::MAX_SHARED_ELEMENTS
+            } else {
+                usize::MAX
+            },
         );
         let (mut of_tensor, mut partials) = (vec![0..0; grads.len()], 0);
         for source in batches.iter().flat_map(|batch| &batch.sources) {
@@ -185,6 +193,8 @@ impl Plan {
                 _ => SequenceArg::new(),
             };
             let (grad, grad_count) = batch.storage(client.properties());
+            let (word, word_count) =
+                tuning::storage(client.properties(), DType::F32, batch.first().width);
             // SAFETY: a thread stays below its slot's length. That is the length of the gradient, of
             // its sum and of its part of the output, and `read` maps it into the gradient's own
             // layout. `partials` has an entry for each of the first `cubes` cubes.
@@ -195,6 +205,7 @@ impl Plan {
                     CubeDim::new_1d(units),
                     batch.first().width,
                     grad_count,
+                    word_count,
                     batch.bind(grads),
                     added,
                     written,
@@ -206,7 +217,7 @@ impl Plan {
                     batch.cubes(CHUNK) as u32,
                     SHRINK,
                     units,
-                    grad,
+                    [grad, word],
                 );
             }
         }

@@ -11,13 +11,15 @@ use cubecl::server::Handle;
 use super::batch::{bind_handle, wrap};
 use crate::optim::formula::Rates;
 
-const ROW_WORDS: usize = 7;
+const ROW_WORDS: usize = 8;
 const WORD: usize = size_of::<u32>();
 
 /// One parameter's numbers for one step.
 #[derive(CubeType)]
 pub struct Row {
     pub apply: bool,
+    /// The number of this update, from 1.
+    pub step: u32,
     /// The gradient is multiplied by these two in turn.
     pub unscale: f32,
     pub clip: f32,
@@ -29,6 +31,7 @@ pub fn read_row(table: &[u32], first_row: u32, index: u32) -> Row {
     let at = first_row as usize + index as usize * ROW_WORDS;
     Row {
         apply: table[at] != 0,
+        step: table[at + 7],
         unscale: f32::from_bits(table[at + 1]),
         clip: f32::from_bits(table[at + 2]),
         rates: Rates {
@@ -50,6 +53,7 @@ pub fn write_row(table: &mut [u32], first_row: u32, index: u32, row: &Row) {
     table[at + 4] = row.rates.weight_decay.to_bits();
     table[at + 5] = row.rates.step_size.to_bits();
     table[at + 6] = row.rates.correction.to_bits();
+    table[at + 7] = row.step;
 }
 
 pub struct Table {

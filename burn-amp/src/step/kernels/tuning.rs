@@ -45,3 +45,16 @@ pub fn storage(device: &DeviceProperties, dtype: DType, width: usize) -> (ElemTy
         false => (dtype_to_storage_type(dtype), width),
     }
 }
+
+/// The same for 16 bytes that are plain bits.
+pub fn words(device: &DeviceProperties) -> (DType, usize) {
+    match storage(device, DType::F32, 4) {
+        (_, 4) => (DType::U32, 4),
+        (_, count) => (DType::U64, count),
+    }
+}
+
+/// The most tensors in a launch of the compact update, whose code is long.
+pub fn compact_slots(hardware: &HardwareProperties) -> usize {
+    if is_software(hardware) { 4 } else { 16 }
+}

@@ -214,6 +214,7 @@ pub struct Plan {
 }
 
 /// For each launch, the buffers of its f32 weights and of its half ones.
+#[derive(Default)]
 pub struct Fresh(Vec<[Option<Handle>; 2]>);
 
 impl Fresh {
@@ -249,7 +250,7 @@ impl Plan {
             let (master, half, _) = buffers(source);
             slots(&device.hardware, planes, master.is_some(), half.is_some())
         };
-        let batches = batch::batches(device, sources, buffers, room, true);
+        let batches = batch::batches(device, sources, buffers, room, batch::MAX_SHARED_ELEMENTS);
         Self {
             batches,
             destinations,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use burn::backend::ops::FloatTensorOps;
+use burn::backend::ops::{FloatTensorOps, IntTensorOps};
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata, read_sync};
 use burn::tensor::{Bytes, DType, Device, Shape, TensorData, bf16, f16};
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -12,9 +12,11 @@ use half::slice::HalfFloatSliceExt;
 use crate::device::extension::{Fallible, Tensors};
 use crate::device::tensor::{device_of, read_error};
 
-/// Row-major, in f16, bf16 or f32.
+/// Row-major, in f16, bf16, f32 or i32.
 pub struct Array {
     bytes: Arc<Bytes>,
+    /// Its first element among those, as in a view of a bucket.
+    start: usize,
     pub dtype: DType,
     pub shape: Shape,
 }
@@ -28,22 +30,37 @@ impl Array {
             unreachable_patterns,
             reason = "the build may lack backends"
         )]
-        let bytes = match tensor.kind {
+        let (bytes, start) = match tensor.kind {
             #[cfg(feature = "flex")]
             burn::backend::DispatchTensorKind::Flex(tensor) => {
-                tensor.float().to_contiguous().data_arc()
+                let tensor = if dtype.is_float() {
+                    tensor.float()
+                } else {
+                    tensor.int()
+                };
+                match tensor.layout().contiguous_offsets() {
+                    Some((start, _)) => (tensor.data_arc(), start),
+                    None => (tensor.to_contiguous().data_arc(), 0),
+                }
             }
             _ => {
-                let data = read_sync(Dispatch::float_into_data(tensor));
-                Arc::new(
-                    data.map_err(|error| read_error(&device, error))?
-                        .into_parts()
-                        .0,
+                let data = match dtype.is_float() {
+                    true => read_sync(Dispatch::float_into_data(tensor)),
+                    false => read_sync(Dispatch::int_into_data(tensor)),
+                };
+                (
+                    Arc::new(
+                        data.map_err(|error| read_error(&device, error))?
+                            .into_parts()
+                            .0,
+                    ),
+                    0,
                 )
             }
         };
         Ok(Self {
             bytes,
+            start,
             dtype,
             shape,
         })
@@ -56,19 +73,31 @@ impl Array {
     pub fn zeros(shape: Shape, dtype: DType) -> Self {
         let len = shape.num_elements();
         let bytes = Arc::new(match dtype {
-            DType::F32 => Bytes::from_elems(vec![0f32; len]),
+            DType::F32 | DType::I32 => Bytes::from_elems(vec![0u32; len]),
+            _ if len.is_multiple_of(2) => Bytes::from_elems(vec![0u32; len / 2]),
             _ => Bytes::from_elems(vec![0u16; len]),
         });
         Self {
             bytes,
+            start: 0,
             dtype,
             shape,
         }
     }
 
-    pub fn into_tensor(self, device: &Device) -> DispatchTensor {
+    pub fn into_tensor(mut self, device: &Device) -> DispatchTensor {
+        if !self.is_whole() {
+            self = self.copied();
+        }
         let data = TensorData::from_bytes(Arc::unwrap_or_clone(self.bytes), self.shape, self.dtype);
-        Dispatch::float_from_data(data, device.as_dispatch())
+        match self.dtype.is_float() {
+            true => Dispatch::float_from_data(data, device.as_dispatch()),
+            false => Dispatch::int_from_data(data, device.as_dispatch()),
+        }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[self.start * self.dtype.size()..][..self.len() * self.dtype.size()]
     }
 
     pub fn len(&self) -> usize {
@@ -77,7 +106,35 @@ impl Array {
 
     /// Copies the values first, if another tensor has them too.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        Arc::<Bytes>::make_mut(&mut self.bytes)
+        if !self.is_whole() && Arc::strong_count(&self.bytes) > 1 {
+            *self = self.copied();
+        }
+        let [start, len] = [self.start, self.len()].map(|it| it * self.dtype.size());
+        &mut Arc::<Bytes>::make_mut(&mut self.bytes)[start..][..len]
+    }
+
+    fn is_whole(&self) -> bool {
+        self.bytes().len() == self.bytes.len()
+    }
+
+    fn copied(&self) -> Self {
+        let mut copy = Self::zeros(self.shape.clone(), self.dtype);
+        copy.bytes_mut().copy_from_slice(self.bytes());
+        copy
+    }
+
+    /// A vector with any values, in the memory of `old` if that is enough.
+    pub fn recycled(old: Option<Self>, len: usize, dtype: DType) -> Self {
+        let shape = Shape::new([len]);
+        match old.filter(|it| it.bytes.len() >= len * dtype.size()) {
+            Some(Self { bytes, .. }) => Self {
+                bytes,
+                start: 0,
+                dtype,
+                shape,
+            },
+            None => Self::zeros(shape, dtype),
+        }
     }
 
     pub fn floats_mut(&mut self) -> &mut [f32] {
@@ -89,19 +146,26 @@ impl Array {
     pub fn widen<'a>(&self, range: Range<usize>, block: &'a mut [f32]) -> &'a mut [f32] {
         let block = &mut block[..range.len()];
         match self.dtype {
-            DType::F16 => cast_slice::<_, f16>(&self.bytes)[range].convert_to_f32_slice(block),
-            DType::BF16 => cast_slice::<_, bf16>(&self.bytes)[range].convert_to_f32_slice(block),
-            _ => block.copy_from_slice(&cast_slice(&self.bytes)[range]),
+            DType::F16 => cast_slice::<_, f16>(self.bytes())[range].convert_to_f32_slice(block),
+            DType::BF16 => cast_slice::<_, bf16>(self.bytes())[range].convert_to_f32_slice(block),
+            _ => block.copy_from_slice(&cast_slice(self.bytes())[range]),
         }
         block
     }
 }
 
-/// Writes `values` as `half`.
+impl AsMut<[u8]> for Array {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self.bytes_mut()
+    }
+}
+
+/// Writes `values` as `dtype`.
 #[inline(always)]
-pub fn narrow(values: &[f32], half: DType, bytes: &mut [u8]) {
-    match half {
+pub fn narrow(values: &[f32], dtype: DType, bytes: &mut [u8]) {
+    match dtype {
         DType::F16 => cast_slice_mut::<_, f16>(bytes).convert_from_f32_slice(values),
-        _ => cast_slice_mut::<_, bf16>(bytes).convert_from_f32_slice(values),
+        DType::BF16 => cast_slice_mut::<_, bf16>(bytes).convert_from_f32_slice(values),
+        _ => cast_slice_mut(bytes).copy_from_slice(values),
     }
 }

@@ -67,6 +67,26 @@ pub fn unscale(
     }
 }
 
+/// The weighted sum of the `range` of each of the `slices`, in their type.
+#[multiversion(targets("x86_64+avx2"))]
+pub fn mean(slices: &Array, weights: &[f32], range: Range<usize>, output: &mut [u8]) {
+    let (mut block, len) = ([0.0; BLOCK], slices.len() / weights.len());
+    for (range, output) in pieces(range, BLOCK).zip(output.chunks_mut(BLOCK * slices.dtype.size()))
+    {
+        let sums = &mut [0.0; BLOCK][..range.len()];
+        for (slice, weight) in weights.iter().enumerate() {
+            let values = slices.widen(
+                slice * len + range.start..slice * len + range.end,
+                &mut block,
+            );
+            sums.iter_mut()
+                .zip(values)
+                .for_each(|(sum, value)| *sum += *value * weight);
+        }
+        narrow(sums, slices.dtype, output);
+    }
+}
+
 /// A stretch of one parameter, and all that an update reads and writes for it.
 pub struct Chunk<'a> {
     pub grad: &'a Array,
@@ -74,6 +94,7 @@ pub struct Chunk<'a> {
     pub weights: &'a mut [f32],
     /// The last is the average.
     pub moments: [&'a mut [f32]; 4],
+    /// The type of the working copy, and its bytes if those are wanted.
     pub half: Option<(DType, &'a mut [u8])>,
 }
 
@@ -139,7 +160,7 @@ pub fn replace<const N: usize, P: Fn(&mut Element)>(
         {
             *average += (*weight - *average) * averaging;
         }
-        if let Some((dtype, bytes)) = &mut half {
+        if let Some((dtype, bytes)) = half.as_mut().filter(|it| !it.1.is_empty()) {
             narrow(weights, *dtype, &mut bytes[2 * own.start..2 * own.end]);
         }
     }

@@ -4,24 +4,26 @@
 //! Chunks have a fixed size and are summed in order, so the number of threads changes no bit.
 
 mod array;
+mod compact;
 mod loops;
 
 use burn::backend::DispatchTensor;
-use burn::tensor::{DType, Device};
+use burn::tensor::{DType, Device, Shape};
 use rayon::prelude::*;
 
-use super::ops::{Assign, Check, Checked, Unscale, Update, Updated, next};
+use super::buckets::{self, Mean, Pack, Unpack};
+use super::decision::{self, Found, root};
+use super::ops::{
+    Assign, Check, Checked, Decision, SCAN_CHUNK, SHRINK, Summarize, Unscale, Update, Updated, next,
+};
 use crate::device::extension::{Fallible, Tensors};
 use crate::device::tensor::{device_of, from_floats, from_words, read_words};
 use crate::optim::WithFormula;
 use crate::optim::formula::{Formula, Rates};
 use crate::params::flat::Place;
-use crate::scale::rule::{
-    self, DIVERGED_WORD, FINITE_BITS, INFINITY_BITS, MAGNITUDE_MASK, Observed, STATE_WORDS, State,
-    outcome,
-};
-use crate::scale::spikes;
-use array::Array;
+use crate::params::plane::Plane;
+use crate::scale::rule::{self, DIVERGED_WORD, STATE_WORDS, State, outcome};
+pub use array::Array;
 use loops::{CHUNK, Chunk, Row, pieces};
 
 /// Runs `work` on each job, all of which are parts of `arrays`. A thread is woken only for a chunk's worth.
@@ -84,66 +86,48 @@ fn unscaled(grads: &[Array], factors: (f32, f32), mut sums: Vec<Array>) -> Vec<A
 struct Decided {
     grads: Vec<Array>,
     factors: (f32, f32),
-    /// The sum of squares of each unscaled gradient.
-    squares: Vec<f64>,
+    /// Of each unscaled gradient.
+    norms: Vec<f32>,
     state: State,
     record: Vec<u32>,
 }
 
 impl Decided {
-    fn new(op: &Check, inputs: Checked<DispatchTensor>) -> Fallible<Self> {
+    fn new(
+        op: &Check,
+        inputs: Checked<DispatchTensor>,
+        given: Option<&Decision>,
+    ) -> Fallible<Self> {
         let (grads, factors) = (
             Array::all(inputs.grads)?,
             rule::unscale_factors(floats(inputs.scale)?[0]),
         );
-        let chunks = |(at, grad): (usize, &Array)| {
-            pieces(0..grad.len(), CHUNK).map(move |range| (at, range))
-        };
-        let jobs = grads.iter().enumerate().flat_map(chunks).collect();
-        let scanned = in_parallel(&grads, jobs, |(at, range)| {
-            (at, loops::scan(&grads[at], range, factors))
-        });
-
-        let (mut squares, mut record, mut grad_peak) =
-            (vec![0.0; grads.len()], vec![0; op.words()], 0);
-        for (at, (sum, peak)) in scanned {
-            squares[at] += sum;
-            let is_bad = peak
-                > if at < op.counted {
-                    op.grad_limit
-                } else {
-                    FINITE_BITS
-                };
-            record[STATE_WORDS + 2 * at + usize::from(peak > INFINITY_BITS)] |= u32::from(is_bad);
-            if is_bad || at < op.counted {
-                grad_peak = grad_peak.max(peak);
-            }
+        if let Some(given) = given {
+            let (record, norms) = (given.record(op), given.norms.clone());
+            return Ok(Self {
+                grads,
+                factors,
+                norms,
+                state: rule::load(&record, &record),
+                record,
+            });
         }
-        let losses = floats(inputs.losses)?
-            .into_iter()
-            .map(|loss| loss.to_bits() & MAGNITUDE_MASK);
-        let (own, threshold) = (read_words(inputs.own)?, op.settings.spike_threshold);
-        let norm = root(squares[..op.counted].iter().sum());
-        let found = Observed {
-            loss_peak: losses.max().unwrap_or(0),
-            grad_peak,
-            grad_limit: op.grad_limit,
-            same_pass: op.same_pass,
-            norm,
-            is_spike: spikes::is_spike(norm, &own, threshold),
-        };
-        let mut state = rule::load(&read_words(inputs.shared)?, &own);
-        state.position = op.position.unwrap_or(state.position);
-        rule::advance(&mut state, &op.settings, &found);
-        rule::store(&state, &mut record);
-        rule::extend_history(&state, &own, &mut record);
-        if threshold != 0.0 {
-            spikes::extend_norms(&state, &own, &mut record);
+        let mut found = vec![Found::default(); grads.len()];
+        for (at, part) in scanned(&grads, factors, CHUNK) {
+            found[at].absorb(part);
         }
+        let records = [read_words(inputs.shared)?, read_words(inputs.own)?];
+        let (state, record) = decision::decide(
+            op,
+            &found,
+            &floats(inputs.losses)?,
+            [&records[0], &records[1]],
+        );
+        let norms = found.iter().map(|it| root(it.squares)).collect();
         Ok(Self {
             grads,
             factors,
-            squares,
+            norms,
             state,
             record,
         })
@@ -157,13 +141,63 @@ impl Decided {
     }
 }
 
-fn root(sum_of_squares: f64) -> f32 {
-    (sum_of_squares.sqrt() as f32).min(f32::MAX)
+/// Each `chunk` of each tensor, with the tensor's index.
+fn scanned(tensors: &[Array], factors: (f32, f32), chunk: usize) -> Vec<(usize, Found)> {
+    let chunks = |(at, tensor): (usize, &Array)| {
+        pieces(0..tensor.len(), chunk).map(move |range| (at, range))
+    };
+    let jobs = tensors.iter().enumerate().flat_map(chunks).collect();
+    in_parallel(tensors, jobs, |(at, range)| {
+        let (squares, peak) = loops::scan(&tensors[at], range, factors);
+        (at, Found { squares, peak })
+    })
+}
+
+pub fn summarize(_: &Summarize, inputs: Tensors) -> Fallible<Tensors> {
+    let (device, mut inputs) = (device_of(&inputs[0]), inputs.into_iter());
+    let [scale] = next(&mut inputs);
+    let parts = scanned(
+        &Array::all(inputs.collect())?,
+        rule::unscale_factors(floats(scale)?[0]),
+        SCAN_CHUNK,
+    );
+    let words = parts.into_iter().flat_map(|(at, Found { squares, peak })| {
+        let [plain, shrunk] =
+            [squares, squares * f64::from(SHRINK).powi(2)].map(|it| (it as f32).to_bits());
+        [plain, shrunk, peak, at as u32]
+    });
+    Ok(vec![from_words(&words.collect::<Vec<_>>(), &device)])
+}
+
+pub fn pack(op: &Pack, inputs: Tensors) -> Fallible<Tensors> {
+    Ok(vec![buckets::concatenate(op, inputs)])
+}
+
+pub fn unpack(op: &Unpack, mut inputs: Tensors) -> Fallible<Tensors> {
+    Ok(buckets::slices(op, inputs.remove(0)))
+}
+
+pub fn mean(op: &Mean, mut inputs: Tensors) -> Fallible<Tensors> {
+    let (device, slices) = (device_of(&inputs[0]), Array::of(inputs.remove(0))?);
+    let mut output = Array::zeros(Shape::new([slices.len() / op.weights.len()]), slices.dtype);
+    write_mean(&slices, &op.weights, output.bytes_mut());
+    Ok(vec![output.into_tensor(&device)])
+}
+
+/// [`Mean`], for values that are on the host already.
+pub fn write_mean(slices: &Array, weights: &[f32], output: &mut [u8]) {
+    let ranges = pieces(0..slices.len() / weights.len(), CHUNK);
+    let jobs = ranges
+        .zip(output.chunks_mut(CHUNK * slices.dtype.size()))
+        .collect();
+    in_parallel(std::slice::from_ref(slices), jobs, |(range, output)| {
+        loops::mean(slices, weights, range, output)
+    });
 }
 
 pub fn check(op: &Check, inputs: Tensors) -> Fallible<Tensors> {
     let device = device_of(&inputs[0]);
-    let decided = Decided::new(op, op.operands(&mut inputs.into_iter()))?;
+    let decided = Decided::new(op, op.operands(&mut inputs.into_iter()), None)?;
     let grads = tensors(
         unscaled(&decided.grads, decided.factors, Vec::new()),
         &device,
@@ -174,7 +208,7 @@ pub fn check(op: &Check, inputs: Tensors) -> Fallible<Tensors> {
 pub fn update(op: &Update, inputs: Tensors) -> Fallible<Tensors> {
     let device = device_of(&inputs[0]);
     let (checked, mut updated) = op.operands(inputs);
-    let mut decided = Decided::new(&op.check, checked)?;
+    let mut decided = Decided::new(&op.check, checked, op.decision.as_ref())?;
     if decided.state.outcome == outcome::APPLIED {
         let mut steps = read_words(updated.steps)?;
         op.targets
@@ -213,6 +247,7 @@ fn flag(record: &mut [u32], strayed: Vec<Option<usize>>) {
 /// Each parameter's part of `banks`, or nothing for one that has no place.
 fn carve<'a>(
     banks: impl Iterator<Item = &'a mut Array>,
+    plane: Plane,
     places: impl Iterator<Item = Option<Place>>,
     grads: &[Array],
 ) -> Vec<&'a mut [f32]> {
@@ -224,8 +259,8 @@ fn carve<'a>(
     for (at, place) in places {
         if let Some(Place { bank, offset, .. }) = place {
             let part;
-            (banks[bank], part) = std::mem::take(&mut banks[bank]).split_at_mut(offset);
-            parts[at] = &mut part[..grads[at].len()];
+            (banks[bank], part) = std::mem::take(&mut banks[bank]).split_at_mut(plane.len(offset));
+            parts[at] = &mut part[..plane.len(grads[at].len())];
         }
     }
     parts
@@ -274,31 +309,37 @@ impl WithFormula for Apply<'_> {
         let (grads, targets) = (&decided.grads[..op.targets.len()], op.targets.iter());
         let masters = carve(
             masters.iter_mut(),
+            op.master_plane(),
             targets.clone().map(|it| Some(it.master?.0)),
             grads,
         );
-        let mut planes: [Vec<_>; 4] = Default::default();
-        for (at, bank) in moments.iter_mut().enumerate().filter(|_| op.planes() > 0) {
-            let plane = at % op.planes();
-            planes[if plane < op.moments { plane } else { 3 }].push(bank);
+        let (kinds, mut planes) = (op.planes(), <[(Vec<_>, Option<Plane>); 4]>::default());
+        for (bank, (at, kind)) in moments.iter_mut().zip(kinds.iter().enumerate().cycle()) {
+            let is_average = op.averaging.is_some() && at + 1 == kinds.len();
+            let plane = &mut planes[if is_average { 3 } else { at }];
+            plane.0.push(bank);
+            plane.1 = Some(*kind);
         }
-        let mut planes = planes.map(|banks| {
-            let is_kept = !banks.is_empty();
+        let mut planes = planes.map(|(banks, kind)| {
+            let places = targets.clone().map(|it| kind.map(|_| it.moments));
             carve(
                 banks.into_iter(),
-                targets.clone().map(|it| is_kept.then_some(it.moments)),
+                kind.unwrap_or(Plane::FLOATS),
+                places,
                 grads,
             )
             .into_iter()
         });
 
         let position = rule::rate_index(decided.state.position, op.first_position, op.positions());
-        let (lrs, mut jobs) = (&op.lrs[position as usize * grads.len()..], Vec::new());
+        let lrs = &op.lrs[position as usize * grads.len()..];
+        let (mut jobs, mut compact_jobs) = (Vec::new(), Vec::new());
         for (at, ((target, weight), master)) in targets.zip(weights).zip(masters).enumerate() {
             let (clip, (first, second)) = (decided.state.clip, decided.factors);
-            let clip = clip * rule::clip_factor(root(decided.squares[at]) * clip, op.clipping.norm);
-            let (lr, weight_decay) = (lrs[at], target.weight_decay);
-            let (step_size, correction) = F::schedule(&formula, lr, steps[target.moments.index]);
+            let clip = clip * rule::clip_factor(decided.norms[at] * clip, op.clipping.norm);
+            let (lr, weight_decay, step) =
+                (lrs[at], target.weight_decay, steps[target.moments.index]);
+            let (step_size, correction) = F::schedule(&formula, lr, step);
             let rates = Rates {
                 lr,
                 weight_decay,
@@ -312,11 +353,21 @@ impl WithFormula for Apply<'_> {
                 rates,
             };
             let moments = planes.each_mut().map(|it| it.next().unwrap_or_default());
+            if op.compact {
+                let chunks = compact::chunks((&grads[at], weight), master, moments, op.moments);
+                compact_jobs.extend(chunks.map(|chunk| (at, (row, step), chunk)));
+                continue;
+            }
             let (wide, half) = match target.master {
                 Some(_) => (master, Some(weight)),
                 None => (weight.floats_mut(), None),
             };
             jobs.extend(chunks(&grads[at], wide, moments, half).map(|chunk| (at, row, chunk)));
+        }
+        if op.compact {
+            return in_parallel(grads, compact_jobs, |(at, row, chunk)| {
+                compact::update(formula, op.moments, row, chunk).then_some(at)
+            });
         }
         in_parallel(grads, jobs, |(at, row, chunk)| {
             loops::update(formula, op.moments, row, chunk).then_some(at)

@@ -8,7 +8,8 @@ use cubecl::prelude::*;
 use super::layout::Layout;
 use super::merge::{self, Partial, Partials, Storing, Teams};
 use super::walk::{self, Extents, Form, Strides, origin, per_lane};
-use super::{UNITS, Vectors, bind};
+use super::{Vectors, bind};
+use crate::ops::extension::launch::units;
 
 /// The sums of the gradient, and of the gradient times the centred input.
 #[cube(launch_unchecked)]
@@ -109,55 +110,84 @@ pub fn launch(
     [gamma, mean, inv_std]: [CubeTensor; 3],
 ) -> [CubeTensor; 3] {
     let layout = Layout::of(operands);
-    let (client, units) = (layout.client(), CubeDim::new_1d(UNITS));
-    let [input, upstream] = &layout.operands;
-    let (reduction, elementwise) = (layout.work().reduction(), layout.work().elementwise());
-    let (partials, results) = (
-        Partials::new(&layout, &reduction),
-        Vectors::<5>::like(&gamma),
+    let terms = launch_terms(
+        &launch_sums(&layout, &mean),
+        [&gamma, &inv_std],
+        layout.values_per_channel() as f32,
     );
-    let (output, output_strides) = layout.output();
+    let output = launch_input_grad(&layout, &mean, &terms);
+    let [gamma_grad, beta_grad, ..] = terms.views;
+    [output, gamma_grad, beta_grad]
+}
 
+pub fn launch_sums(layout: &Layout<2>, mean: &CubeTensor) -> Partials {
+    let ([input, upstream], reduction) = (&layout.operands, layout.work().reduction());
+    let partials = Partials::new(layout, &reduction);
     // SAFETY: as in the forward pass. The layout has checked that `upstream` is like the input.
     unsafe {
         sums::launch_unchecked(
-            client,
+            layout.client(),
             reduction.grid(),
-            units,
+            units(),
             layout.width,
             bind(input),
             bind(upstream),
-            bind(&mean),
+            bind(mean),
             partials.bind(),
             layout.extents(&reduction),
             layout.strides(0),
             layout.strides(1),
-            partials.storing,
+            Storing::of(layout, &reduction),
             layout.elem(),
         );
+    }
+    partials
+}
+
+pub(super) fn launch_terms(
+    partials: &Partials,
+    [gamma, inv_std]: [&CubeTensor; 2],
+    values: f32,
+) -> Vectors<5> {
+    let results = Vectors::like(gamma);
+    // SAFETY: as in the forward pass.
+    unsafe {
         terms::launch_unchecked(
-            client,
+            &gamma.client,
             partials.grid(),
-            units,
+            units(),
             partials.bind(),
-            bind(&gamma),
-            bind(&inv_std),
+            bind(gamma),
+            bind(inv_std),
             results.bind(),
             partials.teams(),
-            layout.values_per_channel() as f32,
+            values,
             results.pitch,
         );
+    }
+    results
+}
+
+pub(super) fn launch_input_grad(
+    layout: &Layout<2>,
+    mean: &CubeTensor,
+    terms: &Vectors<5>,
+) -> CubeTensor {
+    let ([input, upstream], elementwise) = (&layout.operands, layout.work().elementwise());
+    let (output, output_strides) = layout.output();
+    // SAFETY: as for the sums.
+    unsafe {
         input_grad::launch_unchecked(
-            client,
+            layout.client(),
             elementwise.grid(),
-            units,
+            units(),
             layout.width,
             bind(input),
             bind(upstream),
             bind(&output),
-            bind(&mean),
-            results.bind(),
-            results.pitch,
+            bind(mean),
+            terms.bind(),
+            terms.pitch,
             layout.extents(&elementwise),
             layout.strides(0),
             layout.strides(1),
@@ -166,6 +196,5 @@ pub fn launch(
             layout.elem(),
         );
     }
-    let [gamma_grad, beta_grad, ..] = results.views;
-    [output, gamma_grad, beta_grad]
+    output
 }

@@ -68,4 +68,12 @@ fn the_kernels_over_channels_become_cuda() {
 
     let terms = kernel!(backward::terms::Terms: BUFFER, BUFFER, BUFFER, BUFFER, teams(), (), ());
     emit("terms", terms, DType::F32);
+
+    for (moments, name) in [(true, "condense-all-moments"), (false, "condense-all-sums")] {
+        emit(
+            name,
+            kernel!(super::shared::condense::Condense: BUFFER, BUFFER, teams(), (), moments),
+            DType::F32,
+        );
+    }
 }

@@ -8,9 +8,9 @@ use cubecl::prelude::*;
 use super::layout::Layout;
 use super::merge::{self, Partial, Partials, Storing, Teams};
 use super::walk::{self, Extents, Form, Strides, origin, per_lane};
-use super::{UNITS, Vectors, bind};
+use super::{Vectors, bind};
 use crate::ops::Forward;
-use crate::ops::extension::launch::{is_finite, nan_unless};
+use crate::ops::extension::launch::{is_finite, nan_unless, units};
 
 /// Welford's method, on values taken relative to the thread's first, so that a large mean costs no
 /// precision.
@@ -145,58 +145,82 @@ pub fn normalize<F: Float, N: Size>(
 pub fn launch(
     op: Forward,
     input: CubeTensor,
-    [gamma, beta, running_mean, running_var, rejected]: [CubeTensor; 5],
+    [gamma, beta, running @ ..]: [CubeTensor; 5],
 ) -> [CubeTensor; 6] {
     let layout = Layout::of([input]);
-    let (client, [input], units) = (layout.client(), &layout.operands, CubeDim::new_1d(UNITS));
-    let (reduction, elementwise) = (layout.work().reduction(), layout.work().elementwise());
-    let (partials, results) = (
-        Partials::new(&layout, &reduction),
-        Vectors::<5>::like(&gamma),
-    );
-    let (output, output_strides) = layout.output();
     let values = layout.values_per_channel() as f32;
+    let [mean, inv_std, running_mean, running_var, rejected] =
+        launch_statistics(op, &launch_moments(&layout), values, &running);
+    let output = launch_normalize(&layout, [&gamma, &beta, &mean, &inv_std]);
+    [output, mean, inv_std, running_mean, running_var, rejected]
+}
 
-    // SAFETY: threads stay within the layout's extents, which each tensor's own strides map into its
-    // buffer. `partials` has an entry per lane of each thread that stores. The layer has checked that every vector
-    // has a value per channel.
+pub fn launch_moments(layout: &Layout<1>) -> Partials {
+    let reduction = layout.work().reduction();
+    let partials = Partials::new(layout, &reduction);
+    // SAFETY: threads stay within the layout's extents, which the tensor's own strides map into its
+    // buffer. `partials` has an entry per lane of each thread that stores.
     unsafe {
         moments::launch_unchecked(
-            client,
+            layout.client(),
             reduction.grid(),
-            units,
+            units(),
             layout.width,
-            bind(input),
+            bind(&layout.operands[0]),
             partials.bind(),
             layout.extents(&reduction),
             layout.strides(0),
-            partials.storing,
+            Storing::of(layout, &reduction),
             layout.elem(),
         );
+    }
+    partials
+}
+
+pub fn launch_statistics(
+    op: Forward,
+    partials: &Partials,
+    values: f32,
+    [mean, variance, rejected]: &[CubeTensor; 3],
+) -> [CubeTensor; 5] {
+    let results = Vectors::<5>::like(mean);
+    // SAFETY: the layer has checked that every vector has a value per channel.
+    unsafe {
         statistics::launch_unchecked(
-            client,
+            &mean.client,
             partials.grid(),
-            units,
+            units(),
             partials.bind(),
-            bind(&running_mean),
-            bind(&running_var),
-            bind(&rejected),
+            bind(mean),
+            bind(variance),
+            bind(rejected),
             results.bind(),
             partials.teams(),
             NumbersLaunch::new(values, op.epsilon, op.momentum, op.correction),
             results.pitch,
         );
+    }
+    results.views
+}
+
+pub fn launch_normalize(
+    layout: &Layout<1>,
+    [gamma, beta, mean, inv_std]: [&CubeTensor; 4],
+) -> CubeTensor {
+    let (elementwise, (output, output_strides)) = (layout.work().elementwise(), layout.output());
+    // SAFETY: as for the other two.
+    unsafe {
         normalize::launch_unchecked(
-            client,
+            layout.client(),
             elementwise.grid(),
-            units,
+            units(),
             layout.width,
-            bind(input),
+            bind(&layout.operands[0]),
             bind(&output),
-            bind(&results.views[0]),
-            bind(&results.views[1]),
-            bind(&gamma),
-            bind(&beta),
+            bind(mean),
+            bind(inv_std),
+            bind(gamma),
+            bind(beta),
             layout.extents(&elementwise),
             layout.strides(0),
             output_strides,
@@ -204,6 +228,5 @@ pub fn launch(
             layout.elem(),
         );
     }
-    let [mean, inv_std, running_mean, running_var, rejected] = results.views;
-    [output, mean, inv_std, running_mean, running_var, rejected]
+    output
 }

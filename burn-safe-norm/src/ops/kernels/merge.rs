@@ -1,6 +1,10 @@
 //! Partial results: how threads store them, and how a channel's become one, in a fixed order.
 
+use burn::backend::ops::FloatTensorOps;
 use burn::tensor::DType;
+use burn_cubecl::CubeBackend;
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
@@ -73,6 +77,15 @@ fn merge_partials(a: Partial, b: Partial, #[comptime] moments: bool) -> Partial 
 pub struct Storing {
     pub form: Form,
     pub pooled: bool,
+}
+
+impl Storing {
+    pub fn of<const N: usize>(layout: &Layout<N>, share: &Share) -> Self {
+        Self {
+            form: layout.form,
+            pooled: share.pooled,
+        }
+    }
 }
 
 const NOWHERE: u32 = u32::MAX;
@@ -251,7 +264,6 @@ pub struct Partials {
     channels: usize,
     per_channel: usize,
     team_size: usize,
-    pub storing: Storing,
 }
 
 impl Partials {
@@ -271,10 +283,30 @@ impl Partials {
             channels,
             per_channel,
             team_size: team_size.min(UNITS as usize),
-            storing: Storing {
-                form: layout.form,
-                pooled: share.pooled,
-            },
+        }
+    }
+
+    /// From their totals, which come replica by replica.
+    pub fn of_replicas(totals: CubeTensor, channels: usize) -> Self {
+        let per_channel = totals.meta.num_elements() / (4 * channels);
+        let by_replica = CubeBackend::float_reshape(totals, [per_channel, channels, 4].into());
+        let mut by_channel = into_contiguous(CubeBackend::float_swap_dims(by_replica, 0, 1));
+        if !by_channel
+            .handle
+            .offset_start
+            .unwrap_or(0)
+            .is_multiple_of(16)
+        {
+            by_channel = into_contiguous(by_channel.copy());
+        }
+        Self {
+            buffer: by_channel.handle,
+            channels,
+            per_channel,
+            team_size: per_channel
+                .div_ceil(WORK)
+                .next_power_of_two()
+                .min(UNITS as usize),
         }
     }
 

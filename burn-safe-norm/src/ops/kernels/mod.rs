@@ -11,6 +11,7 @@ mod forward;
 mod layout;
 mod merge;
 mod share;
+pub mod shared;
 mod walk;
 
 use burn::tensor::DType;

@@ -113,6 +113,11 @@ pub unsafe extern "C" fn cuDeviceGetPCIBusId(id: *mut u8, room: c_int, device: c
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn cuDeviceGetUuid(uuid: Out<[u8; 16]>, device: c_int) -> Status {
+    give(uuid, [SETTINGS.visible[device as usize] as u8; 16])
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn cuDeviceTotalMem_v2(bytes: Out<usize>, _: c_int) -> Status {
     give(bytes, SETTINGS.memory)
 }

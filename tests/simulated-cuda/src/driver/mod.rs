@@ -7,6 +7,7 @@
 
 mod cuda;
 mod nccl;
+mod processes;
 mod streams;
 #[cfg(test)]
 mod tests;
@@ -78,7 +79,7 @@ fn with<T>(call: impl FnOnce(&mut Driver) -> Result<T>) -> T {
     result.unwrap_or_else(|fault| fail(&fault))
 }
 
-/// Tries again whenever another thread has made a call, until `attempt` lacks nothing.
+/// Tries again whenever another thread has made a call, and now and then for other processes, until `attempt` lacks nothing.
 fn wait_for(mut attempt: impl FnMut(&mut Driver) -> Result<(), Stop>) {
     let (mut driver, deadline) = (lock(), Instant::now() + PATIENCE);
     loop {
@@ -90,7 +91,7 @@ fn wait_for(mut attempt: impl FnMut(&mut Driver) -> Result<(), Stop>) {
             (Err(Stop::Fault(fault)), _) => fail(&fault),
             (Err(Stop::PeerMissing), None) => fail("it waits for an NCCL rank that never comes"),
             (Err(Stop::PeerMissing), Some(left)) => {
-                let woken = CHANGED.wait_timeout(driver, left);
+                let woken = CHANGED.wait_timeout(driver, left.min(Duration::from_millis(10)));
                 driver = woken.unwrap_or_else(PoisonError::into_inner).0;
             }
         }

@@ -1,11 +1,13 @@
-//! The functions of `libnccl` that CubeCL and burn-amp call, for the ranks of one process.
+//! The functions of `libnccl` that CubeCL and burn-amp call. [`super::processes`] serves ranks of several processes.
 
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::ffi::{c_char, c_int, c_uint};
 use std::thread::ThreadId;
+use std::time::SystemTime;
 
 use super::cuda::{Out, done, give};
+use super::processes::{Member, Message};
 use super::streams::{Mark, Stop, Work};
 use super::{Driver, current, wait_for, with};
 use crate::Result;
@@ -62,6 +64,8 @@ pub struct State {
     communicators: Vec<Vec<Option<usize>>>,
     ranks: Vec<Rank>,
     pending: HashMap<Key, Collective>,
+    /// By their handles.
+    members: HashMap<usize, Member>,
 }
 
 thread_local! {
@@ -150,12 +154,53 @@ struct Call {
     to: Option<u64>,
 }
 
+fn bytes_of(count: usize, element: c_uint) -> Result<usize> {
+    let size = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2].get(element as usize);
+    Ok(count * size.ok_or("it does not know this NCCL type")?)
+}
+
+impl Driver {
+    fn queue_in_group(&mut self, stream: usize, messages: Vec<(usize, Message)>) -> Result<()> {
+        match GROUPS.get() {
+            0 => Err("among processes it takes calls only in a group".into()),
+            _ => self.queue_messages(stream, messages),
+        }
+    }
+}
+
 impl Call {
+    fn messages(&self, member: &mut Member, bytes: usize) -> Result<Vec<(usize, Message)>> {
+        Ok(match (self.kind, self.peer, self.to) {
+            (Kind::AllReduce, ..) => return Err("it has no all-reduce among processes".into()),
+            (_, Some(peer), to) => vec![member.message(
+                "send",
+                (peer as usize, to.is_none()),
+                to.unwrap_or(self.from),
+                bytes,
+            )],
+            (Kind::Broadcast(root), _, to) => {
+                let targets = 0..if member.rank() == root {
+                    member.size
+                } else {
+                    0
+                };
+                let ends = targets
+                    .map(|peer| ((peer, true), self.from))
+                    .chain(to.map(|to| ((root, false), to)));
+                ends.map(|(way, at)| member.message("broadcast", way, at, bytes))
+                    .collect()
+            }
+        })
+    }
+
     fn queue(self, count: usize, element: c_uint, handle: usize, stream: usize) -> Status {
         done(|driver| {
             driver.count(self.name, 1);
-            let size = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2].get(element as usize);
-            let bytes = count * size.ok_or("it does not know this NCCL type")?;
+            let bytes = bytes_of(count, element)?;
+            if let Some(member) = driver.nccl.members.get_mut(&handle) {
+                let messages = self.messages(member, bytes)?;
+                return driver.queue_in_group(stream, messages);
+            }
             let mark = driver.end_of(stream)?;
             let caller = driver.nccl.rank(handle)?;
             let (communicator, rank) = (caller.communicator, caller.rank);
@@ -228,8 +273,18 @@ fn new_communicator() -> usize {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclGetUniqueId(id: Out<UniqueId>) -> Status {
+    let now = SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_nanos();
+    let words = [
+        new_communicator(),
+        std::process::id() as usize,
+        now as usize,
+    ]
+    .map(usize::to_le_bytes);
     let mut bytes = [0; 128];
-    bytes[..8].copy_from_slice(&new_communicator().to_le_bytes());
+    bytes[..24].copy_from_slice(words.as_flattened());
     give(id, UniqueId(bytes))
 }
 
@@ -241,17 +296,33 @@ pub extern "C" fn ncclCommInitRank(
     id: UniqueId,
     rank: c_int,
 ) -> Status {
-    let (communicator, size) = (usize::from_le_bytes(id.0.as_chunks().0[0]), size as usize);
-    out.write(with(|it| {
-        Ok(it.nccl.join(communicator, size, rank as usize, current()?))
-    }));
-    wait_for(
-        |driver| match driver.nccl.communicators[communicator].contains(&None) {
-            true => Err(Stop::PeerMissing),
-            false => Ok(()),
-        },
-    );
-    super::lock().nccl.verdict(communicator)
+    let [communicator, process, time] =
+        [0, 1, 2].map(|at| usize::from_le_bytes(id.0.as_chunks().0[at]));
+    let (size, rank, device) = (size as usize, rank as usize, with(|_| current()));
+    let folder = std::env::temp_dir().join(format!("simulated-nccl-{process}-{time}"));
+    if process == std::process::id() as usize {
+        let handle = with(|it| Ok(it.nccl.join(communicator, size, rank, device)));
+        // A rank of another process makes the folder.
+        wait_for(|driver| {
+            match driver.nccl.communicators[communicator].contains(&None) && !folder.exists() {
+                true => Err(Stop::PeerMissing),
+                false => Ok(()),
+            }
+        });
+        if !folder.exists() {
+            out.write(handle);
+            return super::lock().nccl.verdict(communicator);
+        }
+    }
+    let Some(member) =
+        Member::join(folder, [rank, size], device).unwrap_or_else(|fault| super::fail(&fault))
+    else {
+        return INVALID_USAGE;
+    };
+    let members = &mut super::lock().nccl.members;
+    let handle = usize::MAX - members.len();
+    members.insert(handle, member);
+    give(out, handle)
 }
 
 #[unsafe(no_mangle)]
@@ -277,11 +348,18 @@ pub unsafe extern "C" fn ncclCommInitAll(
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclCommAbort(handle: usize) -> Status {
     done(|driver| {
-        let aborted = driver.nccl.rank(handle)?.communicator;
+        let is_member = driver.nccl.members.contains_key(&handle);
+        let aborted = if is_member {
+            usize::MAX
+        } else {
+            driver.nccl.rank(handle)?.communicator
+        };
         for (at, stream) in driver.streams.iter_mut().enumerate() {
             let (stream, queue) = (at + 1, &mut stream.queue);
-            let ours =
-                |work: &&mut Work| matches!(work, Work::Collective(key) if key.0.0 == aborted);
+            let ours = |work: &&mut Work| match work {
+                Work::Collective(key) => key.0.0 == aborted,
+                other => is_member && matches!(other, Work::Message(_)),
+            };
             let nothing = Mark {
                 stream,
                 position: 0,
@@ -306,6 +384,7 @@ pub extern "C" fn ncclGroupEnd() -> Status {
     let left = GROUPS.get().checked_sub(1);
     GROUPS.set(left.unwrap_or_else(|| super::fail("no NCCL group has started")));
     open_current_device();
+    with(Driver::queue_receives);
     match SETTINGS.nccl {
         Nccl::Refuses => SYSTEM_ERROR,
         _ => SUCCESS,
@@ -353,6 +432,36 @@ pub extern "C" fn ncclBroadcast(
         to: Some(to),
     };
     call.queue(count, element, handle, stream)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ncclAllGather(
+    from: u64,
+    to: u64,
+    count: usize,
+    element: c_uint,
+    handle: usize,
+    stream: usize,
+) -> Status {
+    done(|driver| {
+        driver.count("ncclAllGather", 1);
+        let member = driver
+            .nccl
+            .members
+            .get_mut(&handle)
+            .ok_or("its only all-gather is among processes")?;
+        let bytes = bytes_of(count, element)?;
+        let ends = (0..member.size).flat_map(|peer| {
+            [
+                ((peer, true), from),
+                ((peer, false), to + (peer * bytes) as u64),
+            ]
+        });
+        let messages = ends
+            .map(|(way, at)| member.message("all-gather", way, at, bytes))
+            .collect();
+        driver.queue_in_group(stream, messages)
+    })
 }
 
 #[unsafe(no_mangle)]

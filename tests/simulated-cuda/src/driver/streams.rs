@@ -19,6 +19,7 @@ pub enum Work {
     Copy(Transfer),
     Wait(Mark),
     Collective(super::nccl::Key),
+    Message(super::processes::Message),
 }
 
 pub struct Stream {
@@ -119,6 +120,8 @@ impl Driver {
                 self.run_collective(key)?;
                 continue;
             }
+            self.deliver(mark.stream)?;
+            let stream = self.stream(mark.stream)?;
             stream.done += 1;
             match (stream.device, stream.queue.pop_front()) {
                 (_, Some(Work::Launch(launch))) => launch.run(&mut self.machine)?,

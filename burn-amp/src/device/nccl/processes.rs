@@ -1,0 +1,101 @@
+//! A communicator of which this process has one rank.
+
+use std::ffi::c_int;
+
+use burn::tensor::Device;
+
+use super::communicator::{Communicator, Rank, gpu_failed, in_context};
+use super::library::{BYTE, NCCL, UniqueId};
+use super::{Lent, Transfer};
+use crate::device::cuda_index;
+
+fn open(device: &Device) -> Result<Rank, String> {
+    Rank::open(cuda_index(device).ok_or("the device is not a CUDA GPU")? as c_int)
+}
+
+impl Communicator {
+    /// Loads NCCL. The `first` rank gets the id that all need to [`join`](Self::join).
+    pub fn invitation(device: &Device, first: bool) -> Result<Vec<u8>, String> {
+        let (nccl, mut id) = (NCCL.as_ref()?, UniqueId([0; 128]));
+        if first {
+            nccl.check(
+                in_context(open(device)?.context, || (nccl.get_unique_id)(&mut id))
+                    .map_err(gpu_failed)?,
+            )?;
+        }
+        Ok(id.0.to_vec())
+    }
+
+    /// Returns once all ranks have called it.
+    pub fn join(device: &Device, id: &[u8], rank: usize, size: usize) -> Result<Self, String> {
+        let (nccl, mut own) = (NCCL.as_ref()?, open(device)?);
+        let id = UniqueId(id.try_into().map_err(|_| "NCCL's id has another length")?);
+        let joined = in_context(own.context, || {
+            (nccl.comm_init_rank)(&mut own.comm, size as c_int, id, rank as c_int)
+        });
+        nccl.check(joined.map_err(gpu_failed)?)?;
+        Ok(Self::with(nccl, vec![own]))
+    }
+
+    /// Among `size` ranks, all of which call it with buffers of the same lengths.
+    pub fn transfer(
+        &self,
+        transfer: Transfer,
+        [from, to]: &[Lent; 2],
+        size: usize,
+    ) -> Result<(), String> {
+        let (nccl, each) = (self.nccl, from.bytes / size);
+        assert_eq!(
+            to.bytes,
+            from.bytes
+                * if transfer == Transfer::AllGather {
+                    size
+                } else {
+                    1
+                }
+        );
+        log::trace!(
+            "sending {} bytes",
+            if transfer == Transfer::AllGather {
+                to.bytes - from.bytes
+            } else {
+                from.bytes - each
+            }
+        );
+        self.in_group(|ranks| {
+            let (comm, stream) = (ranks[0].comm, ranks[0].stream);
+            // SAFETY: the buffers are on this rank's GPU and have those lengths. No other work is queued on them, and they
+            // stay in place until the collective has ended.
+            unsafe {
+                match transfer {
+                    Transfer::AllGather => vec![(nccl.all_gather)(
+                        from.at, to.at, from.bytes, BYTE, comm, stream,
+                    )],
+                    Transfer::Broadcast(root) => vec![(nccl.broadcast)(
+                        from.at,
+                        to.at,
+                        from.bytes,
+                        BYTE,
+                        root as c_int,
+                        comm,
+                        stream,
+                    )],
+                    // That is how NCCL spells it before release 2.28.
+                    Transfer::AllToAll => (0..size)
+                        .flat_map(|peer| [(nccl.send, from, peer), (nccl.receive, to, peer)])
+                        .map(|(call, it, peer)| {
+                            call(
+                                it.at + (peer * each) as u64,
+                                each,
+                                BYTE,
+                                peer as c_int,
+                                comm,
+                                stream,
+                            )
+                        })
+                        .collect(),
+                }
+            }
+        })
+    }
+}

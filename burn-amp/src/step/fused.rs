@@ -1,0 +1,111 @@
+//! Drives the fused optimizers.
+
+use burn::backend::DispatchTensor;
+use burn::module::Module;
+
+use super::ops::{self, Check, Decision, Target, Update};
+use super::plan::Plan;
+use super::{Stepped, is_queued};
+use crate::device::extension::{self, Route, Tensors};
+use crate::device::queue::{is_held, release, succeeded, verify};
+use crate::device::readback::Readback;
+use crate::device::tensor::device_of;
+use crate::error::Result;
+use crate::optim::FusedOptimizer;
+use crate::optim::average::Average;
+use crate::params::Masters;
+use crate::params::vacancy::Vacancy;
+
+/// One operation does it all, and the host does not learn what it has decided. It writes to the masters and the
+/// moments only once it has every buffer that it needs, so after an error they are as they were.
+pub fn update<M: Module>(
+    (optim, mut average): (&mut FusedOptimizer, Option<&mut Average>),
+    (check, decision, mut inputs): (Check, Option<Decision>, Tensors),
+    (plan, lrs, first_position): (&Plan, Vec<f32>, u32),
+    (module, masters): (&mut M, &mut Masters),
+) -> Result<Stepped> {
+    let (recipe, device) = (optim.recipe()?, device_of(&inputs[0]));
+    let compact = recipe.compact;
+    let mut update = Update {
+        check,
+        decision,
+        compact,
+        frugal: false,
+        method: recipe.method,
+        moments: recipe.moments.len(),
+        clipping: recipe.clipping,
+        master_banks: masters.store(compact).banks(),
+        targets: plan.targets.clone(),
+        lrs,
+        first_position,
+        averaging: average.as_ref().map(|it| it.rate),
+        #[cfg(feature = "kernels")]
+        launches: plan.launches.clone(),
+    };
+    let state = &mut optim.state;
+    let planes = state.moments.planes().len();
+    is_queued(&update, &inputs[0]);
+
+    let mut stores = masters.store_mut(compact).check_out(&device);
+    let mut moments = state.moments.check_out(&device).into_iter();
+    for averages in average.iter_mut().flat_map(|it| it.flat.check_out(&device)) {
+        stores.extend(moments.by_ref().take(planes).chain([averages]));
+    }
+    stores.extend(moments.chain(state.steps.clone()));
+
+    let (vacancy, weights) = Vacancy::take(module, &plan.order, &inputs[0]);
+    let can_fail = !crate::device::is_cpu(&device);
+    let mut targeted = weights.iter().zip(&*plan.targets);
+    let are_held = can_fail && targeted.any(|(weight, it)| it.master.is_some() && is_held(weight));
+    // Fusion would skip an operation that has a lost input, and free the weights with it.
+    update.frugal = compact
+        && !are_held
+        && extension::route(&update, &inputs[0]) == Route::Kernels
+        && succeeded(inputs.iter().chain(&stores).cloned().collect(), &device).is_ok();
+    let frugal = update.frugal;
+    // A weight without a whole master is its own only copy. The others share buffers, which cost nothing to keep if somebody
+    // else holds a part, and would then leave no room to narrow the masters again.
+    let spare = |(weight, target): (&DispatchTensor, &Target)| {
+        let is_only_copy = compact || target.master.is_none();
+        (are_held || can_fail && is_only_copy && !frugal).then(|| weight.clone())
+    };
+    let spares: Vec<_> = weights.iter().zip(&*plan.targets).map(spare).collect();
+    inputs.extend(weights.into_iter().chain(stores));
+
+    // The module gets its new weights while Burn's threads are at work on them.
+    let result = extension::run(update, inputs).and_then(|outputs| {
+        let mut outputs = outputs.into_iter();
+        let [record, scale] = ops::next(&mut outputs);
+        vacancy.refill(module, outputs.by_ref().take(plan.params.len()));
+        let confirm = if frugal { verify } else { succeeded };
+        confirm(vec![record.clone()], &device).map(|()| (record, scale, outputs))
+    });
+    if result.is_err() && !frugal {
+        let weights = spares.iter().cloned().zip(&*plan.params);
+        let narrowed = |id, dtype| masters.store(false).narrowed(id, dtype);
+        vacancy.refill(
+            module,
+            weights.filter_map(|(spare, it)| spare.or_else(|| narrowed(it.id, it.dtype))),
+        );
+    }
+    let (record, scale, mut outputs) = result?;
+    masters.store_mut(compact).commit(&mut outputs);
+    state.steps = outputs.next_back();
+    let mut moments = Vec::new();
+    if let Some(average) = average {
+        let mut averages = std::iter::from_fn(|| {
+            moments.extend(outputs.by_ref().take(planes));
+            outputs.next()
+        });
+        average.flat.commit(&mut averages);
+    }
+    state
+        .moments
+        .commit(&mut moments.into_iter().chain(outputs));
+    release(spares.into_iter().flatten().collect(), &device);
+    Ok(Stepped {
+        record: Readback::new(record),
+        decided: None,
+        scale,
+    })
+}

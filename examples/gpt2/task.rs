@@ -1,0 +1,185 @@
+//! Predicting the next token of a text.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use burn::module::ParamGroup;
+use burn::tensor::activation::softmax;
+use burn::tensor::{DType, Device, Int, Tensor, TensorData, s};
+use burn_amp::{CrossEntropyLoss, LossScalerConfig};
+use rand::SeedableRng;
+use rand::distr::{Distribution, weighted::WeightedIndex};
+use rand::rngs::StdRng;
+use tokenizers::{DecodeOptions, EncodeOptions, Override};
+
+use super::common::{Batch, Flags, OPTICKS, Part, Task, harmless, read_text, say};
+use super::folder::Folder;
+use super::net::Net;
+
+/// The end of the text is held out: a tenth of it, up to this many windows.
+const MAX_TEST_WINDOWS: usize = 16;
+const PROMPT_TOKENS: usize = 8;
+const SAMPLE_TOKENS: usize = 32;
+const TEMPERATURE: f64 = 0.7;
+
+pub struct NextToken {
+    pub folder: Folder,
+    output: PathBuf,
+    tokens: Vec<u32>,
+    context: usize,
+    seed: u64,
+}
+
+impl NextToken {
+    pub fn new(folder: Folder, output: PathBuf, context: usize, flags: &Flags) -> Result<Self> {
+        let sizes = &folder.sizes;
+        ensure!(
+            context <= sizes.n_positions,
+            "--context is {context}, but this model has only {} positions",
+            sizes.n_positions
+        );
+        let tokenize = |text: &str| {
+            let mut options = EncodeOptions::default();
+            (options.truncation, options.padding) = (Override::Off, Override::Off);
+            let encoded = folder
+                .tokenizer
+                .encode(text, &options)
+                .wait()
+                .map_err(|error| anyhow!(error))?;
+            let tokens: Vec<_> = encoded.iter().flat_map(|it| it.ids()).copied().collect();
+            let (count, least) = (tokens.len(), 2 * context + 1);
+            ensure!(
+                count >= least,
+                "it is too short: it has {count} tokens, and needs {least} with this --context"
+            );
+            let foreign = tokens.iter().find(|it| **it as usize >= sizes.vocab_size);
+            ensure!(
+                foreign.is_none(),
+                "the tokenizer gives tokens beyond the model's {}, so it is another model's",
+                sizes.vocab_size
+            );
+            Ok(tokens)
+        };
+        let tokens = match &flags.data {
+            Some(path) => read_text(path)
+                .and_then(|text| tokenize(&text))
+                .with_context(|| format!("cannot train on {}", path.display()))?,
+            None => tokenize(OPTICKS)?,
+        };
+        Ok(Self {
+            folder,
+            output,
+            tokens,
+            context,
+            seed: flags.seed,
+        })
+    }
+
+    /// `context` tokens and the one after them.
+    fn window(&self, part: Part, at: usize) -> &[u32] {
+        let first = match part {
+            Part::Train => 0,
+            Part::Test => self.samples(Part::Train),
+        };
+        &self.tokens[(first + at) * self.context..][..=self.context]
+    }
+}
+
+fn upload(tokens: impl Iterator<Item = u32>, length: usize, device: &Device) -> Tensor<2, Int> {
+    let tokens: Vec<_> = tokens.map(u32::cast_signed).collect();
+    let shape = [tokens.len() / length, length];
+    Tensor::from_data(TensorData::new(tokens, shape), device)
+}
+
+impl Task<Net> for NextToken {
+    const TEST_BATCH: usize = 2;
+    const PRETRAINED: bool = true;
+
+    fn describe(&self) -> String {
+        format!(
+            "{} tokens in windows of {}",
+            self.tokens.len(),
+            self.context
+        )
+    }
+
+    fn samples(&self, part: Part) -> usize {
+        let all = (self.tokens.len() - 1) / self.context;
+        let test = (all / 10).clamp(1, MAX_TEST_WINDOWS);
+        match part {
+            Part::Train => all - test,
+            Part::Test => test,
+        }
+    }
+
+    fn learning_rate(&self) -> f64 {
+        1e-4
+    }
+
+    fn predict(&self, net: &Net, batch: Batch) -> (Tensor<2>, Tensor<1, Int>) {
+        let [inputs, targets] = [0, 1].map(|shift| {
+            let windows = batch
+                .indices
+                .iter()
+                .flat_map(|at| &self.window(batch.part, *at)[shift..][..self.context]);
+            upload(windows.copied(), self.context, batch.device)
+        });
+        let logits = net.logits(net.hidden(inputs).flatten(0, 1));
+        (
+            if batch.corrupt {
+                logits * f32::NAN
+            } else {
+                logits
+            },
+            targets.flatten(0, 1),
+        )
+    }
+
+    fn loss(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+        CrossEntropyLoss::new(None, &logits.device()).forward(logits, targets)
+    }
+
+    /// From the usual scale, a short run would spend its first steps on backing off.
+    fn scaler(&self, config: LossScalerConfig) -> LossScalerConfig {
+        config.with_init_scale(2048.0).with_max_grad_norm(Some(1.0))
+    }
+
+    /// That leaves out the biases, and the norms' `gamma` and `beta`.
+    fn weight_decay(&self) -> Option<(ParamGroup, f32)> {
+        Some((ParamGroup::from_predicate(".weight"), 0.01))
+    }
+
+    fn show(&self, net: &Net, device: &Device) -> Result<()> {
+        let mut rng = StdRng::seed_from_u64(self.seed);
+        let mut tokens = self.window(Part::Test, 0)[..PROMPT_TOKENS.min(self.context)].to_vec();
+        for _ in 0..SAMPLE_TOKENS {
+            let seen = &tokens[tokens.len().saturating_sub(self.context)..];
+            let last = net
+                .hidden(upload(seen.iter().copied(), seen.len(), device))
+                .slice(s![.., -1, ..]);
+            let logits = net.logits(last.flatten(0, 1)).cast(DType::F32) / TEMPERATURE;
+            let odds = WeightedIndex::new(softmax(logits, 1).try_into_vec_as::<f32>()?);
+            tokens.push(
+                odds.context("the model's predictions are not finite")?
+                    .sample(&mut rng)
+                    .try_into()?,
+            );
+        }
+        let text = self
+            .folder
+            .tokenizer
+            .decode(&tokens, &DecodeOptions::default())
+            .map_err(|error| anyhow!(error))?;
+        Ok(writeln!(std::io::stdout(), "{}\n", harmless(text.chars()))?)
+    }
+
+    fn keep(&self, net: Net) -> Result<()> {
+        self.folder.save(&net, &self.output)?;
+        say(format_args!(
+            "the model is saved in {}",
+            self.output.display()
+        ));
+        Ok(())
+    }
+}
