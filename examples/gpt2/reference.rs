@@ -1,4 +1,4 @@
-//! Compares the loaded network with PyTorch's. `reference.py` records PyTorch's side.
+//! Compares the loaded network with PyTorch's. `in_pytorch.py` records PyTorch's side.
 
 use std::collections::HashMap;
 use std::fs::File;

@@ -1,7 +1,7 @@
 """PyTorch's side of the trainer gpt2.
 
-python examples/gpt2/reference.py logits FOLDER... > examples/gpt2/reference.json
-python examples/gpt2/reference.py replay FOLDER TEXT LOSSES [--context N]
+python examples/gpt2/in_pytorch.py logits FOLDER... > examples/gpt2/reference.json
+python examples/gpt2/in_pytorch.py replay FOLDER TEXT LOSSES [--context N]
 
 `replay` trains in f32 and without dropout on the batches of a run with `--dropout 0 --losses LOSSES`,
 and prints both losses.
