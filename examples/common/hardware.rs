@@ -43,7 +43,7 @@ impl Hardware {
                 .with_backend(flags.backend)
                 .with_shared_gpus(flags.share_adapter)
                 .init()?;
-            program::become_rank(world.rank());
+            program::become_rank(&world);
             (world.backend(), vec![world.device()], Some(world))
         } else {
             warn_if_launched();

@@ -70,6 +70,10 @@ type ExchangeFn = dyn Fn((ParamId, u32, bool), usize, Tensor<1>) -> Result<(Tens
 #[derive(Clone)]
 struct Exchange(Arc<ExchangeFn>);
 
+// A group can cross `catch_unwind`, and a panic in a step is reported as its failure.
+impl std::panic::UnwindSafe for Exchange {}
+impl std::panic::RefUnwindSafe for Exchange {}
+
 impl std::fmt::Debug for Exchange {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("Exchange")
