@@ -171,7 +171,7 @@ fn weights_follow_pytorch_through_skips_and_clipping_in_every_precision() {
                     1.0
                 }
             };
-            let config = MixedPrecisionConfig::new(precision).with_scaler(scaler);
+            let config = in_half(precision).with_scaler(scaler);
             let mut model = config.init(Weights::new(&weights, &device)).unwrap();
             let mut optim = case.optimizer.init(kind);
 

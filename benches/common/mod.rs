@@ -90,16 +90,9 @@ pub fn run_with<Own: clap::Args>(
                 names.join(", ")
             );
         }
-        let devices = DeviceSet::find(args.backend)?;
-        let bench = Bench {
-            device: devices.first()?.autodiff(),
-            is_gpu: devices.is_gpu(),
-            backend: devices.backend(),
-            rounds: args.rounds.get(),
-            hosted: OnceLock::new(),
-        };
+        let bench = Bench::open(args.backend, args.rounds.get())?;
         let adapter = DeviceSet::name_of(&bench.device);
-        eprintln!("backend {} on {adapter}", devices.backend());
+        eprintln!("backend {} on {adapter}", bench.backend);
 
         for (name, when) in cases {
             let due = *when == When::Always || *when == When::OnRealGpu && bench.is_gpu;
@@ -113,7 +106,7 @@ pub fn run_with<Own: clap::Args>(
                 line.extend(figures);
             }
             if args.json {
-                line.insert("backend".into(), json!(devices.backend().to_string()));
+                line.insert("backend".into(), json!(bench.backend.to_string()));
                 line.insert("adapter".into(), json!(adapter));
                 println!("{}", Value::Object(line));
             } else {
@@ -162,6 +155,17 @@ pub fn rounded(value: f64) -> f64 {
 }
 
 impl Bench {
+    pub fn open(backend: BackendChoice, rounds: usize) -> Result<Self> {
+        let devices = DeviceSet::find(backend)?;
+        Ok(Self {
+            device: devices.first()?.autodiff(),
+            is_gpu: devices.is_gpu(),
+            backend: devices.backend(),
+            rounds,
+            hosted: OnceLock::new(),
+        })
+    }
+
     /// The device under f16 autocast, with the norms' kernels. Timings and readings wait for it too from now on.
     pub fn autocast(&self) -> Result<Device> {
         if let Some(device) = self.hosted.get() {

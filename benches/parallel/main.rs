@@ -104,7 +104,9 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
 fn measure(bench: &Bench, sizes: &[usize], devices: &[Device]) -> Result<Value> {
     let param = |size: &usize| Param::from_tensor(Tensor::<1>::zeros([*size], &bench.device));
     let scaler = LossScalerConfig::new().with_init_scale(1024.0);
-    let config = MixedPrecisionConfig::new(Precision::F16).with_scaler(scaler);
+    let config = MixedPrecisionConfig::new(Precision::F16)
+        .with_half_on_cpu(true)
+        .with_scaler(scaler);
     let model = config.init(sizes.iter().map(param).collect::<Vec<_>>())?;
     let (mut model, mut optim) = (
         DataParallel::new(model, devices)?,

@@ -96,6 +96,7 @@ impl Case {
             Param::from_tensor(Tensor::<1>::zeros([*size], &device.clone().autodiff()))
         };
         let config = MixedPrecisionConfig::new(Precision::F16)
+            .with_half_on_cpu(true)
             .with_scaler(LossScalerConfig::new().with_init_scale(1024.0));
         let wrap = if self.sharded {
             Distributed::sharded

@@ -94,7 +94,9 @@ impl Ours {
 
     pub fn with_state(weights: Tensors, device: &Device, compact: bool) -> Result<Self> {
         let scaler = LossScalerConfig::new().with_init_scale(SCALE);
-        let config = MixedPrecisionConfig::new(Precision::F16).with_scaler(scaler);
+        let config = MixedPrecisionConfig::new(Precision::F16)
+            .with_half_on_cpu(true)
+            .with_scaler(scaler);
         Ok(Self {
             model: config.init(weights)?,
             optim: FusedAdamWConfig::new().with_compact_state(compact).init(),

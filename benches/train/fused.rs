@@ -81,9 +81,9 @@ pub fn measure(bench: &Bench) -> Result<Value> {
     let record = stock.build(local).into_record();
 
     let mut full = Trainer::plain(stock.build(local).load_record(record.clone()), DType::F32);
-    let mut burns = Trainer::mixed(stock.build(local).load_record(record.clone()), DType::F16)?;
-    let mut ours = Trainer::mixed(fused.build(local).load_record(record.clone()), DType::F16)?;
-    let mut cast = Trainer::mixed(hosted_fused.build(hosted).load_record(record), DType::F32)?;
+    let mut burns = Trainer::mixed(stock.build(local).load_record(record.clone()))?;
+    let mut ours = Trainer::mixed(fused.build(local).load_record(record.clone()))?;
+    let mut cast = Trainer::mixed(hosted_fused.build(hosted).load_record(record))?;
     let (full_loss, full_bytes) = activations(bench, &mut full, stock)?;
     let (_, burns_bytes) = activations(bench, &mut burns, stock)?;
     let (ours_loss, ours_bytes) = activations(bench, &mut ours, fused)?;

@@ -12,6 +12,7 @@ mod encoder;
 mod fused;
 mod loss;
 mod models;
+mod passes;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -38,7 +39,8 @@ fn main() -> ExitCode {
 pub fn run(args: Vec<OsString>) -> ExitCode {
     let usual = ["transformer", "cnn", "cnn-groupnorm", "soak"].map(|name| (name, When::Always));
     let named = ["deep", "transformer-fused", "cross-entropy"].map(|name| (name, When::Named));
-    let cases = [&usual[..], &named].concat();
+    let passes = passes::CASES.map(|name| (name, When::Named));
+    let cases = [&usual[..], &named, &passes].concat();
     common::run(args, &cases, |bench, case| {
         let (large, device) = (bench.is_gpu, &bench.device);
         device.seed(0);
@@ -47,6 +49,7 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
             "deep" => deep::measure(bench),
             "transformer-fused" => fused::measure(bench),
             "cross-entropy" => loss::measure(bench),
+            _ if passes::CASES.contains(&case) => passes::measure(bench, case),
             "soak" => soak(bench, &Images::new(false, false, device)),
             _ => compare(bench, &Images::new(large, case == "cnn-groupnorm", device)),
         }
@@ -64,16 +67,15 @@ impl<N: Module> Trainer<N> {
         Self::Plain(net.map(&mut Cast(dtype)), AdamWConfig::new().init(), dtype)
     }
 
-    /// `dtype` is that of the weights: f16, or f32 on an autocast device.
-    fn mixed(net: N, dtype: DType) -> Result<Self> {
+    fn mixed(net: N) -> Result<Self> {
         // A scale that no step overflows at, so that no step is cheaper than the others.
         let scaler = LossScalerConfig::new().with_init_scale(1024.0);
         let config = MixedPrecisionConfig::new(Precision::F16).with_scaler(scaler);
-        Ok(Self::Mixed(
-            config.init(net)?,
-            FusedAdamWConfig::new().init(),
-            dtype,
-        ))
+        let model = config.init(net)?;
+        let dtype = model
+            .cast(Tensor::<1>::zeros([1], &model.devices()[0]))
+            .dtype();
+        Ok(Self::Mixed(model, FusedAdamWConfig::new().init(), dtype))
     }
 
     fn loss(&self, work: &impl Workload<Net = N>) -> Tensor<1> {
@@ -128,11 +130,10 @@ fn compare<W: Workload>(bench: &Bench, work: &W) -> Result<Value> {
         anyhow::Ok((trainer, bytes))
     };
     let local = &bench.device;
-    let (mut ours, ours_bytes) = prepare(work, local, &|net| Trainer::mixed(net, DType::F16))?;
+    let (mut ours, ours_bytes) = prepare(work, local, &|net| Trainer::mixed(net))?;
     let (mut half, half_bytes) = prepare(work, local, &|net| Ok(Trainer::plain(net, DType::F16)))?;
     let (mut full, full_bytes) = prepare(work, local, &|net| Ok(Trainer::plain(net, DType::F32)))?;
-    let (mut cast, cast_bytes) =
-        prepare(hosted_work, &hosted, &|net| Trainer::mixed(net, DType::F32))?;
+    let (mut cast, cast_bytes) = prepare(hosted_work, &hosted, &|net| Trainer::mixed(net))?;
 
     let [ours_time, half_time, full_time, cast_time] = bench.alternate([
         &mut || ours.step(work),
@@ -197,7 +198,7 @@ fn compare<W: Workload>(bench: &Bench, work: &W) -> Result<Value> {
 /// Memory at every hundredth of 1,000 steps.
 fn soak(bench: &Bench, work: &impl Workload) -> Result<Value> {
     let before = bench.bytes_in_use()?;
-    let mut trainer = Trainer::mixed(work.build(&bench.device), DType::F16)?;
+    let mut trainer = Trainer::mixed(work.build(&bench.device))?;
     let mut readings = Vec::new();
     for _ in 0..10 {
         bench.time(99, &mut || trainer.step(work))?;

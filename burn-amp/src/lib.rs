@@ -43,7 +43,8 @@
 //! | one process for each GPU, on any number of machines | [`Distributed`] |
 //! | devices of another machine | `Server` and `connect` |
 //! | Burn's `Learner` | `LossStep` |
-//! | layers of Burn's that go wrong in half, or waste memory | [`CrossEntropyLoss`], [`Embedding`] and [`activations`] |
+//! | a program that opens its own GPU | [`install`] |
+//! | layers that keep less for the backward pass than Burn's | [`CrossEntropyLoss`], [`Embedding`] and [`activations`] |
 //! | saving a run | [`MixedPrecision::save_checkpoint`], or for any run [`CheckpointWriter`] |
 //! | a loss that is NaN, or half that is quietly wrong | `MixedPrecision::diagnose` and `audit` |
 //! | a schedule or a weight average that ignores skipped steps | [`Schedule`] and [`Averaged`] |
@@ -53,7 +54,7 @@
 //! None is on by default. `cuda`, `wgpu`, `vulkan` and `metal` turn on Burn's backend of that name
 //! and this crate's kernels; `flex` turns on Burn's CPU backend. `serve` adds autocast devices, the server,
 //! and the replays that diagnose and audit a batch, `train` the support for `Learner`, and `mpi` the [`World`] of several processes.
-//! Fusion and autotune follow what the application chose in Burn.
+//! The GPU features turn on Burn's `fusion`, where half tensors get their f32 arithmetic. Autotune follows what the application chose in Burn.
 
 #![warn(missing_docs)]
 
@@ -102,6 +103,7 @@ mod sealed;
 #[cfg(feature = "serve")]
 pub use autocast::region::{enter_f32, leave_f32};
 pub use autocast::{Amp, AmpDevice, AmpTensor};
+pub use device::opmath::install;
 pub use device::{BackendChoice, DeviceError, DeviceSet};
 pub use diagnose::Warning;
 #[cfg(feature = "serve")]

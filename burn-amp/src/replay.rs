@@ -185,7 +185,7 @@ impl<M: Module> MixedPrecision<M> {
         let model = self.for_replay(walk::replace(module, &labelled), scaler);
         drop(labelled);
 
-        let loss = loss_of(&model);
+        let loss = ScaledLoss::widened(loss_of(&model));
         if loss.device().without_autodiff() != *device {
             return Err(cannot_replay(
                 "the loss is on another device than the closure's model. Compute it with that model",

@@ -32,7 +32,7 @@ macro_rules! config {
             version: $crate::settings::Version<$($version)?>,
             $($field: $type,)*
             $($list: Vec<$item>,)?
-            $($(#[serde(deserialize_with = "crate::settings::since_2")] $new: $new_type,)*)?
+            $($(#[serde(deserialize_with = "crate::settings::since::<2, _, _>")] $new: $new_type,)*)?
         }
 
         impl Default for $name {
@@ -133,12 +133,12 @@ impl<'de, const N: u64> Deserialize<'de> for Version<N> {
     }
 }
 
-/// Reads a field that version 1 lacks. A format without names, such as postcard, asks for every field, and
+/// Reads a field that versions before `N` lack. A format without names, such as postcard, asks for every field, and
 /// only the version before it tells whether it is there.
-pub fn since_2<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+pub fn since<'de, const N: u64, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
 ) -> Result<T, D::Error> {
-    match deserializer.is_human_readable() || READING.get() >= 2 {
+    match deserializer.is_human_readable() || READING.get() >= N {
         true => T::deserialize(deserializer),
         false => Ok(T::default()),
     }

@@ -20,9 +20,13 @@ pub struct Flags {
     #[arg(long, default_value = "auto", value_parser = super::backend::parser())]
     pub backend: BackendChoice,
 
-    /// The type that the model computes in
+    /// The type that the model computes in on a GPU
     #[arg(long, default_value = "f16", value_parser = super::backend::precision())]
     pub precision: Precision,
+
+    /// Keeps the weights in half on the CPU, which computes in f32 otherwise. It shows a run's range, and gives some wrong gradients
+    #[arg(long)]
+    pub half_on_cpu: bool,
 
     /// How precision is mixed
     #[arg(long, default_value = "master")]

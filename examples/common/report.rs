@@ -43,6 +43,8 @@ pub struct Report {
     adapter: String,
     devices: usize,
     precision: Precision,
+    /// It is f32 where half tensors would also be summed in half, as on the CPU.
+    computes_in: Precision,
     mode: Mode,
     steps: u64,
     applied_steps: u64,
@@ -74,6 +76,7 @@ impl Report {
             adapter: hardware.adapter(),
             devices: hardware.count(),
             precision: model.precision(),
+            computes_in: model.computes_in(),
             mode,
             steps: steps.applied_steps() + steps.skipped_steps(),
             applied_steps: steps.applied_steps(),
@@ -99,6 +102,7 @@ impl Report {
             "steps          {} applied, {overflows} skipped for overflow, {} for a bad loss, {} for a spike",
             self.applied_steps, self.bad_loss_steps, self.spike_steps
         )?;
+        writeln!(out, "computes in    {}", self.computes_in)?;
         writeln!(out, "loss scale     {}", self.loss_scale)?;
         writeln!(out, "norm fallbacks {}", self.results.norm_fallbacks)?;
         writeln!(

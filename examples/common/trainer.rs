@@ -39,6 +39,8 @@ struct Run<'a, N, T> {
     hardware: &'a Hardware,
     flags: &'a Flags,
     engine: Engine<'a, N>,
+    /// The type of the model's inputs.
+    dtype: DType,
     rate: LearningRate,
     batches: Batches,
     checkpoints: Option<Checkpoints>,
@@ -57,6 +59,7 @@ struct Outputs {
 impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
     fn start(net: N, task: &'a T, hardware: &'a Hardware, flags: &'a Flags) -> Result<Self> {
         let mut model = MixedPrecisionConfig::new(flags.precision)
+            .with_half_on_cpu(flags.half_on_cpu)
             .with_scaler(task.scaler(flags.scaler()))
             .init(net)?;
         let mut optim = Optimizer::new(flags, task.weight_decay())?;
@@ -94,7 +97,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         say(format_args!(
             "training on {} in {}, with backend {} on {}{}",
             start.data,
-            flags.precision,
+            model.computes_in(),
             hardware.backend,
             hardware.adapter(),
             if devices > 1 {
@@ -105,6 +108,10 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         ));
         Ok(Self {
             rate: LearningRate::new(flags, peak, steps.end, &model.report()?)?,
+            dtype: match flags.mode {
+                Mode::Master => model.computes_in().dtype(),
+                Mode::Autocast => DType::F32,
+            },
             engine: Engine::new((model, optim), task.sync_norm(), hardware, flags)?,
             steps,
             task,
@@ -205,7 +212,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             loss(
                 self.task,
                 &**model,
-                (&model.devices()[0], self.dtype()),
+                (&model.devices()[0], self.dtype),
                 &samples,
                 None,
             )
@@ -238,7 +245,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             loss(
                 self.task,
                 &**model,
-                (&model.devices()[0], self.dtype()),
+                (&model.devices()[0], self.dtype),
                 samples,
                 self.flags.corruption(step),
             )
@@ -286,7 +293,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
 
     /// Returns shares that add up to the mean loss.
     fn step(&mut self, step: usize) -> Result<Vec<Tensor<1>>> {
-        let (task, corruption, dtype) = (self.task, self.flags.corruption(step), self.dtype());
+        let (task, corruption, dtype) = (self.task, self.flags.corruption(step), self.dtype);
         let seed = derived_seed(!self.flags.seed, step) ^ (self.hardware.rank() as u64) << 40;
         self.hardware.devices[0].seed(seed);
         let loss_of = |net: &N, device: &Device, samples: &[usize]| {
@@ -299,16 +306,9 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         }
     }
 
-    fn dtype(&self) -> DType {
-        match self.flags.mode {
-            Mode::Master => self.flags.precision.dtype(),
-            Mode::Autocast => DType::F32,
-        }
-    }
-
     /// Where evaluation runs, and in which type.
     fn place(&self) -> (&Device, DType) {
-        (&self.hardware.devices[0], self.dtype())
+        (&self.hardware.devices[0], self.dtype)
     }
 
     fn fallbacks(&self) -> u64 {

@@ -411,7 +411,7 @@ fn the_scale_follows_the_devices_precision_and_a_wrapper_must_agree_with_it() {
     let device = cpu().amp(Precision::Bf16).unwrap();
     let scaler = LossScalerConfig::new().init(&device).unwrap();
     assert_eq!(scaler.report().unwrap().scale(), 1.0);
-    let wrapped = MixedPrecisionConfig::new(Precision::F16).init(Weights::new(&[&[1.0]], &device));
+    let wrapped = in_half(Precision::F16).init(Weights::new(&[&[1.0]], &device));
     assert!(matches!(
         wrapped,
         Err(Error::InvalidSetting {

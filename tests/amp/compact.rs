@@ -47,8 +47,7 @@ fn precisions() -> impl Iterator<Item = (Device, Precision)> {
 }
 
 fn model(values: &[f32], precision: Precision, device: &Device) -> MixedPrecision<Weights> {
-    let config = MixedPrecisionConfig::new(precision)
-        .with_scaler(LossScalerConfig::new().with_static_scale(1.0));
+    let config = in_half(precision).with_scaler(LossScalerConfig::new().with_static_scale(1.0));
     config.init(Weights::new(&[values], device)).unwrap()
 }
 

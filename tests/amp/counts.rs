@@ -122,8 +122,6 @@ fn a_stock_optimizer_waits_for_a_read_once_a_step_and_a_fused_one_only_for_an_ea
     }
 }
 
-/// Only Fusion can make a tensor that cannot be read.
-#[cfg(feature = "fusion")]
 mod failure {
     use burn::backend::Cube;
     use burn::backend::fusion::custom::{

@@ -63,10 +63,7 @@ impl Case {
         let scaler = LossScalerConfig::new()
             .with_init_scale(4.0)
             .with_patience(Some(2));
-        let model = MixedPrecisionConfig::new(precision)
-            .with_scaler(scaler)
-            .init(net)
-            .unwrap();
+        let model = in_half(precision).with_scaler(scaler).init(net).unwrap();
         match self.fault {
             Fault::Weight if !self.mended => model.map(&mut Times(inner, f32::NAN)),
             Fault::Overflow => model

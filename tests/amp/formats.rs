@@ -55,8 +55,9 @@ fn saved_json_keeps_every_field_and_a_newer_version_is_refused() {
             "{name}: {error}"
         );
     }
-    check::<MixedPrecisionConfig>("mixed-precision.json", 2);
-    check::<MixedPrecisionConfig>("../v2/mixed-precision.json", 2);
+    check::<MixedPrecisionConfig>("mixed-precision.json", 3);
+    check::<MixedPrecisionConfig>("../v2/mixed-precision.json", 3);
+    check::<MixedPrecisionConfig>("../v3/mixed-precision.json", 3);
     check::<FusedAdamWConfig>("adamw.json", 2);
     check::<FusedAdamWConfig>("../v2/adamw.json", 2);
     check::<FusedAdamConfig>("adam.json", 2);
@@ -89,6 +90,17 @@ fn version_1_also_loads_from_a_format_without_names() {
     let (wrapper, rest): (MixedPrecisionConfig, u8) = postcard::from_bytes(&wrapper).unwrap();
     let model = wrapper.init(Weights::new(&[&[0.0]], &cpu())).unwrap();
     assert_eq!((model.precision(), rest), (Precision::Bf16, 7));
+
+    let second =
+        postcard::to_allocvec(&(2u64, true, Precision::Bf16, config, [0u8; 0].as_slice())).unwrap();
+    let second =
+        serde_json::to_value(postcard::from_bytes::<MixedPrecisionConfig>(&second).unwrap())
+            .unwrap();
+    assert!(
+        second["frozen_on_host"] == true
+            && second["half_on_cpu"] == false
+            && second["precision"] == "bf16"
+    );
 
     let sgd = postcard::to_allocvec(&(1u64, [None::<()>; 3], [0u8; 0].as_slice(), 7u8)).unwrap();
     assert_eq!(

@@ -12,7 +12,7 @@ use super::support::*;
 const FINE: [f32; 2] = [1.000_1, -3.333_333];
 
 fn config(on_host: bool) -> MixedPrecisionConfig {
-    let config = MixedPrecisionConfig::new(Precision::F16).with_scaler(modest());
+    let config = in_half(Precision::F16).with_scaler(modest());
     config.with_frozen_on_host(on_host)
 }
 

@@ -18,7 +18,7 @@ fn gradients_that_underflow_in_f16_match_f32_once_the_loss_is_scaled() {
         let input = Tensor::<2>::from_data(TensorData::new(inputs, [4, 8]), &device);
         let net = LinearConfig::new(8, 3).init(&device);
         let gradient = |precision, scaler| {
-            let config = MixedPrecisionConfig::new(precision).with_scaler(scaler);
+            let config = in_half(precision).with_scaler(scaler);
             let model = config.init(net.clone()).unwrap();
             let loss = model
                 .forward(model.cast(input.clone()))

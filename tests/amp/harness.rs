@@ -73,9 +73,7 @@ pub fn warned(work: impl FnOnce()) -> String {
 /// Runs the calling test's `body` in a new process, for what is global or permanent in one. That
 /// includes a device: Burn polls for each until the process ends, which slows every later test.
 pub fn alone(env: &[(&str, &str)], body: impl FnOnce()) {
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    child.envs(env.iter().copied());
-    in_child(child, body);
+    stderr_of(env, body);
 }
 
 /// As [`alone`], with 1 GiB of memory for it and for each program that it starts.
@@ -90,8 +88,10 @@ pub fn with_little_memory(body: impl FnOnce()) {
 }
 
 /// As [`alone`], and returns what `body` wrote to standard error. `None` in that process itself.
-pub fn stderr_of(body: impl FnOnce()) -> Option<String> {
-    in_child(Command::new(std::env::current_exe().unwrap()), body)
+pub fn stderr_of(env: &[(&str, &str)], body: impl FnOnce()) -> Option<String> {
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    child.envs(env.iter().copied());
+    in_child(child, body)
 }
 
 fn in_child(mut child: Command, body: impl FnOnce()) -> Option<String> {

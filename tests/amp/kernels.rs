@@ -121,10 +121,7 @@ fn run(blocks: &[Block], precision: Precision, kind: Kind, device: &Device) -> [
     let scaler = LossScalerConfig::new()
         .with_init_scale(3.0)
         .with_max_grad_norm(Some(50.0));
-    let mut model = MixedPrecisionConfig::new(precision)
-        .with_scaler(scaler)
-        .init(module)
-        .unwrap();
+    let mut model = in_half(precision).with_scaler(scaler).init(module).unwrap();
     let mut optim = match kind {
         Kind::Stock => kind.sgd(),
         // An epsilon this large keeps the update sensitive to the size of the gradient.
@@ -155,8 +152,7 @@ fn run(blocks: &[Block], precision: Precision, kind: Kind, device: &Device) -> [
 fn run_compact(blocks: &[Block], precision: Precision, device: &Device) -> Vec<f32> {
     let weight =
         |block: &Block| Param::from_tensor(block.random(block.shape, 0, DType::F32, device));
-    let config = MixedPrecisionConfig::new(precision)
-        .with_scaler(LossScalerConfig::new().with_init_scale(4.0));
+    let config = in_half(precision).with_scaler(LossScalerConfig::new().with_init_scale(4.0));
     let mut model = config
         .init(Blocks {
             w: blocks.iter().map(weight).collect(),

@@ -52,7 +52,7 @@ fn trains<M: Module, const D: usize>(
         loss(forward(model, input(model.precision().dtype(), device)))
     };
     let step = |module: M, precision: Precision, device: &Device| {
-        let config = MixedPrecisionConfig::new(precision).with_scaler(modest());
+        let config = in_half(precision).with_scaler(modest());
         let mut model = config.init(module).unwrap();
         let before = flat(&model);
         let first = loss_of(&model, device);
@@ -207,7 +207,7 @@ fn layers_that_use_the_default_type_train_on_an_f16_device() {
                 "{warnings:?}"
             );
 
-            let wide = MixedPrecisionConfig::new(Precision::F32).init(build(&device));
+            let wide = in_half(Precision::F32).init(build(&device));
             assert!(matches!(wide, Err(Error::UnsupportedLayer { .. })));
         }
     });
@@ -217,7 +217,7 @@ fn layers_that_use_the_default_type_train_on_an_f16_device() {
 fn on_an_f32_device_they_are_refused_unless_kept_in_f32() {
     fn refused<M: Module>(name: &str, layer: M, device: &Device) {
         let net = (LinearConfig::new(8, 8).init(device), layer);
-        let config = MixedPrecisionConfig::new(Precision::F16);
+        let config = in_half(Precision::F16);
         let message = config.init(net.clone()).unwrap_err().to_string();
         assert!(
             message.starts_with(&format!("the {name} at `1` cannot run in f16")),
@@ -230,7 +230,7 @@ fn on_an_f32_device_they_are_refused_unless_kept_in_f32() {
 
         let kept = config.with_f32_group(ParamGroup::from_regex(r"^1(\.|$)").unwrap());
         assert_eq!(kept.init(net.clone()).unwrap().0.weight.dtype(), DType::F16);
-        MixedPrecisionConfig::new(Precision::F32).init(net).unwrap();
+        in_half(Precision::F32).init(net).unwrap();
     }
     for on in devices() {
         refused("Lstm", LstmConfig::new(8, 4, true).init(&on), &on);

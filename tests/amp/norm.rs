@@ -3,7 +3,7 @@
 use burn::module::Module;
 use burn::nn::{Linear, LinearConfig};
 use burn::tensor::{DType, Device, FloatDType, Tensor};
-use burn_amp::{MixedPrecisionConfig, Outcome, Precision};
+use burn_amp::{Outcome, Precision};
 use burn_safe_norm::{BatchNorm, BatchNormConfig};
 use log::Level;
 
@@ -359,9 +359,7 @@ fn on_a_device_whose_default_is_f16_its_state_is_still_f32() {
             );
             assert!(converted.beta.is_require_grad());
 
-            let model = MixedPrecisionConfig::new(Precision::F16)
-                .init(layer(1, &device))
-                .unwrap();
+            let model = in_half(Precision::F16).init(layer(1, &device)).unwrap();
             let output = model.forward(Tensor::<2>::from_floats([[-3000.0], [3000.0]], &device));
             assert_eq!(
                 (output.dtype(), values(output)),

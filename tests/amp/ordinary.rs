@@ -44,7 +44,7 @@ impl Tagger {
 
 #[test]
 fn the_advice_for_an_lstm_works_to_the_end() {
-    let config = MixedPrecisionConfig::new(Precision::F16).with_scaler(modest());
+    let config = in_half(Precision::F16).with_scaler(modest());
     for device in devices() {
         let advice = config.init(Tagger::new(&device)).unwrap_err();
         assert_says(

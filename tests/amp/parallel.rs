@@ -232,7 +232,7 @@ fn with_a_group_uneven_shards_train_as_one_device_does() {
     };
     let record = seeded(build(&cpu())).into_record();
     let train = |devices: &[Device], shards: &[&[f32]]| {
-        let config = MixedPrecisionConfig::new(Precision::F32);
+        let config = in_half(Precision::F32);
         let model = config
             .init(build(&devices[0]).load_record(record.clone()))
             .unwrap();
@@ -294,7 +294,7 @@ fn replicas_keep_the_kind_of_autodiff_of_constants_and_no_updates_of_burns_batch
             burn::nn::BatchNormConfig::new(4096).init(&devices[0]),
             constant,
         );
-        let model = MixedPrecisionConfig::new(Precision::F32).init(net).unwrap();
+        let model = in_half(Precision::F32).init(net).unwrap();
         let mut model = DataParallel::new(model, &devices).unwrap();
         let mut optim = FusedSgdConfig::new().init();
         let mut train = |steps| {

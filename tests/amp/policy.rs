@@ -107,7 +107,7 @@ fn an_optimizers_matrix_products_run_in_f32() {
 
 #[test]
 fn an_optimizer_that_multiplies_gradients_outside_a_step_draws_a_warning() {
-    let said = stderr_of(|| {
+    let said = stderr_of(&[], || {
         let device = cpu().amp(Precision::Bf16).unwrap();
         let net = seeded(LinearConfig::new(4, 4).with_bias(false).init(&device));
         let grads = || {

@@ -9,7 +9,7 @@ use super::harness::alone;
 use super::support::*;
 
 fn f16() -> MixedPrecisionConfig {
-    MixedPrecisionConfig::new(Precision::F16).with_scaler(modest())
+    in_half(Precision::F16).with_scaler(modest())
 }
 
 fn descend(model: &mut MixedPrecision<Weights>, optim: &mut Optim, lr: f64) {
@@ -21,7 +21,7 @@ fn descend(model: &mut MixedPrecision<Weights>, optim: &mut Optim, lr: f64) {
 fn updates_too_small_for_half_precision_add_up_in_the_masters() {
     for (device, kind) in setups() {
         for precision in Precision::supported_by(&device) {
-            let config = MixedPrecisionConfig::new(precision).with_scaler(modest());
+            let config = in_half(precision).with_scaler(modest());
             let mut model = config.init(Weights::new(&[&[1.0]], &device)).unwrap();
             let (mut optim, grads) = (kind.sgd(), model.backward(model.sum()));
             for _ in 0..1000 {
@@ -353,7 +353,7 @@ fn running_state_is_never_narrowed_and_a_layer_that_would_mix_it_with_half_is_re
 #[test]
 fn running_statistics_that_no_step_has_repaired_are_an_error_at_the_end() {
     for device in devices() {
-        let config = MixedPrecisionConfig::new(Precision::F32);
+        let config = in_half(Precision::F32);
         let net = (BatchNormConfig::new(1).init(&device), KeepF32);
         let model = config.init(net).unwrap();
         assert!(model.finish().is_ok());
@@ -419,7 +419,7 @@ fn on_wgpu_a_precision_that_the_device_lacks_is_an_error_that_lists_those_it_has
         .first()
         .unwrap()
         .autodiff();
-    let result = MixedPrecisionConfig::new(Precision::Bf16).init(Weights::new(&[&[1.0]], &device));
+    let result = in_half(Precision::Bf16).init(Weights::new(&[&[1.0]], &device));
     match result {
         Err(error) => assert_eq!(
             error.to_string(),

@@ -13,7 +13,7 @@ pub static FOLDER: LazyLock<PathBuf> =
 
 fn build() -> PathBuf {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args("build --examples --no-default-features --message-format json".split(' '));
+    cargo.args("build --examples --message-format json".split(' '));
     // Cargo sets these for a test. `ring` would see them change, and all of Burn would be rebuilt.
     for (name, _) in std::env::vars_os() {
         let text = name.to_string_lossy();
@@ -22,8 +22,6 @@ fn build() -> PathBuf {
         }
     }
     let features = [
-        ("default", cfg!(feature = "default")),
-        ("fusion", cfg!(feature = "fusion")),
         ("cuda", cfg!(feature = "cuda")),
         ("nvrtc", cfg!(feature = "nvrtc")),
         ("mpi", cfg!(feature = "mpi")),

@@ -211,7 +211,7 @@ fn bf16_and_f32_fix_the_scale_at_one_and_still_diagnose() {
             if precision == Precision::F16 {
                 continue;
             }
-            let config = MixedPrecisionConfig::new(precision)
+            let config = in_half(precision)
                 .with_scaler(LossScalerConfig::new().with_min_scale(2f32.powi(-10)));
             let mut model = config
                 .init(Weights::new(&[&[1.0], &[3.0]], &device))
@@ -353,9 +353,7 @@ fn saved_state_resumes_one_step_before_growth_and_restarts_under_another_precisi
         let report = resumed.report().unwrap();
         assert_eq!((report.scale(), report.applied_steps()), (512.0, 2000));
 
-        let wide = MixedPrecisionConfig::new(Precision::F32)
-            .init(saved.masters())
-            .unwrap();
+        let wide = in_half(Precision::F32).init(saved.masters()).unwrap();
         resumed
             .scaler_mut()
             .load_record(wide.scaler().to_record().unwrap())

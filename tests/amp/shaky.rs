@@ -331,7 +331,7 @@ fn the_range_report_counts_what_vanishes_and_the_bits_that_are_left() {
 
 #[test]
 fn the_range_report_judges_a_parameter_that_is_kept_in_f32_by_that_type() {
-    let model = MixedPrecisionConfig::new(Precision::F16)
+    let model = in_half(Precision::F16)
         .with_f32_group(ParamGroup::from_path("w.1"))
         .init(Weights::new(&[&[0.0], &[0.0]], &cpu()))
         .unwrap();

@@ -17,7 +17,7 @@ fn both_modes() -> impl Iterator<Item = (Device, Kind)> {
 }
 
 fn in_f32(module: Weights, scaler: LossScalerConfig) -> Model {
-    MixedPrecisionConfig::new(Precision::F32)
+    in_half(Precision::F32)
         .with_scaler(scaler)
         .init(module)
         .unwrap()
@@ -208,7 +208,7 @@ fn frequent_skips_draw_a_warning_with_their_share_and_cause_for_as_long_as_they_
 
 #[test]
 fn without_a_logger_warnings_go_to_standard_error() {
-    let said = stderr_of(|| {
+    let said = stderr_of(&[], || {
         let (mut model, mut optim) = (
             wrap(Weights::new(&[&[0.0]], &cpu()), modest()),
             Kind::Fused.sgd(),
@@ -287,10 +287,7 @@ fn an_update_out_of_range_is_an_error_that_names_the_parameter_and_leaves_it_fin
             (Precision::F32, 2e38, 1e38, false),
         ] {
             let net = Weights::new(&[&[0.0], &[0.0, -start, 0.0, 0.0], &[0.0; 3]], &device);
-            let mut model = MixedPrecisionConfig::new(precision)
-                .with_scaler(modest())
-                .init(net)
-                .unwrap();
+            let mut model = in_half(precision).with_scaler(modest()).init(net).unwrap();
             // With equal gradients, AdamW's steps are SGD's.
             let mut optim = if adaptive { kind.adamw() } else { kind.sgd() };
             let ones = [model.report().unwrap().scale(); 4];
@@ -329,7 +326,7 @@ fn a_group_that_names_nothing_draws_a_warning() {
             (ParamGroup::from_regex("^v").unwrap(), Some("^v")),
         ];
         for (group, named) in groups {
-            let config = MixedPrecisionConfig::new(Precision::F16).with_scaler(modest());
+            let config = in_half(Precision::F16).with_scaler(modest());
             let at_init =
                 warned(|| drop(config.with_f32_group(group.clone()).init(net()).unwrap()));
 
@@ -522,7 +519,6 @@ fn the_divergence_shows_a_loss_that_climbed_and_both_ends_of_a_long_list() {
 
 /// Burn's fault, which nothing here can reach.
 #[test]
-#[cfg(feature = "fusion")]
 fn a_loss_with_the_sum_of_an_empty_tensor_trains_or_draws_a_warning() {
     for device in devices() {
         let mut model = wrap(Weights::new(&[&[], &[1.0]], &device), modest());

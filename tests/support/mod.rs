@@ -56,6 +56,7 @@ pub fn with_bindings(bindings: u32) -> Device {
         let adapter = cubecl::future::block_on(instance.request_adapter(&Default::default()));
         (instance, adapter.unwrap())
     });
+    install().unwrap();
     let mut limits = adapter.limits();
     limits.max_storage_buffers_per_shader_stage = bindings;
     let request = adapter.request_device(&wgpu::DeviceDescriptor {
@@ -259,8 +260,13 @@ pub fn seeded<M: Module>(module: M) -> M {
     module.map(&mut Draw(StdRng::seed_from_u64(0)))
 }
 
+/// The working copy is half on the CPU too, so that one test serves every device.
+pub fn in_half(precision: Precision) -> MixedPrecisionConfig {
+    MixedPrecisionConfig::new(precision).with_half_on_cpu(true)
+}
+
 pub fn wrap<M: Module>(module: M, scaler: LossScalerConfig) -> MixedPrecision<M> {
-    let config = MixedPrecisionConfig::new(Precision::F16).with_scaler(scaler);
+    let config = in_half(Precision::F16).with_scaler(scaler);
     config.init(module).unwrap()
 }
 

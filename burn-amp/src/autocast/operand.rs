@@ -29,8 +29,9 @@ pub trait Output<B: Backend> {
     fn failed(failure: &Failure) -> Self;
 }
 
+/// The types after the semicolon are passed by reference.
 macro_rules! unchanged {
-    ($($type:ty),+) => {$(
+    (@one $type:ty, $wrapper:ident<$kept:ty>, $copy:expr) => {
         impl<B: Backend> Operand<B> for $type {
             type Inner = Self;
             fn lower(self, _: &Plan) -> Self {
@@ -40,19 +41,25 @@ macro_rules! unchanged {
 
         #[cfg(feature = "serve")]
         impl<B: Backend> super::watch::Repeatable<B> for $type {
-            fn again(&self, _: &mut super::watch::Swap<B>) -> Self {
-                Clone::clone(self)
+            type Kept = super::watch::$wrapper<$kept>;
+            fn keep(&self, _: &mut super::watch::Inputs<B>) -> Self::Kept {
+                super::watch::$wrapper($copy(self))
             }
         }
-    )+};
+    };
+    ($($type:ty),+; $($lent:ty),+) => {
+        $(unchanged!(@one $type, Same<Self>, Clone::clone);)+
+        $(unchanged!(@one &$lent, Lent<$lent>, |it: &&$lent| <$lent>::to_owned(it));)+
+    };
 }
 
 unchanged! {
-    bool, usize, f64, [usize; 2], [usize; 3], &[usize], &[(usize, usize)], &[Slice], Range<i64>,
-    Shape, TensorData, Distribution, IntDType, BoolDType, IndexingUpdateOp, &QuantScheme,
+    bool, usize, f64, [usize; 2], [usize; 3], Range<i64>,
+    Shape, TensorData, Distribution, IntDType, BoolDType, IndexingUpdateOp,
     ConvOptions<1>, ConvOptions<2>, ConvOptions<3>, DeformConvOptions<2>,
     ConvTransposeOptions<1>, ConvTransposeOptions<2>, ConvTransposeOptions<3>,
-    UnfoldOptions, InterpolateOptions, GridSampleOptions, AttentionModuleOptions
+    UnfoldOptions, InterpolateOptions, GridSampleOptions, AttentionModuleOptions;
+    [usize], [(usize, usize)], [Slice], QuantScheme
 }
 
 impl<B: Backend> Operand<B> for FloatDType {

@@ -5,6 +5,7 @@ use burn::tensor::{DType, bf16, f16};
 
 use super::policy::{self, Compute, Keep};
 use super::tensor::{AmpTensor, Carried, Form, Mark, Term};
+use crate::device::opmath::sums_in_f32;
 use crate::dtype::Precision;
 use crate::notice::warn_once;
 
@@ -88,21 +89,33 @@ impl Plan {
             Compute::Stored => first.form != Form::Plain,
             _ if self.depth > 0 => false,
             Compute::Half => true,
-            Compute::HalfIfSummedWide => !crate::device::convolves_directly(),
             Compute::F32 => false,
             Compute::Widest => !self.wide,
             Compute::First => first.form == Form::Half,
         }
     }
 
+    /// Whether it is a product in half that `B` would also sum in half. It then runs in f32 on rounded operands, and its result is
+    /// rounded, which is what tensor cores do.
+    fn emulates<B: Backend>(&self) -> bool {
+        self.compute == Compute::Half && self.in_half() && !sums_in_f32::<B>()
+    }
+
     pub fn lower<B: Backend>(&self, tensor: AmpTensor<B>) -> B::FloatTensorPrimitive {
-        match tensor.dtype() == DType::F32 && self.in_half() {
-            true => tensor.stored_as(self.precision.dtype()),
-            false => tensor.into_inner(),
+        if tensor.dtype() != DType::F32 || !self.in_half() {
+            return tensor.into_inner();
+        }
+        let rounded = tensor.stored_as(self.precision.dtype());
+        match self.emulates::<B>() {
+            true => B::float_cast(rounded, DType::F32.into()),
+            false => rounded,
         }
     }
 
     pub fn lift<B: Backend>(&self, mut stored: B::FloatTensorPrimitive) -> AmpTensor<B> {
+        if self.emulates::<B>() {
+            stored = B::float_cast(stored, self.precision.dtype().into());
+        }
         let first = self.first.map(|mark| mark.form);
         let terms = (self.first.and_then(|it| it.term), self.term);
         let is_linear = terms == (Some(Term::Product), Some(Term::Bias)) && !self.in_half();

@@ -8,10 +8,9 @@ use burn::backend::Backend;
 /// The type that an operation's operands are brought to.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Compute {
+    /// Half, with sums in f32.
     Half,
     F32,
-    /// Half, unless the backend would also sum in half.
-    HalfIfSummedWide,
     /// Half if every tensor is half, none appears twice, and half holds every scalar exactly.
     Widest,
     /// The type of the first operand.
@@ -62,7 +61,7 @@ macro_rules! policy {
 
 #[cfg(feature = "serve")]
 pub fn is_product(op: &str) -> bool {
-    matches!(rule(op).0, Compute::Half | Compute::HalfIfSummedWide)
+    rule(op).0 == Compute::Half
 }
 
 policy! {
@@ -74,10 +73,8 @@ policy! {
         conv_transpose1d_x_backward conv_transpose2d_x_backward conv_transpose3d_x_backward;
     Half, WideIfTransposed: float_matmul;
     Widest, HalfIfLinear: float_add;
-    Half, ParameterGradient: linear_weight_backward;
-    // These sum over every position of every sample.
-    HalfIfSummedWide, ParameterGradient:
-        conv1d_weight_backward conv2d_weight_backward conv3d_weight_backward
+    Half, ParameterGradient:
+        linear_weight_backward conv1d_weight_backward conv2d_weight_backward conv3d_weight_backward
         conv_transpose1d_weight_backward conv_transpose2d_weight_backward
         conv_transpose3d_weight_backward;
 

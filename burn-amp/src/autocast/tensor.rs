@@ -128,7 +128,7 @@ pub struct AmpTensor<B: BackendTypes> {
     pub(crate) mark: Mark,
     /// Only in a replay.
     #[cfg(feature = "serve")]
-    pub(crate) trace: Option<Box<super::watch::Trace<B::FloatTensorPrimitive>>>,
+    pub(crate) trace: Option<super::watch::Trace<B::FloatTensorPrimitive>>,
 }
 
 impl<B: Backend> AmpTensor<B> {

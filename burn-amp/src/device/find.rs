@@ -84,6 +84,13 @@ pub enum DeviceError {
         reason: String,
     },
 
+    /// [`install`](crate::install) was called after the first operation on a GPU.
+    #[error(
+        "an operation has run on a GPU already, and Burn's Fusion takes no new provider after that. Call \
+         `burn_amp::install()` at the start of `main`"
+    )]
+    TooLate,
+
     /// Devices cannot be hosted as asked.
     #[error("cannot serve: {reason}")]
     #[non_exhaustive]
@@ -132,12 +139,14 @@ impl DeviceSet {
     /// has both discrete and integrated GPUs, only the discrete ones count.
     ///
     /// If it passes over a GPU, it warns once with the reason and the remedy: in the log, or on standard
-    /// error if no logger takes warnings. It opens no CUDA device.
+    /// error if no logger takes warnings. It opens no CUDA device. It calls [`install`](crate::install).
     ///
     /// # Errors
     ///
     /// [`DeviceError::NotFound`] says what was tried and what to do.
     pub fn find(requested: BackendChoice) -> Result<Self, DeviceError> {
+        // If it is too late, the first model that would compute in half says so.
+        _ = super::opmath::install();
         let order: &[BackendChoice] = match requested {
             BackendChoice::Auto => &[BackendChoice::Cuda, BackendChoice::Wgpu, BackendChoice::Cpu],
             BackendChoice::Gpu => &[BackendChoice::Cuda, BackendChoice::Wgpu],

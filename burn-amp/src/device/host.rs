@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::extension::remote::send;
 use super::extension::{Fallible, Tensors, spec};
+use super::opmath::Obstacle;
 use super::tensor::device_of;
 use crate::dtype::Precision;
 
@@ -17,6 +18,7 @@ use crate::dtype::Precision;
 pub struct Host {
     pub autocast: Option<Precision>,
     pub adapter: String,
+    pub obstacle: Option<Obstacle>,
     pub ops: Vec<String>,
     /// Filled in by the client.
     #[serde(skip)]
@@ -55,10 +57,14 @@ impl Host {
 /// Gives a word that is read without waiting for the GPU, or the failure of one of its inputs.
 pub const VERIFY: &str = "burn_amp::verify";
 
-pub fn verify(tensors: Tensors, device: &RemoteDevice) -> Fallible<()> {
+/// Has the server run all that its Fusion has queued, and check `tensors`. Reading the receipt gives the answer.
+pub fn request_check(tensors: Tensors, device: &RemoteDevice) -> DispatchTensor {
     let word = (Shape::new([1]), DType::I32);
-    let receipt = send(device, VERIFY, &[], tensors, vec![word]).remove(0);
-    read_sync(Dispatch::int_into_data(receipt)).map(drop)
+    send(device, VERIFY, &[], tensors, vec![word]).remove(0)
+}
+
+pub fn verify(tensors: Tensors, device: &RemoteDevice) -> Fallible<()> {
+    read_sync(Dispatch::int_into_data(request_check(tensors, device))).map(drop)
 }
 
 /// Whether the connection to a device of this crate's server has ended.

@@ -7,6 +7,7 @@ mod find;
 #[cfg(feature = "serve")]
 pub mod host;
 pub mod nccl;
+pub mod opmath;
 pub mod ordered;
 mod presence;
 mod probe;
@@ -80,18 +81,6 @@ pub fn computes_on(device: &Device, local: &Device) -> bool {
 pub fn is_cpu(device: &Device) -> bool {
     cfg_select! {
         feature = "flex" => device.clone().without_autodiff() == Device::flex(),
-        _ => false,
-    }
-}
-
-/// Whether a GPU's convolutions take Burn's plainest kernel, as they do without autotune. It sums in the
-/// operands' type.
-pub fn convolves_directly() -> bool {
-    #[cfg(feature = "kernels")]
-    use burn_cubecl::kernel::conv::ConvStrategy;
-
-    cfg_select! {
-        feature = "kernels" => matches!(ConvStrategy::default(), ConvStrategy::Direct),
         _ => false,
     }
 }

@@ -87,16 +87,31 @@ pub fn release(tensors: Tensors, device: &Device) {
     }
 }
 
-/// Whether another clone of the tensor is known to exist. Without Fusion, a clone cannot be told from a view of
-/// the same buffer.
-pub fn is_held(tensor: &DispatchTensor) -> bool {
+/// Ends Fusion's segment after all that this thread has queued for the device of `tensor`, as a read of it would. Which half tensors
+/// are rounded depends on where segments end.
+pub fn end_segment(tensor: DispatchTensor) {
+    // A failure shows when a result is read.
     #[cfg(feature = "kernels")]
-    if matches!(tensor.kind, burn::backend::DispatchTensorKind::Cube(_)) {
-        use std::any::TypeId;
-
-        let has_fusion =
-            TypeId::of::<burn::backend::Cube>() != TypeId::of::<burn_cubecl::CubeBackend>();
-        return has_fusion && !tensor.can_mut();
+    #[allow(
+        irrefutable_let_patterns,
+        reason = "the build may have no other backend"
+    )]
+    if let DispatchDevice::Cube(device) = tensor.device() {
+        _ = cube::drain(&device);
     }
+    #[cfg(feature = "serve")]
+    {
+        let device = Device::new(tensor.device());
+        let has_provider = super::host::Host::of(&device, |host| host.obstacle.is_none());
+        if let Some(remote) = super::host::as_remote(&device).filter(|_| has_provider == Some(true))
+            && tensor.shape().num_elements() > 0
+        {
+            super::host::request_check(vec![tensor], &remote);
+        }
+    }
+}
+
+/// Whether another clone of the tensor exists.
+pub fn is_held(tensor: &DispatchTensor) -> bool {
     !tensor.can_mut()
 }

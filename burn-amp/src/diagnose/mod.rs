@@ -4,10 +4,8 @@
 pub mod audit;
 #[cfg(feature = "serve")]
 pub mod diagnosis;
-pub mod hazards;
 #[cfg(feature = "serve")]
 pub mod note;
-mod outline;
 mod warning;
 
 pub use warning::{Warning, WarningLog};

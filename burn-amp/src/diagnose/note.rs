@@ -147,27 +147,10 @@ impl Account {
 
     /// What to do about an operation that f32 gets right.
     fn remedy(&self) -> String {
-        let (
-            name,
-            Note {
-                event, is_scaled, ..
-            },
-        ) = (self.operation(), &self.note);
-        let own = match name {
-            _ if *event == Event::Underflow && *is_scaled => "Raise the loss scale, or ",
-            _ if *event == Event::Overflow && *is_scaled => "Lower `min_scale`, or ",
-            _ if self.autocast => "",
-            "embedding_backward" | "select_assign" => {
-                "For an embedding use `burn_amp::Embedding`, or else "
-            }
-            // A served device takes the gradient of GELU in parts, as a GPU's kernel does.
-            "powf_scalar" if self.note.pass == Pass::Backward => {
-                "For a GELU use `burn_amp::activations::Gelu`, or else "
-            }
-            _ if name.starts_with("conv") && name.ends_with("weight_backward") => {
-                "Turn on Burn's `autotune`, or "
-            }
-            _ if name.starts_with("adaptive_avg_pool") => "Use `mean_dim`, or ",
+        let (event, is_scaled) = (self.note.event, self.note.is_scaled);
+        let own = match event {
+            Event::Underflow if is_scaled => "Raise the loss scale, or ",
+            Event::Overflow if is_scaled => "Lower `min_scale`, or ",
             _ => "",
         };
         let (keep, how) = (

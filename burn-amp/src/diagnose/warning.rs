@@ -20,8 +20,6 @@ pub enum Warning {
     UnreachedParameters,
     /// A `ParamGroup` in the settings names no parameter, or a learning rate's names a tied one by a later path.
     UnmatchedGroup,
-    /// The module has a layer that gives wrong results or gradients in its precision.
-    UnsoundLayer,
     /// The device's default type is half, so some of Burn's layers and losses cannot take f32 tensors.
     HalfDevice,
     /// Gradients were collected from the wrapper by Burn's `GradientsParams`, which finds none there.
@@ -43,7 +41,6 @@ impl fmt::Display for Warning {
             Self::FrequentSkips => "one in five or more of the latest steps was skipped",
             Self::UnreachedParameters => "some trainable parameters get no gradient",
             Self::UnmatchedGroup => "a parameter group names no parameter",
-            Self::UnsoundLayer => "a layer gives wrong results or gradients in half precision",
             Self::HalfDevice => {
                 "this device's default type is half, for as long as the process runs. Losses with class \
                  weights or label smoothing cannot take f32 logits on it, and the f32 module from `finish` \

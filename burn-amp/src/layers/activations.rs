@@ -1,8 +1,7 @@
-//! Drop-ins for those of Burn's activations that go wrong in f16, or that keep more for the backward pass than they need.
+//! Drop-ins for those of Burn's activations that keep more for the backward pass than they need.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use burn::config::Config;
 use burn::module::Module;
 use burn::tensor::{AsIndex, DType, Tensor, activation};
 
@@ -49,7 +48,6 @@ enum Kept {
 }
 
 /// Burn's `softmax`, computed in f32. The output has the input's type, and is all that the backward pass keeps.
-/// In f16, the gradient of Burn's is wrong once the weight is spread over more than 256 positions.
 pub fn softmax<const D: usize>(input: Tensor<D>, dim: impl AsIndex) -> Tensor<D> {
     let dim = dim.as_index();
     let grad = move |output: Tensor<D>, upstream: Tensor<D>| {
@@ -60,9 +58,8 @@ pub fn softmax<const D: usize>(input: Tensor<D>, dim: impl AsIndex) -> Tensor<D>
     in_f32(input, |it| activation::softmax(it, dim), Kept::Output, grad)
 }
 
-/// Burn's `Gelu`, computed in f32. The backward pass keeps only the input, in its own type. In f16, Burn's has a NaN gradient
-/// for inputs beyond ±40.
-#[derive(Module, Default)]
+/// Burn's `Gelu`, computed in f32. The backward pass keeps only the input, in its own type.
+#[derive(Module, Debug, Default)]
 #[non_exhaustive]
 pub struct Gelu {
     /// Whether it takes the form with `tanh`.
@@ -112,73 +109,4 @@ fn gelu_slope<const D: usize>(x: Tensor<D>, approximate: bool) -> Tensor<D> {
         ((x.clone() * FRAC_1_SQRT_2).erf(), (square * -0.5).exp())
     };
     (step + 1.0 + x * density * ROOT_OF_2_OVER_PI) * 0.5
-}
-
-/// Burn takes the exponential of every input, and discards it for positive ones. Where it has overflowed,
-/// the gradient is zero times infinity. So `function` sees no positive input here.
-fn below_zero<const D: usize>(
-    input: Tensor<D>,
-    function: impl FnOnce(Tensor<D>) -> Tensor<D>,
-) -> Tensor<D> {
-    let positive = input.clone().greater_scalar(0);
-    function(input.clone().mask_fill(positive.clone(), 0)).mask_where(positive, input)
-}
-
-macro_rules! with_alpha {
-    ($($layer:ident, $config:ident: $function:ident;)+) => {$(
-        #[doc = concat!("Burn's `", stringify!($layer), "`, whose gradient stays finite. In f16, that of Burn's is NaN for inputs above 11.")]
-        #[derive(Module)]
-        #[non_exhaustive]
-        pub struct $layer {
-            /// The output tends to `-alpha` for very negative inputs.
-            pub alpha: f64,
-        }
-
-        #[doc = concat!("Settings of [`", stringify!($layer), "`], as Burn's config has them.")]
-        #[derive(Config, Debug)]
-        #[non_exhaustive]
-        pub struct $config {
-            /// Default: 1.
-            #[config(default = 1.0)]
-            pub alpha: f64,
-        }
-
-        impl $config {
-            /// The layer.
-            pub fn init(&self) -> $layer {
-                $layer { alpha: self.alpha }
-            }
-        }
-
-        impl $layer {
-            /// The output has the input's type.
-            pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-                below_zero(input, |it| activation::$function(it, self.alpha))
-            }
-        }
-    )+};
-}
-
-with_alpha! {
-    Elu, EluConfig: elu;
-    Celu, CeluConfig: celu;
-}
-
-/// Burn's `Selu`, whose gradient stays finite. In f16, that of Burn's is NaN for inputs above 11.
-#[derive(Module, Default)]
-#[non_exhaustive]
-pub struct Selu;
-
-impl Selu {
-    /// The layer.
-    pub fn new() -> Self {
-        Self
-    }
-
-    /// The output has the input's type.
-    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        // From Klambauer et al., "Self-Normalizing Neural Networks".
-        let (alpha, lambda) = (1.673_263_242_354_377_3, 1.050_700_987_355_480_5);
-        Elu { alpha }.forward(input) * lambda
-    }
 }

@@ -1,4 +1,4 @@
-//! Drop-ins for those of Burn's layers that go wrong in half, or that waste memory. Each has the same settings and records.
+//! Drop-ins for those of Burn's layers that waste memory or time. Each has the same settings and records.
 
 pub mod activations;
 mod cross_entropy;
@@ -10,7 +10,6 @@ mod embedding;
 #[cfg(feature = "kernels")]
 use cubecl::prelude::*;
 
-use activations::{Celu, Dropout, Elu, Gelu, Selu};
 pub use cross_entropy::{CrossEntropyLoss, CrossEntropyLossConfig};
 pub use embedding::{Embedding, EmbeddingConfig};
 #[cfg(feature = "serve")]
@@ -26,22 +25,4 @@ fn index_of<I: Int>(index: I) -> i32 {
     let narrow = i32::cast_from(index);
     let same_sign = narrow >= 0 || index < I::from_int(0);
     select(same_sign && I::cast_from(narrow) == index, narrow, i32::MAX)
-}
-
-/// `init` tells a drop-in from Burn's layer by the name that it prints.
-macro_rules! debug_with_crate {
-    ($($name:ident { $($field:ident)? })+) => {$(
-        impl std::fmt::Debug for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.debug_struct(concat!("burn_amp::", stringify!($name)))
-                    $(.field(stringify!($field), &self.$field))?
-                    .finish()
-            }
-        }
-    )+};
-}
-
-debug_with_crate! {
-    CrossEntropyLoss { smoothing } Embedding { weight } Dropout { prob }
-    Gelu { approximate } Elu { alpha } Celu { alpha } Selu {}
 }

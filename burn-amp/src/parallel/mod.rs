@@ -102,6 +102,12 @@ impl<M: Module> DataParallel<M> {
         for device in &plain[1..] {
             crate::device::check_precision(device, model.precision())?;
         }
+        checked(
+            "devices",
+            &plain,
+            "devices on which the model computes in one precision, and not the CPU beside a GPU",
+            |it| it.iter().all(|device| model.is_stored_alike_on(device)),
+        )?;
 
         let (device, changing) = model.layout();
         let copy = |to: &Device| Placed::of(&model, to.clone().with_autodiff_context_from(&device));

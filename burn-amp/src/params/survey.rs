@@ -161,15 +161,9 @@ impl Survey {
     }
 
     /// Whether the layer at `path`, or else each of its parameters, stays in f32.
-    pub fn keeps_layer(&self, path: &str) -> bool {
+    fn keeps_layer(&self, path: &str) -> bool {
         let mut params = self.below(path).peekable();
         self.is_kept(path) || params.peek().is_some() && params.all(|it| self.is_kept(&it.path))
-    }
-
-    /// The type of the struct that has the field at `path`.
-    pub fn holder_of(&self, path: &str) -> Option<&str> {
-        let parent = path.rsplit_once('.').map_or("", |(parent, _)| parent);
-        Some(&self.layers[*self.layer_at.get(parent)?].name)
     }
 
     pub fn into_kept(self) -> HashSet<String> {
@@ -177,7 +171,7 @@ impl Survey {
     }
 
     /// The parameters of the layer at `path`, and of those in it.
-    pub fn below(&self, path: &str) -> impl Iterator<Item = &Found> + use<'_> {
+    fn below(&self, path: &str) -> impl Iterator<Item = &Found> + use<'_> {
         let prefix = if path.is_empty() {
             String::new()
         } else {
@@ -226,8 +220,8 @@ impl Survey {
         groups::unmatched("with_f32_group", group, &places)
     }
 
-    /// Whether the module can run in `precision` on `device`. Returns the precision of its working copy.
-    pub fn check_on(&self, device: &Device, precision: Precision) -> Result<Precision> {
+    /// Whether the module can run in `precision` on `device`, with a working copy that is `stored` so.
+    pub fn check_on(&self, device: &Device, precision: Precision, stored: Precision) -> Result<()> {
         crate::device::check_precision(device, precision)?;
         let autocast = crate::device::autocast(device);
         checked(
@@ -236,9 +230,12 @@ impl Survey {
             "the one that the device casts to",
             |it| autocast.is_none_or(|theirs| theirs == it),
         )?;
-        let stored = autocast.map_or(precision, |_| Precision::F32);
-        self.check_layers(stored, device.settings().float_dtype.into())?;
-        Ok(stored)
+        let default = device.settings().float_dtype.into();
+        // What a GPU would refuse is refused on the CPU too, so that one program serves both.
+        if autocast.is_none() {
+            self.check_layers(precision, default)?;
+        }
+        self.check_layers(stored, default)
     }
 
     pub fn check_parameters(&self) -> Result<()> {

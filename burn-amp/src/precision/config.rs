@@ -1,11 +1,11 @@
 use std::collections::HashSet;
 
 use burn::module::{Module, ParamGroup};
+use burn::tensor::DType;
 use serde::{Deserialize, Serialize};
 
 use super::{MixedPrecision, Policy};
 use crate::diagnose::Warning;
-use crate::diagnose::hazards;
 use crate::dtype::Precision;
 use crate::error::Result;
 use crate::params::survey::Survey;
@@ -17,10 +17,12 @@ use crate::settings::{Version, saved_as_json};
 #[serde(deny_unknown_fields)]
 pub struct MixedPrecisionConfig {
     #[serde(default)]
-    version: Version<2>,
-    /// Before the scaler's config, which has a version of its own.
-    #[serde(default, deserialize_with = "crate::settings::since_2")]
+    version: Version<3>,
+    /// This and the next come before the scaler's config, which has a version of its own.
+    #[serde(default, deserialize_with = "crate::settings::since::<2, _, _>")]
     frozen_on_host: bool,
+    #[serde(default, deserialize_with = "crate::settings::since::<3, _, _>")]
+    half_on_cpu: bool,
     precision: Precision,
     #[serde(default)]
     scaler: LossScalerConfig,
@@ -36,6 +38,7 @@ impl MixedPrecisionConfig {
         Self {
             version: Version,
             frozen_on_host: false,
+            half_on_cpu: false,
             precision,
             scaler: LossScalerConfig::new(),
             f32_groups: Vec::new(),
@@ -62,51 +65,65 @@ impl MixedPrecisionConfig {
     /// not 6. That suits LoRA and a frozen backbone. Default: off.
     ///
     /// Whatever needs those values copies them to the device for as long as it does: `finish`, `masters`, a checkpoint,
-    /// and any visitor or mapper. It changes nothing in f32 or under autocast, where there is no second copy.
+    /// and any visitor or mapper. It changes nothing where the module is in f32, since there is no second copy.
     #[must_use]
     pub fn with_frozen_on_host(mut self, frozen_on_host: bool) -> Self {
         self.frozen_on_host = frozen_on_host;
         self
     }
 
+    /// Keeps the working copy in half on Burn's CPU backend, where it is f32 otherwise. Default: off.
+    ///
+    /// That shows whether a run's values fit the precision, without a GPU. It is not for training: that backend also sums in half,
+    /// so some gradients are wrong, and it is slower than in f32.
+    #[must_use]
+    pub fn with_half_on_cpu(mut self, half_on_cpu: bool) -> Self {
+        self.half_on_cpu = half_on_cpu;
+        self
+    }
+
     /// Wraps `module`. Clones of it keep their weights, and cost next to nothing, so pass one if you want
-    /// the module back after an error. It warns of layers that go wrong in the precision.
+    /// the module back after an error.
     ///
     /// A module without autodiff is wrapped for inference: only its half weights are kept, and `step`
     /// is an error.
     ///
-    /// On an autocast device the module stays in f32, since the device does the casting.
+    /// On an autocast device the module stays in f32, since the device does the casting. It also does, with one line that says why,
+    /// where half tensors would be summed in half: on the CPU, or on a GPU that was used before [`install`](crate::install).
+    /// [`MixedPrecision::computes_in`] tells.
     ///
     /// # Errors
     ///
     /// If a setting is invalid, the device lacks the precision, or a layer or parameter cannot be
     /// trained in it. The error gives the path and the fix.
     pub fn init<M: Module>(&self, module: M) -> Result<MixedPrecision<M>> {
-        let precision = self.precision;
+        // Burn makes a module's parameters when they are first used, which may be now.
+        _ = crate::device::opmath::install();
         let survey = Survey::of(&module, &self.f32_groups, &HashSet::new());
         let device = survey.device()?;
         survey.check_parameters()?;
-        let stored = survey.check_on(&device, precision)?;
-
-        let scaler = self.scaler.init_for(precision, &device)?;
-        for message in self.f32_groups.iter().filter_map(|it| survey.unmatched(it)) {
-            scaler
-                .scaler
-                .warnings
-                .raise(Warning::UnmatchedGroup, message);
-        }
-        for (warning, message) in hazards::of(&module, &survey, stored, &device) {
-            scaler.scaler.warnings.raise(warning, message);
-        }
-        let policy = Policy {
-            precision,
+        let mut policy = Policy {
+            precision: self.precision,
+            stored: Precision::F32,
             groups: self.f32_groups.clone(),
             kept: HashSet::new(),
             frozen_on_host: self.frozen_on_host,
+            half_on_cpu: self.half_on_cpu,
             inference: !survey.has_autodiff(),
             refusal: None,
             is_replay: false,
         };
+        policy.settle_on(&device, &survey)?;
+
+        let scaler = self.scaler.init_for(self.precision, &device)?;
+        let warnings = &scaler.scaler.warnings;
+        for message in self.f32_groups.iter().filter_map(|it| survey.unmatched(it)) {
+            warnings.raise(Warning::UnmatchedGroup, message);
+        }
+        let default = DType::from(device.settings().float_dtype);
+        if policy.stored != Precision::F32 && default != DType::F32 {
+            warnings.raise(Warning::HalfDevice, Warning::HalfDevice.to_string());
+        }
         Ok(MixedPrecision::narrow(module, survey, policy, scaler))
     }
 }

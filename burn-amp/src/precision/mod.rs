@@ -3,6 +3,7 @@
 mod checkpoint;
 mod config;
 mod module;
+mod policy;
 mod shared;
 
 use std::collections::HashSet;
@@ -10,14 +11,16 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use burn::backend::{DispatchTensor, TensorMetadata};
-use burn::module::{Module, ParamGroup, ParamId};
+use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
 pub use checkpoint::{CheckpointPart, CheckpointReader, CheckpointWriter};
 pub use config::MixedPrecisionConfig;
 pub use module::KeepF32;
+use policy::Policy;
 pub use shared::{Wrapped, backward_shared};
 
+use crate::device::queue::end_segment;
 use crate::device::tensor::cast;
 use crate::diagnose::Warning;
 use crate::dtype::Precision;
@@ -45,37 +48,10 @@ pub struct MixedPrecision<M> {
     policy: Arc<Policy>,
 }
 
-/// Which parameters get which type.
-#[derive(Clone, Debug)]
-struct Policy {
-    precision: Precision,
-    groups: Vec<ParamGroup>,
-    /// The paths that have been kept in f32. Loading a record changes ids, and so what a group of
-    /// ids matches.
-    kept: HashSet<String>,
-    frozen_on_host: bool,
-    /// The module came without autodiff, so no masters are kept.
-    inference: bool,
-    /// Why the module cannot run on the device that it was moved to. It waits there in f32.
-    refusal: Option<Error>,
-    /// It is the copy that a replay runs, to which `cast` also brings inputs from the original's device.
-    is_replay: bool,
-}
-
-impl Policy {
-    /// The type of the working copy.
-    fn stored_on(&self, device: &Device) -> DType {
-        match self.refusal.is_some() || crate::device::autocast(device).is_some() {
-            true => DType::F32,
-            false => self.precision.dtype(),
-        }
-    }
-}
-
 impl<M: Module> MixedPrecision<M> {
     fn narrow(module: M, survey: Survey, policy: Policy, mut scaler: LossScaler) -> Self {
         let (mut masters, mut working) = (Values::new(), Values::new());
-        let stored = policy.stored_on(scaler.device());
+        let stored = policy.stored.dtype();
         for found in &survey.found {
             // Quantized weights stay as they are.
             if working.contains_key(&found.id) || !found.value.dtype().is_float() {
@@ -98,6 +74,10 @@ impl<M: Module> MixedPrecision<M> {
         if policy.frozen_on_host {
             let frozen = survey.found.iter().filter(|it| it.trained_on.is_none());
             frozen.for_each(|it| masters.park(it.id));
+        }
+        // The first forward pass then has the same segments as any later one.
+        if let Some(weight) = working.values().next() {
+            end_segment(weight.clone());
         }
         let working = walk::replace(module, &working);
         scaler.statistics.remember(&working, &scaler.scaler.device);
@@ -124,12 +104,18 @@ impl<M: Module> MixedPrecision<M> {
         Self::narrow(module, survey, policy, LossScaler::new(scaler))
     }
 
-    /// The precision that the module computes in.
+    /// The precision that was asked for, which the loss scale follows.
     pub fn precision(&self) -> Precision {
         self.policy.precision
     }
 
-    /// Casts an input to the type of the working copy.
+    /// The precision that the module computes in. That is [`precision`](Self::precision), or f32 on a device where half
+    /// tensors would also be summed in half, such as the CPU.
+    pub fn computes_in(&self) -> Precision {
+        crate::device::autocast(self.scaler.device()).unwrap_or(self.policy.stored)
+    }
+
+    /// Casts an input to the type of the working copy, which is f32 on the CPU and under autocast.
     pub fn cast<const D: usize>(&self, mut input: Tensor<D>) -> Tensor<D> {
         if self.policy.is_replay {
             let device = self
@@ -144,8 +130,13 @@ impl<M: Module> MixedPrecision<M> {
         input.cast(self.stored_dtype())
     }
 
+    /// Whether the working copy would have the same type on `device`.
+    pub(crate) fn is_stored_alike_on(&self, device: &Device) -> bool {
+        self.policy.stored_on(device) == self.policy.stored
+    }
+
     pub(crate) fn stored_dtype(&self) -> DType {
-        self.policy.stored_on(self.scaler.device())
+        self.policy.stored.dtype()
     }
 
     /// The device, with the module's kind of autodiff, and the ids of what a step can change.
@@ -185,7 +176,7 @@ impl<M: Module> MixedPrecision<M> {
         self.check_device()
     }
 
-    /// Scales `loss` and runs the backward pass. Compute the loss in f32. A term that is computed from the
+    /// Scales `loss` and runs the backward pass. A term that is computed from the
     /// [`masters`](Self::masters), such as a weight penalty, counts too. For a loss that feeds several
     /// wrappers, use [`backward_shared`].
     pub fn backward<const D: usize>(&self, loss: Tensor<D>) -> ScaledGradients {

@@ -86,7 +86,7 @@ impl<M: Module> MixedPrecision<M> {
         if let Ok(to) = survey.device()
             && to != *self.scaler.device()
         {
-            policy.refusal = survey.check_on(&to, policy.precision).err();
+            policy.refusal = policy.settle_on(&to, &survey).err();
         }
         // If the scaler cannot follow the module, the next step says that they are apart.
         let mut scaler = self.scaler;

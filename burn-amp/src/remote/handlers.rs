@@ -14,12 +14,13 @@ use super::server::{RemoteOp, Server, cannot_serve};
 use crate::autocast::failure::{Failure, Slot, attempt, contain_on_this_thread};
 use crate::autocast::handle::Handle;
 use crate::autocast::tensor::{Carried, Form, Mark};
-use crate::autocast::watch::{self, Repeatable, watched};
+use crate::autocast::watch::{self, Kept, Repeatable, Swap, Watch};
 use crate::autocast::{Amp, AmpDevice, AmpTensor};
 use crate::device::DeviceError;
 use crate::device::extension::Op;
 use crate::device::extension::remote::handle;
 use crate::device::host::{CROSS, Command, Crossing, Host, VERIFY, WATCH};
+use crate::device::opmath::Obstacle;
 use crate::device::queue::verify;
 use crate::device::tensor::device_of;
 use crate::diagnose::note::SUMMARY_WORDS;
@@ -65,10 +66,10 @@ hostable!("flex", Flex);
 type Handles<B> = HandleContainer<Handle<B>>;
 type Operand<B> = HandleKind<Amp<B>>;
 
-/// `devices` come with the names of their adapters.
+/// `devices` come with the names of their adapters, and what keeps them from computing in half.
 pub fn server<B: Hostable>(
     settings: &Server,
-    devices: Vec<(AmpDevice<B::Device>, String)>,
+    devices: Vec<(AmpDevice<B::Device>, String, Option<Obstacle>)>,
 ) -> Result<BackendServer<Amp<B>>, DeviceError> {
     let mut server = BackendServer::<Amp<B>>::new(devices.iter().map(|it| it.0.clone()));
     let steps: [(&str, RemoteOp); 9] = [
@@ -96,10 +97,11 @@ pub fn server<B: Hostable>(
         .collect();
 
     let mut descriptions = Vec::new();
-    for (device, adapter) in devices {
+    for (device, adapter, obstacle) in devices {
         let host = Host {
             autocast: settings.autocast,
             adapter,
+            obstacle,
             url: String::new(),
             local: None,
             ops: ops
@@ -127,10 +129,15 @@ pub fn server<B: Hostable>(
     for ((name, op), follows_region) in ops {
         server = server.with_custom_op(name, move |handles, ir, device| {
             answer::<B>(handles, ir, |inputs| {
-                let run = |inputs| run::<B>(&op, follows_region, ir, inputs, device.precision);
-                let replayed =
-                    follows_region.then(|| watched(name, |swap| run(inputs.again(swap))));
-                replayed.flatten().unwrap_or_else(|| run(inputs))
+                let precision = device.precision;
+                if !follows_region {
+                    return run::<B>(&op, false, ir, inputs, precision);
+                }
+                let watch = Watch::<B, _>::begin(name, |all| {
+                    let (kept, op, ir) = (inputs.keep(all), op.clone(), ir.clone());
+                    move |swap: &mut Swap<B>| run::<B>(&op, true, &ir, kept.again(swap), precision)
+                });
+                watch.end(run::<B>(&op, true, ir, inputs, precision))
             });
         });
     }
@@ -199,7 +206,7 @@ fn control_replay<B: Hostable>(
         _ => panic!("`{WATCH}` takes only float tensors"),
     });
     match command {
-        Command::Begin => watch::begin(f32::from_bits(*number as u32)),
+        Command::Begin => watch::begin::<B>(f32::from_bits(*number as u32), &device.inner),
         Command::Backward => watch::begin_backward(),
         Command::End => watch::end(),
         Command::Parameter | Command::Scale => {
@@ -210,8 +217,8 @@ fn control_replay<B: Hostable>(
         }
         Command::Summarize => {
             let mut words = Vec::new();
-            for (at, tensor) in tensors.enumerate() {
-                let bytes = postcard::to_allocvec(&watch::summary(&tensor)).unwrap_or_default();
+            for (at, summary) in watch::summaries(tensors.collect()).iter().enumerate() {
+                let bytes = postcard::to_allocvec(summary).unwrap_or_default();
                 words.extend(bytes.into_iter().map(i32::from));
                 words.resize((at + 1) * SUMMARY_WORDS, 0);
             }

@@ -11,8 +11,10 @@ use tokio::net::TcpSocket;
 use super::handlers::{self, Hostable};
 use crate::autocast::AmpDevice;
 use crate::device::host::{Host, as_remote};
+use crate::device::opmath::{self, Obstacle};
 use crate::device::{DeviceError, DeviceSet};
 use crate::dtype::Precision;
+use crate::notice::warn_once;
 
 pub type RemoteOp =
     Arc<dyn Fn(&[Scalar], Vec<DispatchTensor>) -> Vec<DispatchTensor> + Send + Sync>;
@@ -173,7 +175,15 @@ impl Server {
             if !device.supports_dtype(precision.dtype()) {
                 return Err(cannot_serve(format!("{name} has no {precision}")));
             }
-            hosted.push((AmpDevice::new(inner, precision), name));
+            let obstacle = opmath::obstacle(device);
+            if let Some(obstacle) = obstacle.filter(|it| *it != Obstacle::Cpu)
+                && precision != Precision::F32
+            {
+                warn_once(format!(
+                    "autocast on {name} runs its products in f32: {obstacle}"
+                ));
+            }
+            hosted.push((AmpDevice::new(inner, precision), name, obstacle));
         }
         let mut server = handlers::server::<B>(self, hosted)?;
         if let Some(token) = &self.token {

@@ -8,7 +8,7 @@ use super::{Run, Scaler, Step};
 use crate::dtype::Precision;
 use crate::error::Divergence;
 use crate::error::{Error, Result};
-use crate::settings::{Version, saved_as_json, since_2};
+use crate::settings::{Version, saved_as_json, since};
 
 /// The state of a [`LossScaler`](crate::LossScaler), without its settings. Save and load it with any serde format, or
 /// as JSON through Burn's [`Config`](burn::config::Config) trait.
@@ -27,13 +27,13 @@ pub struct LossScalerRecord {
     bad_losses: u32,
     optimizers: Vec<OptimizerState>,
     divergence: Option<Divergence>,
-    #[serde(default, deserialize_with = "since_2")]
+    #[serde(default, deserialize_with = "since::<2, _, _>")]
     spikes: u32,
-    #[serde(default, deserialize_with = "since_2")]
+    #[serde(default, deserialize_with = "since::<2, _, _>")]
     last_applied: u32,
-    #[serde(default, deserialize_with = "since_2")]
+    #[serde(default, deserialize_with = "since::<2, _, _>")]
     aim: f32,
-    #[serde(default, deserialize_with = "since_2")]
+    #[serde(default, deserialize_with = "since::<2, _, _>")]
     worked: f32,
 }
 
@@ -69,10 +69,10 @@ struct OptimizerState {
     stalled: u32,
     trouble_began: u32,
     zero_norms: u32,
-    #[serde(default, deserialize_with = "since_2")]
+    #[serde(default, deserialize_with = "since::<2, _, _>")]
     spike_tracker: u32,
     /// Newest first.
-    #[serde(default, deserialize_with = "since_2")]
+    #[serde(default, deserialize_with = "since::<2, _, _>")]
     norms: Vec<f32>,
 }
 

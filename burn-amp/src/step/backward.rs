@@ -7,10 +7,11 @@ use burn::tensor::{DType, Device, Gradients, Tensor};
 
 use super::gradients::{Entry, ScaledGradients};
 use super::ops::MAX_ELEMENTS;
+use crate::device::extension::plain;
 use crate::device::ordered;
+use crate::device::queue::end_segment;
 use crate::device::tensor::{flatten, unflatten};
 use crate::error::{Error, Result};
-use crate::notice::warn_once;
 use crate::params::Table;
 use crate::params::walk::Leaves;
 
@@ -33,19 +34,13 @@ impl ScaledLoss {
                 scale.device()
             )));
         }
-        let loss = Self::widened(loss.reshape([values]));
+        let loss = Self::widened(loss).reshape([values]);
         Ok(Self { loss, scale })
     }
 
+    /// The forward pass ends here, so that it gives the same bits whether or not the program has read the loss.
     pub fn widened<const D: usize>(loss: Tensor<D>) -> Tensor<D> {
-        if let dtype @ (DType::F16 | DType::BF16) = loss.dtype() {
-            warn_once(format!(
-                "the loss was computed in {}, where softmax, logarithms and means go wrong without a \
-                 sign. Cast the model's output to f32 first, and compute the loss from that, or use \
-                 `burn_amp::CrossEntropyLoss`",
-                dtype.name()
-            ));
-        }
+        end_segment(plain(&loss));
         loss.cast(DType::F32)
     }
 

@@ -46,7 +46,7 @@ fn ranks_with_different_models_or_settings_are_refused_at_the_start() {
             &["max_grad_norm: 3.0"],
         );
         refused(
-            MixedPrecisionConfig::new(Precision::Bf16)
+            in_half(Precision::Bf16)
                 .init(Weights::new(&[&[1.0; 2]], &cpu()))
                 .unwrap(),
             &["f16", "bf16"],

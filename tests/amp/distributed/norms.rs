@@ -24,7 +24,7 @@ impl Net {
             linear: seeded(LinearConfig::new(2, 3).init(device)),
             norms: [layer(3, device), layer(3, device)],
         };
-        MixedPrecisionConfig::new(Precision::F32).init(net).unwrap()
+        in_half(Precision::F32).init(net).unwrap()
     }
 
     fn loss(&self, samples: &[f32]) -> Tensor<1> {

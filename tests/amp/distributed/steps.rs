@@ -41,7 +41,7 @@ fn drawn(seed: u64) -> Vec<Vec<f32>> {
 
 fn model(seed: u64, scaler: LossScalerConfig, device: &Device) -> MixedPrecision<Weights> {
     let values = drawn(seed);
-    let config = MixedPrecisionConfig::new(Precision::F16)
+    let config = in_half(Precision::F16)
         .with_scaler(scaler)
         .with_f32_group(ParamGroup::from_path("w.3"));
     config

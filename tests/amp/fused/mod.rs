@@ -1,5 +1,6 @@
 //! The fused layers of a transformer.
 
+mod drop_ins;
 mod dropout;
 pub mod kernels;
 mod loss;

@@ -52,7 +52,7 @@ impl Net {
 const NEXT: [i32; 6] = [1, 2, 3, 4, 0, 1];
 
 fn losses(precision: Precision, device: &Device) -> Vec<f32> {
-    let config = MixedPrecisionConfig::new(precision).with_scaler(modest());
+    let config = in_half(precision).with_scaler(modest());
     let (mut model, mut optim) = (
         config.init(Net::new(0.0, device)).unwrap(),
         FusedSgdConfig::new().init(),

@@ -44,7 +44,7 @@ fn when_memory_runs_out_inside_the_step_nothing_is_lost() {
             (Precision::F16, 1, 2),
             (Precision::F32, 1, 2),
         ] {
-            let config = MixedPrecisionConfig::new(precision).with_scaler(modest());
+            let config = in_half(precision).with_scaler(modest());
             let (mut model, mut optim) = (
                 config.init(Weights::new(&ones, &gpu())).unwrap(),
                 FusedAdamWConfig::new()

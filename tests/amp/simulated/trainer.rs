@@ -8,9 +8,8 @@ fn lowers_the_loss(flags: &str, kernels: &[&str]) {
     let mut trainer = program("classify", &format!("--backend cuda {flags}"));
     let run = Run::of(trainer.env("CUBECL_CUDA_DUMP_PTX", compiled.path()));
     let report = run.report();
-    // This build has no autotune, so `init` warns of the convolutions.
-    let unexpected = |line: &str| line.contains("warning") && !line.contains("Burn's Conv2d");
-    assert!(!run.err.lines().any(unexpected), "{}", run.err);
+    assert!(!run.err.contains("warning"), "{}", run.err);
+    assert_eq!(report["computes_in"], report["precision"]);
     assert!(report["adapter"].as_str().unwrap().contains("Simulated"));
 
     // Guessing gives ln 10, which is 2.3.

@@ -22,7 +22,7 @@ use super::operand::{Operand, Output};
 use super::plan::Plan;
 use super::tensor::{AmpDevice, AmpTensor, Carried, Form, Mark};
 #[cfg(feature = "serve")]
-use super::watch::{Repeatable, random, watched};
+use super::watch::{Kept, Repeatable, Swap, Watch, random};
 use crate::dtype::Precision;
 
 type F<B> = AmpTensor<B>;
@@ -42,17 +42,21 @@ macro_rules! delegate {
             Output::<B>::lift(B::$op($(Operand::<B>::lower($arg, &plan)),+), &plan)
         })
     };
-    // A replay runs `body` several times, on copies of the operands.
+    // A replay runs `body` again later, on stand-ins for the operands.
     (@watched $op:ident ($($arg:ident),+) $body:block) => {
         guarded::<B, _>(|| {
             #[cfg(feature = "serve")]
-            if let Some(output) = watched::<B, _>(stringify!($op), |swap| {
-                $(let $arg = Repeatable::<B>::again(&$arg, swap);)+
-                $body
-            }) {
-                return output;
-            }
-            $body
+            let watch = Watch::<B, _>::begin(stringify!($op), |inputs| {
+                $(let $arg = Repeatable::<B>::keep(&$arg, inputs);)+
+                move |swap: &mut Swap<B>| {
+                    $(let $arg = Kept::<B>::again(&$arg, swap);)+
+                    $body
+                }
+            });
+            let output = $body;
+            #[cfg(feature = "serve")]
+            let output = watch.end(output);
+            output
         })
     };
     (@one $op:ident ($($arg:ident: $type:ty),+) -> $output:ty) => {

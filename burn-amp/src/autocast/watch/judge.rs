@@ -19,17 +19,17 @@ const LONG_SUM: u32 = 128;
 #[derive(Clone, Debug, Default)]
 pub struct History {
     /// The index of the nearest parameter, and the number of the operation that read it.
-    parameter: Option<(u32, u32)>,
+    pub parameter: Option<(u32, u32)>,
     /// It is computed from parameters alone.
-    is_weight: bool,
+    pub is_weight: bool,
     /// It is computed from the loss scale.
     pub is_scaled: bool,
     /// How many additions in a row have made it.
-    additions: u32,
+    pub additions: u32,
     /// Among its finite values.
-    largest: f32,
-    /// Relative to its twin.
-    error: f32,
+    pub largest: f32,
+    /// Relative to its reference.
+    pub error: f32,
     /// Where its values that are not finite began.
     pub fault: Option<Arc<Note>>,
     /// Where most of its error began, unless that is only rounding.
@@ -59,7 +59,7 @@ pub struct Call<'a> {
     /// Terms that cancel in it are only a weak sign of trouble.
     pub sums: bool,
     pub values: &'a [f32],
-    pub twin: &'a [f32],
+    pub reference: &'a [f32],
 }
 
 impl Call<'_> {
@@ -68,8 +68,8 @@ impl Call<'_> {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Replay {
+#[derive(Clone, Copy, Debug)]
+pub struct Judge {
     tolerance: f32,
     pub pass: Pass,
     order: u32,
@@ -121,7 +121,7 @@ fn holds(wide: &[f32], values: &[f32]) -> bool {
         && failed.all(|(value, wide)| wide.is_finite() || [*value, *wide] == [f32::NEG_INFINITY; 2])
 }
 
-impl Replay {
+impl Judge {
     pub fn new(tolerance: f32) -> Self {
         Self {
             tolerance,
@@ -139,7 +139,7 @@ impl Replay {
 
     pub fn count(&mut self, call: &Call) -> Self {
         if call.is_f16 && call.is_scaled() {
-            self.largest_scaled = self.largest_scaled.max(largest(call.twin));
+            self.largest_scaled = self.largest_scaled.max(largest(call.reference));
         }
         self.next()
     }
@@ -153,7 +153,7 @@ impl Replay {
             is_f16: false,
             sums: false,
             values,
-            twin: values,
+            reference: values,
         };
         self.judge(&call, &mut || values.to_vec())
     }
@@ -183,7 +183,7 @@ impl Replay {
                 _ => 0,
             },
             largest: largest(call.values),
-            error: relative_error(call.values, call.twin),
+            error: relative_error(call.values, call.reference),
             ..History::default()
         };
         let note = |event, local: &[f32], error| {
@@ -286,7 +286,7 @@ fn origin(call: &Call, local: &[f32], is_masked: bool) -> Event {
         () if holds(local, call.values) => Event::Overflow,
         () if call.inputs.is_empty() || call.has_nan_scalar => Event::BadInput,
         () if is_masked => Event::AllMasked,
-        () if holds(call.twin, call.values) => Event::RoundedInputs,
+        () if holds(call.reference, call.values) => Event::RoundedInputs,
         () => Event::Invalid,
     }
 }

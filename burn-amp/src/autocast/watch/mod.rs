@@ -1,69 +1,80 @@
 //! Follows a replay on a server.
 //!
-//! Each operation runs as it would in training, and again in f32 on *twins*: the values that its inputs would have in a
-//! run that is wholly in f32. Both results come to the host. Where they differ it runs once more, in f32 on its own
-//! inputs, which tells its own error from what it has inherited. Masks and indices are not twinned, so both runs
-//! take the same branches and see the same random numbers.
+//! To read a result would change the run, since the provider in Fusion rounds what is held and not what is consumed at once. So the
+//! batch first runs as in training, and each operation only leaves an entry in a journal. Afterwards [`shadow`] runs the journal.
 
 mod judge;
 mod operands;
+mod shadow;
 
 use std::cell::RefCell;
+use std::marker::PhantomData;
 
-use burn::backend::{Backend, Distribution, StreamId, TensorMetadata, read_sync};
+use burn::backend::{Backend, Distribution, StreamId};
 use burn::tensor::{DType, Element, Shape, TensorData};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
-pub use operands::{Floats, Repeatable, Swap};
+pub use operands::{Floats, Inputs, Kept, Lent, Repeatable, Same, Swap};
+pub use shadow::Trace;
 
-use super::tensor::{AmpTensor, Form, Mark};
+use super::tensor::AmpTensor;
+use crate::device::opmath::observer::Observer;
 use crate::diagnose::note::{Pass, Summary};
-use judge::{Call, History, Replay, difference};
+use shadow::{Input, Operation, Review, Stored};
 
-/// What a replay knows about a tensor.
-#[derive(Clone, Debug)]
-pub struct Trace<T> {
-    twin: T,
-    history: History,
+type Entry = Box<dyn FnOnce(&mut Review)>;
+
+struct Replay {
+    stream: StreamId,
+    journal: Vec<Entry>,
+    review: Review,
+    rng: StdRng,
 }
 
 thread_local! {
     /// Each connection has a thread, and each of the client's threads a stream. The others may go on training.
-    static REPLAYS: RefCell<Vec<(StreamId, Replay, StdRng)>> = const { RefCell::new(Vec::new()) };
+    static REPLAYS: RefCell<Vec<Replay>> = const { RefCell::new(Vec::new()) };
 }
 
-fn with_current<T>(work: impl FnOnce(&mut Replay, &mut StdRng) -> T) -> Option<T> {
+fn with_current<T>(work: impl FnOnce(&mut Replay) -> T) -> Option<T> {
     REPLAYS.with_borrow_mut(|all| {
-        let (_, replay, rng) = all
-            .iter_mut()
-            .find(|(stream, ..)| *stream == StreamId::current())?;
-        Some(work(replay, rng))
+        let mut all = all.iter_mut();
+        all.find(|it| it.stream == StreamId::current()).map(work)
     })
 }
 
+fn note(entry: impl FnOnce(&mut Review) + 'static) {
+    with_current(|replay| replay.journal.push(Box::new(entry)));
+}
+
 pub fn is_on() -> bool {
-    with_current(|_, _| ()).is_some()
+    with_current(|_| ()).is_some()
 }
 
 /// Starts to watch this stream. A result that is further from f32's than `tolerance` is wrong.
-pub fn begin(tolerance: f32) {
+pub fn begin<B: Backend>(tolerance: f32, device: &B::Device) {
     end();
-    REPLAYS.with_borrow_mut(|all| {
-        all.push((
-            StreamId::current(),
-            Replay::new(tolerance),
-            StdRng::seed_from_u64(0),
-        ))
-    });
+    let replay = Replay {
+        stream: StreamId::current(),
+        journal: Vec::new(),
+        review: Review::new(tolerance, Observer::new(device)),
+        rng: StdRng::seed_from_u64(0),
+    };
+    REPLAYS.with_borrow_mut(|all| all.push(replay));
 }
 
 pub fn begin_backward() {
-    with_current(|replay, _| replay.pass = Pass::Backward);
+    note(|review| review.judge.pass = Pass::Backward);
+}
+
+fn take_current() -> Option<Replay> {
+    let is_current = |it: &mut Replay| it.stream == StreamId::current();
+    REPLAYS.with_borrow_mut(|all| all.extract_if(.., is_current).next())
 }
 
 pub fn end() {
-    REPLAYS.with_borrow_mut(|all| all.retain(|(stream, ..)| *stream != StreamId::current()));
+    take_current();
 }
 
 /// In a replay, numbers that leave the device's own generator as it is.
@@ -72,172 +83,67 @@ pub fn random<E: Element>(
     distribution: Distribution,
     dtype: DType,
 ) -> Option<TensorData> {
-    with_current(|_, rng| {
+    with_current(|Replay { rng, .. }| {
         TensorData::random::<E, _, _>(shape.clone(), distribution, rng).convert_dtype(dtype)
     })
 }
 
-/// In a replay, the result of `call` with its traces.
-pub fn watched<B: Backend, T: Floats<B>>(
-    operation: &str,
-    call: impl Fn(&mut Swap<B>) -> T,
-) -> Option<T> {
-    (T::ANY && is_on()).then(|| run(operation, &call))
+/// An operation whose result is a `T`, between the look at its operands and the end of its real run.
+pub struct Watch<B: Backend, T>(Option<Operation<B>>, PhantomData<T>);
+
+impl<B: Backend, T: Floats<B>> Watch<B, T> {
+    /// In a replay, `keep` takes note of the operands, and returns a function that runs the operation again.
+    pub fn begin<F: Fn(&mut Swap<B>) -> T + 'static>(
+        name: &'static str,
+        keep: impl FnOnce(&mut Inputs<B>) -> F,
+    ) -> Self {
+        let operation = (T::ANY && is_on()).then(|| {
+            let mut inputs = Inputs {
+                floats: Vec::new(),
+                has_nan_scalar: false,
+            };
+            let run = keep(&mut inputs);
+            let again = Box::new(move |swap: &mut Swap<B>| {
+                let (mut output, mut results) = (run(swap), Vec::new());
+                output.floats(&mut results);
+                results.into_iter().map(|it| it.clone()).collect()
+            });
+            Operation::new(name, inputs, again)
+        });
+        Self(operation, PhantomData)
+    }
+
+    pub fn end(self, mut output: T) -> T {
+        if let Some(operation) = self.0 {
+            let mut results = Vec::new();
+            output.floats(&mut results);
+            record(operation, results);
+        }
+        output
+    }
 }
 
 /// Not generic over the operation, since there are hundreds.
-fn run<B: Backend, T: Floats<B>>(operation: &str, call: &dyn Fn(&mut Swap<B>) -> T) -> T {
-    let mut own = Swap::new(None);
-    let (mut output, mut results) = (call(&mut own), Vec::new());
-    output.floats(&mut results);
-    follow(operation, own, results, &|inputs| {
-        // Inside an f32 region, autocast leaves it alone.
-        let wide = |it| AmpTensor::new(it, Mark::new(crate::dtype::Precision::F32, Form::Plain, 1));
-        let (mut output, mut results) = (
-            call(&mut Swap::new(Some(inputs.into_iter().map(wide).collect()))),
-            Vec::new(),
-        );
-        output.floats(&mut results);
-        results.into_iter().map(|it| widened(it)).collect()
-    });
-    output
-}
-
-type Primitives<B> = Vec<<B as burn::backend::BackendTypes>::FloatTensorPrimitive>;
-
-fn follow<B: Backend>(
-    operation: &str,
-    Swap {
-        own: inputs,
-        has_nan_scalar,
-        ..
-    }: Swap<B>,
-    results: Vec<&mut AmpTensor<B>>,
-    in_f32: &dyn Fn(Primitives<B>) -> Primitives<B>,
-) {
-    let traces: Vec<_> = inputs.iter().map(|it| trace_of(it, operation)).collect();
-    let twin = |(at, (input, trace)): (usize, (_, &Trace<B::FloatTensorPrimitive>))| match is_branch(
-        operation, at,
-    ) {
-        true => widened(input),
-        false => trace.twin.clone(),
-    };
-    let twins = in_f32(inputs.iter().zip(&traces).enumerate().map(twin).collect());
-    let histories: Vec<_> = traces.into_iter().map(|it| it.history).collect();
-    let sizes = inputs.iter().map(|it| it.shape().num_elements());
-    let (most, mut local) = (sizes.max().unwrap_or(0), None);
-
-    for (at, (result, twin)) in results.into_iter().zip(twins).enumerate() {
-        let values = read::<B>(widened(result));
-        let twin = match (operation, &inputs[..]) {
-            ("float_mask_fill", [input]) if !histories[0].is_scaled => {
-                clamped(input, &values).unwrap_or(twin)
-            }
-            _ => twin,
-        };
-        let call = Call {
-            operation,
-            inputs: &histories,
-            has_nan_scalar,
-            is_f16: result.stored_dtype() == DType::F16,
-            sums: values.len() < most || super::policy::is_product(operation),
-            twin: &read::<B>(twin.clone()),
-            values: &values,
-        };
-        let Some(replay) = with_current(|replay, _| replay.count(&call)) else {
-            return;
-        };
-        let mut on_own_inputs = || {
-            let all = local.get_or_insert_with(|| in_f32(inputs.iter().map(widened).collect()));
-            read::<B>(all[at].clone())
-        };
-        let history = replay.judge(&call, &mut on_own_inputs);
-        result.trace = Some(Box::new(Trace { twin, history }));
-    }
-}
-
-/// Autodiff turns a clamp into a mask and a fill. If `result` is such a clamp of `input`, this is the same of its twin. A
-/// clamp does not jump, and under the input's mask the twin would hide a probability that has been rounded to its bound.
-fn clamped<B: Backend>(input: &AmpTensor<B>, result: &[f32]) -> Option<B::FloatTensorPrimitive> {
-    let (twin, values) = (
-        input.trace.as_ref()?.twin.clone(),
-        read::<B>(widened(input)),
-    );
-    let pairs = || values.iter().copied().zip(result.iter().copied());
-    let (_, bound) = pairs().find(|(before, after)| before != after)?;
-    if pairs().all(|(before, after)| before.max(bound) == after) {
-        return Some(B::float_clamp_min(twin, bound.into()));
-    }
-    let is_ceiling = pairs().all(|(before, after)| before.min(bound) == after);
-    is_ceiling.then(|| B::float_clamp_max(twin, bound.into()))
-}
-
-/// Whether the operation jumps with this input, so that the least rounding could take its twin elsewhere.
-fn is_branch(operation: &str, input: usize) -> bool {
-    match operation.trim_start_matches("float_") {
-        "relu_backward"
-        | "max_pool1d_with_indices_backward"
-        | "max_pool2d_with_indices_backward" => input == 0,
-        name => [
-            "sign",
-            "round",
-            "floor",
-            "ceil",
-            "trunc",
-            "remainder",
-            "remainder_scalar",
-        ]
-        .contains(&name),
-    }
-}
-
-fn widened<B: Backend>(tensor: &AmpTensor<B>) -> B::FloatTensorPrimitive {
-    match tensor.stored_dtype() {
-        DType::F64 => tensor.stored.get().clone(),
-        _ => tensor.clone().stored_as(DType::F32),
-    }
-}
-
-/// A panic here fails the operation, as any other does.
-fn read<B: Backend>(tensor: B::FloatTensorPrimitive) -> Vec<f32> {
-    if tensor.shape().num_elements() == 0 {
-        return Vec::new();
-    }
-    let data = read_sync(B::float_into_data(tensor)).unwrap_or_else(|error| panic!("{error}"));
-    data.iter::<f32>().collect()
-}
-
-/// A tensor without one comes from outside the replay, and `operation` is the first to see it.
-fn trace_of<B: Backend>(tensor: &AmpTensor<B>, operation: &str) -> Trace<B::FloatTensorPrimitive> {
-    tensor.trace.as_deref().cloned().unwrap_or_else(|| {
-        let (twin, replay) = (
-            widened(tensor),
-            with_current(|replay, _| replay.next()).unwrap_or(Replay::new(0.0)),
-        );
-        Trace {
-            history: replay.adopt(operation, &read::<B>(twin.clone())),
-            twin,
-        }
-    })
+fn record<B: Backend>(operation: Operation<B>, results: Vec<&mut AmpTensor<B>>) {
+    let results: Vec<_> = results.into_iter().map(Stored::trace).collect();
+    note(move |review| operation.follow(results, review));
 }
 
 /// Names `tensor` as the parameter with this index, or else as the loss scale.
 pub fn labelled<B: Backend>(mut tensor: AmpTensor<B>, parameter: Option<u32>) -> AmpTensor<B> {
-    tensor.trace = None;
-    let mut trace = trace_of(&tensor, judge::PARAMETER);
-    trace.history.label(parameter);
-    tensor.trace = Some(Box::new(trace));
+    let (value, stored) = (tensor.clone(), Stored::trace(&mut tensor));
+    note(move |review| stored.label(&value, parameter, review));
     tensor
 }
 
-pub fn summary<B: Backend>(tensor: &AmpTensor<B>) -> Summary {
-    let Trace { twin, history } = trace_of(tensor, "loss");
-    let (gap, norm) = difference(&read::<B>(widened(tensor)), &read::<B>(twin));
-    Summary {
-        norm,
-        gap,
-        fault: history.fault.as_deref().cloned(),
-        suspect: history.suspect.as_deref().cloned(),
-        largest_scaled: with_current(|replay, _| replay.largest_scaled).unwrap_or(0.0),
+/// Ends the replay, and says what has become of each of `tensors`.
+pub fn summaries<B: Backend>(tensors: Vec<AmpTensor<B>>) -> Vec<Summary> {
+    // These reads also make Fusion run all that it has queued.
+    let real = |it: &AmpTensor<B>| (Input::of(it), shadow::read::<B>(it.stored.get().clone()));
+    let reals: Vec<_> = tensors.iter().map(real).collect();
+    let mut replay = take_current().expect("a replay has begun");
+    for entry in replay.journal {
+        entry(&mut replay.review);
     }
+    replay.review.summaries(reals)
 }

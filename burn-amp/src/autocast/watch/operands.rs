@@ -1,4 +1,6 @@
-//! How each type in an operation's signature is copied for another run, and which hold float tensors.
+//! How each type in an operation's signature is kept for a later run, and which hold float tensors.
+
+use std::borrow::Borrow;
 
 use burn::backend::ops::PadMode;
 use burn::backend::quantization::QuantizationParametersPrimitive;
@@ -6,44 +8,84 @@ use burn::backend::{Backend, FloatDType, Scalar, TensorPrimitive};
 use burn::tensor::DType;
 use burn_ir::HandleKind;
 
+use super::shadow::Input;
 use crate::autocast::Amp;
 use crate::autocast::tensor::{AmpDevice, AmpTensor, Carried};
 
-/// What one run of an operation gets in place of its float tensors.
-pub struct Swap<B: Backend> {
-    /// Tensors in f32, in the order of the operands. Without them it gets its own.
-    pub wide: Option<std::vec::IntoIter<AmpTensor<B>>>,
-    pub own: Vec<AmpTensor<B>>,
+/// What an operation was given.
+pub struct Inputs<B: Backend> {
+    /// Its float tensors, in order.
+    pub floats: Vec<Input<B>>,
     pub has_nan_scalar: bool,
 }
 
-impl<B: Backend> Swap<B> {
-    pub fn new(wide: Option<Vec<AmpTensor<B>>>) -> Self {
-        Self {
-            wide: wide.map(Vec::into_iter),
-            own: Vec::new(),
-            has_nan_scalar: false,
-        }
+/// What one more run of an operation gets in place of its float tensors.
+pub struct Swap<B: Backend> {
+    pub floats: std::vec::IntoIter<AmpTensor<B>>,
+    /// The run is in f32.
+    pub is_wide: bool,
+}
+
+/// An operand. What is kept of it holds no float tensor, since one that is held is rounded.
+pub trait Repeatable<B: Backend> {
+    type Kept: Kept<B>;
+    fn keep(&self, inputs: &mut Inputs<B>) -> Self::Kept;
+}
+
+pub trait Kept<B: Backend>: 'static {
+    type Operand<'a>;
+    fn again(&self, swap: &mut Swap<B>) -> Self::Operand<'_>;
+}
+
+/// An operand that every run gets a clone of.
+pub struct Same<T>(pub T);
+
+impl<B: Backend, T: Clone + 'static> Kept<B> for Same<T> {
+    type Operand<'a> = T;
+    fn again(&self, _: &mut Swap<B>) -> T {
+        self.0.clone()
     }
 }
 
-pub trait Repeatable<B: Backend> {
-    fn again(&self, swap: &mut Swap<B>) -> Self;
+/// An operand that every run borrows.
+pub struct Lent<T: ToOwned + ?Sized>(pub T::Owned);
+
+impl<B: Backend, T: ToOwned + ?Sized + 'static> Kept<B> for Lent<T> {
+    type Operand<'a> = &'a T;
+    fn again(&self, _: &mut Swap<B>) -> &T {
+        self.0.borrow()
+    }
 }
 
+/// The place of a float tensor.
+pub struct Hole;
+
 impl<B: Backend> Repeatable<B> for AmpTensor<B> {
-    fn again(&self, swap: &mut Swap<B>) -> Self {
-        swap.own.push(self.clone());
-        swap.wide
-            .as_mut()
-            .and_then(Iterator::next)
-            .unwrap_or_else(|| self.clone())
+    type Kept = Hole;
+    fn keep(&self, inputs: &mut Inputs<B>) -> Hole {
+        inputs.floats.push(Input::of(self));
+        Hole
+    }
+}
+
+impl<B: Backend> Kept<B> for Hole {
+    type Operand<'a> = AmpTensor<B>;
+    fn again(&self, swap: &mut Swap<B>) -> AmpTensor<B> {
+        swap.floats.next().expect("each hole has an input")
     }
 }
 
 impl<B: Backend> Repeatable<B> for FloatDType {
+    type Kept = Self;
+    fn keep(&self, _: &mut Inputs<B>) -> Self {
+        *self
+    }
+}
+
+impl<B: Backend> Kept<B> for FloatDType {
+    type Operand<'a> = Self;
     fn again(&self, swap: &mut Swap<B>) -> Self {
-        match swap.wide.is_some() && DType::from(*self).size() < 4 {
+        match swap.is_wide && DType::from(*self).size() < 4 {
             true => Self::F32,
             false => *self,
         }
@@ -51,65 +93,102 @@ impl<B: Backend> Repeatable<B> for FloatDType {
 }
 
 impl<B: Backend> Repeatable<B> for Scalar {
-    fn again(&self, swap: &mut Swap<B>) -> Self {
-        swap.has_nan_scalar |= self.elem::<f64>().is_nan();
-        *self
+    type Kept = Same<Self>;
+    fn keep(&self, inputs: &mut Inputs<B>) -> Same<Self> {
+        inputs.has_nan_scalar |= self.elem::<f64>().is_nan();
+        Same(*self)
     }
 }
 
 impl<B: Backend> Repeatable<B> for PadMode {
-    fn again(&self, _: &mut Swap<B>) -> Self {
-        *self
+    type Kept = Same<Self>;
+    fn keep(&self, _: &mut Inputs<B>) -> Same<Self> {
+        Same(*self)
     }
 }
 
-impl<B: Backend, D> Repeatable<B> for &AmpDevice<D> {
-    fn again(&self, _: &mut Swap<B>) -> Self {
-        self
+impl<B: Backend, D: Clone + 'static> Repeatable<B> for &AmpDevice<D> {
+    type Kept = Lent<AmpDevice<D>>;
+    fn keep(&self, _: &mut Inputs<B>) -> Self::Kept {
+        Lent(AmpDevice::clone(self))
     }
 }
 
-impl<B: Backend, T: Clone> Repeatable<B> for Carried<T> {
-    fn again(&self, _: &mut Swap<B>) -> Self {
-        self.clone()
+impl<B: Backend, T: Clone + 'static> Repeatable<B> for Carried<T> {
+    type Kept = Same<Self>;
+    fn keep(&self, _: &mut Inputs<B>) -> Same<Self> {
+        Same(self.clone())
     }
 }
 
 impl<B: Backend, T: Repeatable<B>> Repeatable<B> for Option<T> {
-    fn again(&self, swap: &mut Swap<B>) -> Self {
+    type Kept = Option<T::Kept>;
+    fn keep(&self, inputs: &mut Inputs<B>) -> Self::Kept {
+        self.as_ref().map(|it| it.keep(inputs))
+    }
+}
+
+impl<B: Backend, T: Kept<B>> Kept<B> for Option<T> {
+    type Operand<'a> = Option<T::Operand<'a>>;
+    fn again(&self, swap: &mut Swap<B>) -> Self::Operand<'_> {
         self.as_ref().map(|it| it.again(swap))
     }
 }
 
 impl<B: Backend, T: Repeatable<B>> Repeatable<B> for Vec<T> {
-    fn again(&self, swap: &mut Swap<B>) -> Self {
+    type Kept = Vec<T::Kept>;
+    fn keep(&self, inputs: &mut Inputs<B>) -> Self::Kept {
+        self.iter().map(|it| it.keep(inputs)).collect()
+    }
+}
+
+impl<B: Backend, T: Kept<B>> Kept<B> for Vec<T> {
+    type Operand<'a> = Vec<T::Operand<'a>>;
+    fn again(&self, swap: &mut Swap<B>) -> Self::Operand<'_> {
         self.iter().map(|it| it.again(swap)).collect()
     }
 }
 
-impl<B: Backend> Repeatable<B> for TensorPrimitive<Amp<B>> {
-    fn again(&self, swap: &mut Swap<B>) -> Self {
-        match self {
-            Self::Float(tensor) => Self::Float(tensor.again(swap)),
-            other => other.clone(),
+/// A tensor of any kind, or the place of a float one.
+pub struct Unless<T>(Option<T>);
+
+macro_rules! of_any_kind {
+    ($($name:ident),+) => {$(
+        impl<B: Backend> Repeatable<B> for $name<Amp<B>> {
+            type Kept = Unless<Self>;
+            fn keep(&self, inputs: &mut Inputs<B>) -> Unless<Self> {
+                let Self::Float(tensor) = self else {
+                    return Unless(Some(self.clone()));
+                };
+                tensor.keep(inputs);
+                Unless(None)
+            }
         }
-    }
+
+        impl<B: Backend> Kept<B> for Unless<$name<Amp<B>>> {
+            type Operand<'a> = $name<Amp<B>>;
+            fn again(&self, swap: &mut Swap<B>) -> $name<Amp<B>> {
+                self.0.clone().unwrap_or_else(|| $name::Float(Hole.again(swap)))
+            }
+        }
+    )+};
 }
 
-impl<B: Backend> Repeatable<B> for HandleKind<Amp<B>> {
-    fn again(&self, swap: &mut Swap<B>) -> Self {
-        match self {
-            Self::Float(tensor) => Self::Float(tensor.again(swap)),
-            other => other.clone(),
-        }
-    }
-}
+of_any_kind!(TensorPrimitive, HandleKind);
 
 impl<B: Backend> Repeatable<B> for QuantizationParametersPrimitive<Amp<B>> {
-    fn again(&self, _: &mut Swap<B>) -> Self {
-        Self {
-            scales: self.scales.clone(),
-            global: self.global.clone(),
+    type Kept = (Hole, Option<Hole>);
+    fn keep(&self, inputs: &mut Inputs<B>) -> Self::Kept {
+        (self.scales.keep(inputs), self.global.keep(inputs))
+    }
+}
+
+impl<B: Backend> Kept<B> for (Hole, Option<Hole>) {
+    type Operand<'a> = QuantizationParametersPrimitive<Amp<B>>;
+    fn again(&self, swap: &mut Swap<B>) -> Self::Operand<'_> {
+        QuantizationParametersPrimitive {
+            scales: self.0.again(swap),
+            global: self.1.again(swap),
         }
     }
 }

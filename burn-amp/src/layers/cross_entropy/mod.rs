@@ -95,7 +95,7 @@ impl CrossEntropyLossConfig {
 /// # Ok(())
 /// # }
 /// ```
-#[derive(Module)]
+#[derive(Module, Debug)]
 pub struct CrossEntropyLoss {
     ignored: Vec<i32>,
     weights: Option<Vec<f32>>,

@@ -16,9 +16,9 @@ use ops::Mask;
 /// type of the input. Convert that one: `DropoutConfig::new(0.1).init().into()`.
 ///
 /// The seeds come from the device's generator, so `Device::seed` repeats a run.
-#[derive(Module)]
+#[derive(Module, Debug)]
 pub struct Dropout {
-    pub(super) prob: f64,
+    prob: f64,
     training: Param<Flag>,
 }
 

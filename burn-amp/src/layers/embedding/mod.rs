@@ -1,4 +1,4 @@
-//! An embedding whose gradient is summed in f32.
+//! An embedding whose gradient needs no table in f32.
 
 #[cfg(feature = "kernels")]
 pub mod kernels;
@@ -39,11 +39,9 @@ impl EmbeddingConfig {
     }
 }
 
-/// Burn's `Embedding`, with a gradient that is summed in f32 and rounded once. Burn's own sums in the
-/// table's type, where a frequent token's gradient soon stops growing.
-///
-/// The backward pass keeps only the indices, and sums in a fixed order.
-#[derive(Module)]
+/// Burn's `Embedding`, with a faster backward pass that takes less memory. Burn's own adds the lookups one after another, into a whole
+/// table in f32. This one adds them in parallel and in a fixed order, and writes the gradient in half.
+#[derive(Module, Debug)]
 #[non_exhaustive]
 pub struct Embedding {
     /// The table, of shape `[n_embedding, d_model]`.

@@ -1,0 +1,43 @@
+//! The convolutions and the sum through the CUDA compilers.
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::DType;
+use cubecl::prelude::Sequence;
+
+use super::conv::{Layout, Steps, Window, convolution, layout, weight_sums};
+use super::sum::{self, Axis, strided_sum};
+use crate::device::extension::offline::*;
+
+#[test]
+fn the_convolutions_and_the_sum_become_cuda_for_both_half_types() {
+    let tensor = || described::<Layout>(layout(&[1; 3], &[1; 3]));
+    let steps = || described::<Steps>(Window::new(&[1], &[0], &[1], 1).steps());
+    let axes = |count| described::<Sequence<Axis>>(sum::described(&vec![(1, 1); count]));
+    for dtype in [DType::F16, DType::BF16] {
+        let (elem, name) = (dtype_to_storage_type(dtype), dtype.name());
+        for (tile, form) in [(1, "single"), (4, "tiled")] {
+            for transposed in [false, true] {
+                let kernel = kernel!(convolution::Convolution:
+                    BUFFER, BUFFER, BUFFER, BUFFER, tensor(), tensor(), tensor(), steps(), (), (), (), tile, transposed, true, elem);
+                emit(
+                    &format!("convolution-{form}-{name}-{transposed}"),
+                    kernel,
+                    dtype,
+                );
+            }
+            let kernel = kernel!(weight_sums::WeightSums:
+                BUFFER, BUFFER, BUFFER, tensor(), tensor(), tensor(), steps(), (), (), tile, tile, elem);
+            emit(&format!("weight_sums-{form}-{name}"), kernel, dtype);
+        }
+        for input in [dtype, DType::F32] {
+            let types = [input, dtype].map(dtype_to_storage_type);
+            let kernel = kernel!(strided_sum::StridedSum:
+                BUFFER, BUFFER, BUFFER, row_teams(), axes(1), axes(2), (), (), (), true, types);
+            emit(
+                &format!("strided_sum-scalar-{}-{name}", input.name()),
+                kernel,
+                dtype,
+            );
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Burn's five fusers, which write every fused kernel.
+
+use burn_cubecl::CubeDevice;
+use burn_cubecl::fusion::CubeOptimization;
+use burn_cubecl::kernel::conv::ConvStrategy;
+use burn_cubecl_fusion::optim::elemwise::ElementWiseFuser;
+use burn_cubecl_fusion::optim::matmul::MatmulFuser;
+use burn_cubecl_fusion::optim::nhwc_relayout::NHWCRelayoutFuser;
+use burn_cubecl_fusion::optim::reduce::{ReduceFuser, ReduceSettings};
+use burn_cubecl_fusion::optim::reduce_broadcasted::ReduceBroadcastedFuser;
+use burn_fusion::OperationFuser;
+use burn_ir::OperationIr as Op;
+
+pub type Fuser = Box<dyn OperationFuser<CubeOptimization>>;
+
+/// None of them has seen an operation.
+pub struct Fusers {
+    pub elementwise: Fuser,
+    /// A matrix product, and elementwise operations after it.
+    pub matmul: Fuser,
+    /// A reduction along one axis, and elementwise operations on either side.
+    pub reduction: Fuser,
+    /// Several reductions along the last axis, as in a softmax.
+    pub rows: Fuser,
+    /// Elementwise operations that write channels-last, and then a pooling.
+    pub relayout: Fuser,
+}
+
+impl Fusers {
+    pub fn new(device: &CubeDevice) -> Self {
+        Self {
+            elementwise: Box::new(ElementWiseFuser::new(device.clone())),
+            matmul: Box::new(MatmulFuser::new(device.clone())),
+            reduction: Box::new(ReduceFuser::new(device.clone(), ReduceSettings::Always)),
+            rows: Box::new(ReduceBroadcastedFuser::new(device.clone())),
+            relayout: Box::new(NHWCRelayoutFuser::new(device.clone())),
+        }
+    }
+
+    /// In the order of Burn's registry, which decides between equal scores.
+    pub fn all(self) -> Vec<Fuser> {
+        let all: [Fuser; burn_cubecl::fusion::BUILTIN_NAMES.len()] = [
+            self.elementwise,
+            self.matmul,
+            self.reduction,
+            self.rows,
+            self.relayout,
+        ];
+        all.into()
+    }
+}
+
+/// A copy of `fuser` that has taken all of `ops`, if it can.
+pub fn having_taken(fuser: &Fuser, ops: &[Op]) -> Option<Fuser> {
+    let mut fuser = fuser.clone_dyn();
+    for (at, op) in ops.iter().enumerate() {
+        fuser.fuse(op);
+        if fuser.len() != at + 1 {
+            return None;
+        }
+    }
+    Some(fuser)
+}
+
+/// Whether Burn was built with its feature `autotune`.
+pub fn is_tuned() -> bool {
+    !matches!(ConvStrategy::default(), ConvStrategy::Direct)
+}

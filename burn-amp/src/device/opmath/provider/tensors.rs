@@ -1,0 +1,64 @@
+//! A segment's tensors while it runs. A plan knows them by relative ids, and the handles are under the real ones.
+
+use burn::tensor::DType;
+use burn_cubecl::CubeBackend;
+use burn_cubecl::fusion::CubeFusionHandle;
+use burn_cubecl::tensor::CubeTensor;
+use burn_ir::{Handle, TensorId, TensorIr, TensorStatus};
+
+use super::kinds::ONE;
+
+pub type Context = burn_fusion::stream::Context<CubeFusionHandle>;
+
+pub fn real_id(id: TensorId, context: &Context) -> TensorId {
+    context.tensors[&id].id
+}
+
+/// Removes the tensor's handle, or the error in its place.
+pub fn take(id: TensorId, context: &mut Context) -> Option<CubeFusionHandle> {
+    match context.handles.remove_handle(real_id(id, context))? {
+        Handle::Existing(handle) => Some(handle),
+        _ => None,
+    }
+}
+
+/// It is removed if its status says that this is the last read.
+pub fn fetch(tensor: &TensorIr, context: &mut Context) -> CubeTensor {
+    let real = TensorIr {
+        status: tensor.status,
+        ..context.tensors[&tensor.id].clone()
+    };
+    context.handles.get_float_tensor::<CubeBackend>(&real)
+}
+
+pub fn store(id: TensorId, tensor: CubeTensor, context: &mut Context) {
+    let id = real_id(id, context);
+    context.handles.register_handle(id, tensor.into());
+}
+
+/// An axis of length 1 keeps its stride when it is moved. Burn's fused reduction takes such a tensor for contiguous, and then
+/// trusts that stride.
+pub fn mend_strides(tensor: &TensorIr, context: &mut Context) {
+    if !tensor.shape.contains(&ONE) || matches!(tensor.dtype, DType::QFloat(_)) {
+        return;
+    }
+    let real = &context.tensors[&tensor.id];
+    let handle = context.handles.get_handle_ref(&real.id);
+    let Some(handle) = handle.filter(|it| it.tiles.is_none()) else {
+        return;
+    };
+    let (mut strides, mut reach) = (handle.strides.clone(), 1);
+    for (axis, length) in real.shape.iter().enumerate().rev() {
+        if *length > 1 && strides[axis] != reach {
+            return;
+        }
+        (strides[axis], reach) = (reach, reach * length);
+    }
+    if strides != handle.strides {
+        let mut handle = context
+            .handles
+            .get_handle(&real.id, &TensorStatus::ReadWrite);
+        handle.strides = strides;
+        context.handles.register_handle(real.id, handle);
+    }
+}

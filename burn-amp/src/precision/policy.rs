@@ -1,0 +1,61 @@
+//! Which parameters get which type, on which device.
+
+use std::collections::HashSet;
+
+use burn::module::ParamGroup;
+use burn::tensor::Device;
+
+use crate::device::opmath::{Obstacle, obstacle};
+use crate::dtype::Precision;
+use crate::error::{Error, Result};
+use crate::notice::warn_once;
+use crate::params::survey::Survey;
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub precision: Precision,
+    /// The type of the working copy.
+    pub stored: Precision,
+    pub groups: Vec<ParamGroup>,
+    /// The paths that have been kept in f32. Loading a record changes ids, and so what a group of
+    /// ids matches.
+    pub kept: HashSet<String>,
+    pub frozen_on_host: bool,
+    pub half_on_cpu: bool,
+    /// The module came without autodiff, so no masters are kept.
+    pub inference: bool,
+    /// Why the module cannot run on the device that it was moved to. It waits there in f32.
+    pub refusal: Option<Error>,
+    /// It is the copy that a replay runs, to which `cast` also brings inputs from the original's device.
+    pub is_replay: bool,
+}
+
+impl Policy {
+    fn obstacle_on(&self, device: &Device) -> Option<Obstacle> {
+        obstacle(device).filter(|it| *it != Obstacle::Cpu || !self.half_on_cpu)
+    }
+
+    /// The type that the working copy has on `device`.
+    pub fn stored_on(&self, device: &Device) -> Precision {
+        let is_cast = self.precision != Precision::F32 && crate::device::autocast(device).is_none();
+        match is_cast && self.obstacle_on(device).is_none() {
+            true => self.precision,
+            false => Precision::F32,
+        }
+    }
+
+    /// Chooses the type for the module of `survey` on `device`, and says so if that is not the one that was asked for.
+    pub fn settle_on(&mut self, device: &Device, survey: &Survey) -> Result<()> {
+        let (precision, stored) = (self.precision, self.stored_on(device));
+        self.stored = Precision::F32;
+        survey.check_on(device, precision, stored)?;
+        self.stored = stored;
+        if stored != precision
+            && crate::device::autocast(device).is_none()
+            && let Some(obstacle) = self.obstacle_on(device)
+        {
+            warn_once(format!("computing in f32, not {precision}: {obstacle}"));
+        }
+        Ok(())
+    }
+}
