@@ -131,7 +131,8 @@ fn convolutions_of_any_groups_strides_and_layout_are_rounded_once() {
                 let error = error(&actual[at], &expected[at], 0.0);
                 assert!(
                     error <= 2.0 * tolerance(precision),
-                    "round {round} in {precision}: result {at} is off by {error}"
+                    "round {round} in {precision}, with {:?}: result {at} is off by {error}",
+                    (groups, size, taps, stride, padding, dilation)
                 );
             }
         }

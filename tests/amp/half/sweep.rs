@@ -16,7 +16,7 @@ pub const WIDE: &[f32] = &[0.05, 2.0, 60.0, 1500.0];
 /// These are in the manual.
 const REFUSED: &str =
     "BatchNorm Lstm BiLstm Gru BiGru Rnn BiRnn PositionalEncoding RotaryEncoding GaussianNoise";
-const NEED_A_CAST: &str = "BinaryCrossEntropyLoss CrossEntropyLoss::with_smoothing";
+const NEED_A_CAST: &str = "BinaryCrossEntropyLoss CrossEntropyLoss::with_smoothing RNNTLoss";
 /// Half arithmetic would spoil these, and a replay must not say that it has.
 const AUDITED: &str = "Conv1d Embedding Gelu Elu RmsNorm LocalResponseNorm div";
 

@@ -493,6 +493,6 @@ pub fn weight_gradient(
             dtype_to_storage_type(input.dtype),
         );
     }
-    let [_, gradient] = sum(partials, &[0], false, shape, input.dtype);
+    let [_, gradient] = sum(vec![partials], &[0], false, shape, input.dtype);
     gradient
 }

@@ -12,7 +12,7 @@ use crate::device::extension::offline::*;
 fn the_convolutions_and_the_sum_become_cuda_for_both_half_types() {
     let tensor = || described::<Layout>(layout(&[1; 3], &[1; 3]));
     let steps = || described::<Steps>(Window::new(&[1], &[0], &[1], 1).steps());
-    let axes = |count| described::<Sequence<Axis>>(sum::described(&vec![(1, 1); count]));
+    let axes = |count| described::<Sequence<Axis>>(sum::described(&vec![(1, [1; 2]); count]));
     for dtype in [DType::F16, DType::BF16] {
         let (elem, name) = (dtype_to_storage_type(dtype), dtype.name());
         for (tile, form) in [(1, "single"), (4, "tiled")] {
@@ -30,9 +30,9 @@ fn the_convolutions_and_the_sum_become_cuda_for_both_half_types() {
             emit(&format!("weight_sums-{form}-{name}"), kernel, dtype);
         }
         for input in [dtype, DType::F32] {
-            let types = [input, dtype].map(dtype_to_storage_type);
+            let types = [input, dtype, dtype].map(dtype_to_storage_type);
             let kernel = kernel!(strided_sum::StridedSum:
-                BUFFER, BUFFER, BUFFER, row_teams(), axes(1), axes(2), (), (), (), true, types);
+                BUFFER, BUFFER, BUFFER, BUFFER, row_teams(), axes(1), axes(2), (), (), (), true, true, types);
             emit(
                 &format!("strided_sum-scalar-{}-{name}", input.name()),
                 kernel,

@@ -1,9 +1,10 @@
-//! A sum over any axes, in a fixed order. It reads each element once, where it lies.
+//! A sum over any axes, of a tensor or of the product of two, in a fixed order. It reads each element once, where it lies.
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::{DType, Shape};
 use burn_cubecl::kernel::reduce::{KernelReduceStrategy, reduce_dims};
 use burn_cubecl::kernel::{cast, untile};
+use burn_cubecl::ops::numeric::mul;
 use burn_cubecl::ops::reshape;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::ElemType;
@@ -20,34 +21,39 @@ const FEWEST_ROUNDS: usize = 32;
 /// Where neighbouring results lie side by side in memory, a larger team would break up their loads.
 const LARGEST_TEAM_ACROSS: usize = 8;
 
+/// Its strides are those of the two operands.
 #[derive(CubeType, CubeLaunch)]
 pub struct Axis {
     len: u32,
-    stride: u32,
+    first: u32,
+    second: u32,
 }
 
-/// Where the element with this index lies. The fastest axis comes first.
+/// Where the element with this index lies in each operand. The fastest axis comes first.
 #[cube]
-fn offset(index: u32, axes: &Sequence<Axis>) -> u32 {
+fn offsets(index: u32, axes: &Sequence<Axis>) -> (u32, u32) {
     let mut rest = index;
-    let mut offset = 0u32;
+    let mut first = 0u32;
+    let mut second = 0u32;
     #[unroll]
     for at in 0..axes.len() {
         let axis = axes.index(at);
+        let mut position = rest;
         if comptime![at + 1 < axes.len()] {
-            offset += rest % axis.len * axis.stride;
+            position = rest % axis.len;
             rest /= axis.len;
-        } else {
-            offset += rest * axis.stride;
         }
+        first += position * axis.first;
+        second += position * axis.second;
     }
-    offset
+    (first, second)
 }
 
 /// Each team adds one chunk of the `terms` of one of the `results`. With `is_last` there is one chunk, and `narrow` is written too.
 #[cube(launch_unchecked)]
-pub fn strided_sum<I: Float, O: Float>(
+pub fn strided_sum<I: Float, J: Float, O: Float>(
     input: &[I],
+    factors: &[J],
     wide: &mut [f32],
     narrow: &mut [O],
     teams: &Teams,
@@ -56,17 +62,23 @@ pub fn strided_sum<I: Float, O: Float>(
     results: u32,
     terms: u32,
     factor: f32,
+    #[comptime] has_factors: bool,
     #[comptime] is_last: bool,
-    #[define(I, O)] _elems: [ElemType; 2],
+    #[define(I, J, O)] _elems: [ElemType; 3],
 ) {
     let seat = seat(teams);
-    let base = offset(seat.row % results, &kept);
+    let (base, factors_base) = offsets(seat.row % results, &kept);
     let first = seat.row / results * teams.vectors;
     let end = terms.min(first + seat.end);
     let mut term = first + seat.member;
     let mut sum = 0.0f32;
     while term < end {
-        sum += f32::cast_from(input[(base + offset(term, &summed)) as usize]);
+        let (at, factors_at) = offsets(term, &summed);
+        let mut value = f32::cast_from(input[(base + at) as usize]);
+        if comptime![has_factors] {
+            value *= f32::cast_from(factors[(factors_base + factors_at) as usize]);
+        }
+        sum += value;
         term += teams.size;
     }
     let total = across(pair(sum, 0.0f32), teams.size, false).extract(0usize) * factor;
@@ -78,68 +90,91 @@ pub fn strided_sum<I: Float, O: Float>(
     }
 }
 
-/// The length and the stride of each of `axes`, with neighbours joined where they can be. There is at least one.
-fn joined(tensor: &CubeTensor, axes: impl Iterator<Item = usize>) -> Vec<(usize, usize)> {
-    let (shape, strides) = (tensor.meta.shape(), tensor.meta.strides());
-    let mut all: Vec<(usize, usize)> = Vec::new();
+/// An axis's length, and its stride in each operand.
+type Extent = (usize, [usize; 2]);
+
+/// Neighbours among `axes` are joined where they can be. There is at least one.
+fn joined(operands: [&CubeTensor; 2], axes: impl Iterator<Item = usize>) -> Vec<Extent> {
+    let shape = operands[0].meta.shape();
+    let mut all: Vec<Extent> = Vec::new();
     for axis in axes.filter(|axis| shape[*axis] > 1) {
+        let own = operands.map(|it| it.meta.strides()[axis]);
         match all.last_mut() {
-            Some((len, stride)) if *len * *stride == strides[axis] => *len *= shape[axis],
-            _ => all.push((shape[axis], strides[axis])),
+            Some((len, strides)) if strides.map(|it| it * *len) == own => *len *= shape[axis],
+            _ => all.push((shape[axis], own)),
         }
     }
-    all.extend(all.is_empty().then_some((1, 0)));
+    all.extend(all.is_empty().then_some((1, [0; 2])));
     all
 }
 
-pub fn described(axes: &[(usize, usize)]) -> SequenceArg<Axis> {
-    let axis = |(len, stride): &(usize, usize)| AxisLaunch::new(*len as u32, *stride as u32);
+pub fn described(axes: &[Extent]) -> SequenceArg<Axis> {
+    let axis = |(len, [first, second]): &Extent| {
+        AxisLaunch::new(*len as u32, *first as u32, *second as u32)
+    };
     axes.iter().map(axis).collect()
 }
 
-/// The sum or the mean over `axes`, with the given shape, in f32 and in `dtype`.
+/// The sum or the mean over `axes`, with the given shape, in f32 and in `dtype`. It is of one operand, or of the product of two that
+/// have one shape.
 pub fn sum(
-    input: CubeTensor,
+    operands: Vec<CubeTensor>,
     axes: &[usize],
     is_mean: bool,
     shape: Shape,
     dtype: DType,
 ) -> [CubeTensor; 2] {
-    let (input, results) = (untile(input), shape.num_elements());
-    let elements = input.meta.num_elements();
-    if elements > 0 && fits(&input.client.properties().hardware, input.meta.shape()) {
+    let operands: Vec<_> = operands.into_iter().map(untile).collect();
+    let (first, results) = (&operands[0], shape.num_elements());
+    let elements = first.meta.num_elements();
+    if elements > 0 && fits(&first.client.properties().hardware, first.meta.shape()) {
         let factor = if is_mean {
             results as f64 / elements as f64
         } else {
             1.0
         };
-        return scaled_sum(input, axes, factor as f32, shape, dtype);
+        return scaled_sum(&operands, axes, factor as f32, shape, dtype);
     }
-    let (strategy, operation) = match is_mean {
-        true => (KernelReduceStrategy::default(), ReduceOperationConfig::Mean),
-        false => (KernelReduceStrategy::default(), ReduceOperationConfig::Sum),
+    let operation = match is_mean {
+        true => ReduceOperationConfig::Mean,
+        false => ReduceOperationConfig::Sum,
     };
-    let wide = reduce_dims(cast(input, DType::F32), None, axes, strategy, operation);
+    let terms = operands
+        .into_iter()
+        .map(|it| cast(it, DType::F32))
+        .reduce(mul);
+    let terms = terms.expect("a sum has an operand");
+    let wide = reduce_dims(
+        terms,
+        None,
+        axes,
+        KernelReduceStrategy::default(),
+        operation,
+    );
     let wide = reshape(wide.unwrap_or_else(|error| panic!("{error}")), shape);
     [wide.clone(), cast(wide, dtype)]
 }
 
 fn scaled_sum(
-    input: CubeTensor,
+    operands: &[CubeTensor],
     axes: &[usize],
     factor: f32,
     shape: Shape,
     dtype: DType,
 ) -> [CubeTensor; 2] {
+    let (input, factors) = (&operands[0], &operands[operands.len() - 1]);
     let rank = input.meta.num_dims();
-    let kept = joined(&input, (0..rank).rev().filter(|it| !axes.contains(it)));
+    let kept = joined(
+        [input, factors],
+        (0..rank).rev().filter(|it| !axes.contains(it)),
+    );
     let mut by_stride = axes.to_vec();
     by_stride.sort_by_key(|axis| input.meta.strides()[*axis]);
-    let summed = joined(&input, by_stride.into_iter());
+    let summed = joined([input, factors], by_stride.into_iter());
 
     let results = shape.num_elements();
     let terms = input.meta.num_elements() / results;
-    let largest = match kept[0].1 < summed[0].1 && kept[0].0 >= LARGEST_TEAM_ACROSS {
+    let largest = match kept[0].1[0] < summed[0].1[0] && kept[0].0 >= LARGEST_TEAM_ACROSS {
         true => LARGEST_TEAM_ACROSS,
         false => UNITS as usize,
     };
@@ -151,12 +186,12 @@ fn scaled_sum(
     let (rows, is_last) = (chunks * results, chunks == 1);
     let (wide, narrow) = match is_last {
         true => (
-            blank(&input, shape.clone(), DType::F32),
-            blank(&input, shape.clone(), dtype),
+            blank(input, shape.clone(), DType::F32),
+            blank(input, shape.clone(), dtype),
         ),
         false => (
-            blank(&input, [chunks, results], DType::F32),
-            blank(&input, [1], dtype),
+            blank(input, [chunks, results], DType::F32),
+            blank(input, [1], dtype),
         ),
     };
     // SAFETY: a thread reads within the input's shape, and each team writes one element of the results.
@@ -165,7 +200,8 @@ fn scaled_sum(
             &input.client,
             grid(rows * team),
             units(),
-            bind(&input),
+            bind(input),
+            bind(factors),
             bind(&wide),
             bind(&narrow),
             TeamsLaunch::new(rows as u32, terms.div_ceil(chunks) as u32, team as u32),
@@ -174,12 +210,13 @@ fn scaled_sum(
             results as u32,
             terms as u32,
             if is_last { factor } else { 1.0 },
+            operands.len() == 2,
             is_last,
-            [input.dtype, dtype].map(dtype_to_storage_type),
+            [input.dtype, factors.dtype, dtype].map(dtype_to_storage_type),
         );
     }
     match is_last {
         true => [wide, narrow],
-        false => scaled_sum(wide, &[0], factor, shape, dtype),
+        false => scaled_sum(&[wide], &[0], factor, shape, dtype),
     }
 }

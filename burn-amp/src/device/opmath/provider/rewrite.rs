@@ -28,7 +28,7 @@ pub enum Work {
     /// The product with this index, through a kernel that sums in f32.
     Product(usize),
     Cast,
-    /// Its outputs are the result in f32 and in half.
+    /// Its inputs are the terms, or their two factors. Its outputs are the result in f32 and in half.
     Sum {
         axes: Vec<usize>,
         is_mean: bool,
@@ -78,6 +78,8 @@ pub struct Rewriter {
     pub own: Vec<OwnTensor>,
     /// The f32 value of each wide tensor.
     wide: HashMap<TensorId, TensorIr>,
+    /// The factors of each wide product of two tensors of one shape. Its sum, as in the gradient of a norm's gain, needs no copy of it.
+    factors: HashMap<TensorId, Vec<TensorIr>>,
     nodes: Vec<Node>,
 }
 
@@ -182,6 +184,13 @@ impl Rewriter {
         if !has_half(op) {
             return self.push(op.clone(), Work::Burns(at));
         }
+        if let Op::NumericFloat(_, Numeric::Mul(it)) = op
+            && it.lhs.shape == it.rhs.shape
+            && rounding.is_wide(it.out.id)
+        {
+            let factors = [&it.lhs, &it.rhs].map(|it| self.value(it));
+            self.factors.insert(it.out.id, factors.into());
+        }
         let reads_wide = op.inputs().any(|it| rounding.is_wide(it.id));
         match kind(op) {
             Kind::Product => self.push(op.clone(), Work::Product(at)),
@@ -226,8 +235,12 @@ impl Rewriter {
     fn add_sum(&mut self, op: &Op, (input, work): (&TensorIr, Work)) {
         for out in op.outputs() {
             let outputs = [self.make_wide(out), out.clone()];
-            let sum = CustomOpIr::new("sum", &[self.value(input)], &outputs);
-            self.push(Op::Custom(sum), work.clone());
+            let inputs = self.factors.get(&input.id).cloned();
+            let inputs = inputs.unwrap_or_else(|| vec![self.value(input)]);
+            self.push(
+                Op::Custom(CustomOpIr::new("sum", &inputs, &outputs)),
+                work.clone(),
+            );
         }
     }
 

@@ -180,7 +180,9 @@ impl Rounding {
                     // A cast rounds, unless it only ends a detour through f32, as in Burn's sigmoid.
                     Kind::Cast => {
                         let from_f32 = op.inputs().all(|it| it.dtype == DType::F32);
-                        from_f32 && has_half_source && divisors.contains(&out.id)
+                        from_f32
+                            && has_half_source
+                            && (temporaries.contains(&out.id) || divisors.contains(&out.id))
                     }
                     _ => false,
                 };

@@ -54,7 +54,7 @@ impl FallbackOperation for Unfused {
         if let (Op::Custom(_) | Op::Distributed(_), Some(original)) = (op, &self.original) {
             return original.closure.run(context);
         }
-        let mut inputs: Vec<_> = op.inputs().map(|it| fetch(it, context)).collect();
+        let inputs: Vec<_> = op.inputs().map(|it| fetch(it, context)).collect();
         let outputs = match (work, &self.original) {
             (Work::Product(_), Some(original)) => {
                 products::run(op, inputs, context, |inputs, context| {
@@ -66,8 +66,7 @@ impl FallbackOperation for Unfused {
             (Work::Sum { axes, is_mean }, _) => {
                 let half = op.outputs().last().map(|it| &context.tensors[&it.id]);
                 let half = half.expect("a sum has results");
-                let (input, shape) = (inputs.remove(0), half.shape.clone());
-                sum(input, axes, *is_mean, shape, half.dtype).into()
+                sum(inputs, axes, *is_mean, half.shape.clone(), half.dtype).into()
             }
             _ => unreachable!("a guard is always fused"),
         };
