@@ -24,6 +24,7 @@ LAYERS = {
     "norm": ["layer-norm", "rms-norm", "layer-norm-f16", "rms-norm-f16"],
     "train": ["cross-entropy", "transformer-fused"],
 }
+PASSES = ["pass-encoder", "pass-causal", "pass-groupnorm", "pass-batchnorm", "pass-segmenter", "pass-flow"]
 LEAST_SECONDS = 40
 
 
@@ -64,6 +65,7 @@ def jobs(backends: list[str]) -> list[Job]:
             found.append(Job(f"{backend} step in turns with pytorch", 4, turns, {"PYTHON": sys.executable}))
         compact = ["bin/step", *flags, "large-compact", "gpt2-compact"]
         found.append(Job(f"{backend} compact step", weight, compact))
+        found.append(Job(f"{backend} passes", weight, ["bin/train", *flags, *PASSES]))
         found.append(Job(f"{backend} socket", weight, ["bin/train", *flags, "deep"]))
         env = {"BURN_AMP_TEST_BACKEND": backend, "BURN_AMP_EXAMPLES": str(HERE / "bin")}
         found.append(Job(f"{backend} classify", weight * 2, ["bin/classify", *flags]))

@@ -1,4 +1,4 @@
-//! Wrong numbers that are finite. `half` audits each of Burn's layers.
+//! Wrong numbers that are finite. With half kept on the CPU, they also come from its arithmetic.
 
 use burn::module::Module;
 use burn::tensor::activation::sigmoid;
@@ -17,54 +17,64 @@ fn only(audit: Result<Audit, Error>) -> Finding {
 }
 
 #[test]
-fn a_sum_that_stops_growing_is_found_and_the_advice_mends_it() {
-    for device in devices() {
-        let table = burn::nn::EmbeddingConfig::new(2, 4).init(&device);
-        let tokens = |device| Tensor::<2, Int>::zeros([4, 2048], &device);
-        let model = wrap(table.clone(), modest());
-        let found = only(model.audit(|it| {
-            it.forward(tokens(it.devices().remove(0)))
-                .cast(DType::F32)
-                .mean()
-        }));
-        assert_eq!(
-            (found.pass(), found.gradients().collect()),
-            (Pass::Backward, vec!["weight"])
-        );
-        assert_close(&[found.error()], &[0.75], 0.01);
-        assert_says(&found, &["weight is 75% off", "burn_amp::Embedding"]);
-
-        let model = wrap(Embedding::from(table), modest());
-        let audit = model.audit(|it| {
-            it.forward(tokens(it.devices().remove(0)))
-                .cast(DType::F32)
-                .mean()
-        });
-        assert!(audit.unwrap().findings().is_empty());
-    }
+fn a_sum_that_stops_growing_is_found_and_one_that_the_provider_keeps_in_f32_is_not() {
+    let audit = |device| {
+        let model = wrap(burn::nn::EmbeddingConfig::new(2, 4).init(&device), modest());
+        model.audit(|it| {
+            let tokens = Tensor::<2, Int>::zeros([4, 2048], &it.devices()[0]);
+            it.forward(tokens).cast(DType::F32).mean()
+        })
+    };
+    let found = only(audit(cpu()));
+    assert_eq!(
+        (found.pass(), found.gradients().collect()),
+        (Pass::Backward, vec!["weight"])
+    );
+    assert_close(&[found.error()], &[0.75], 0.01);
+    assert_says(&found, &["weight is 75% off", "Keep that layer in f32"]);
+    assert!(audit(gpu()).unwrap().findings().is_empty());
 }
 
 #[test]
 fn an_epsilon_that_vanishes_and_a_probability_of_one_are_found() {
-    for device in devices() {
-        let model = wrap(Weights::new(&[&[0.0, 1.0, 2.0]], &device), modest());
-        let found = only(model.audit(|it| {
-            (it.w[0].val() + 1e-8)
-                .cast(DType::F32)
-                .clamp_min(1e-30)
-                .log()
-                .mean()
-        }));
-        assert_eq!(
-            (found.pass(), found.operation(), found.parameter()),
-            (Pass::Forward, "log", Some("w.0"))
-        );
+    let model = wrap(Weights::new(&[&[0.0, 1.0, 2.0]], &cpu()), modest());
+    let found = only(model.audit(|it| {
+        (it.w[0].val() + 1e-8)
+            .cast(DType::F32)
+            .clamp_min(1e-30)
+            .log()
+            .mean()
+    }));
+    assert_eq!(
+        (found.pass(), found.operation(), found.parameter()),
+        (Pass::Forward, "log", Some("w.0"))
+    );
 
-        let model = wrap(Weights::new(&[&[0.0, 1.0, 10.0]], &device), modest());
-        let wrong = |it: &MixedPrecision<Weights>| -sigmoid(it.w[0].val()).cast(DType::F32) + 1.0;
-        let found = only(model.audit(|it| wrong(it).clamp_min(1e-12).log().mean()));
-        assert_says(&found, &["the loss is", "`log` with w.0"]);
-    }
+    let model = wrap(Weights::new(&[&[0.0, 1.0, 10.0]], &cpu()), modest());
+    let wrong = |it: &MixedPrecision<Weights>| -sigmoid(it.w[0].val()).cast(DType::F32) + 1.0;
+    let found = only(model.audit(|it| wrong(it).clamp_min(1e-12).log().mean()));
+    assert_says(&found, &["the loss is", "`log` with w.0"]);
+}
+
+#[test]
+fn on_a_gpu_it_blames_a_rounding_only_where_the_run_has_one() {
+    let scaler = LossScalerConfig::new().with_static_scale(1.0);
+    let model = wrap(Weights::new(&[&[0.0, 1.0, 7.5]], &gpu()), scaler);
+    let audit = |through_product: bool| {
+        model.audit(|it| {
+            let mut share = sigmoid(it.w[0].val()).unsqueeze_dim::<2>(1);
+            if through_product {
+                share = share.matmul(it.cast(Tensor::ones([1, 1], &it.devices()[0])));
+            }
+            (-share.cast(DType::F32) + 1.0).log().mean()
+        })
+    };
+    assert!(audit(false).unwrap().findings().is_empty());
+    let audit = audit(true).unwrap();
+    assert_says(
+        &audit.findings()[0],
+        &["off f32's", "magnifies how its inputs were rounded"],
+    );
 }
 
 #[test]

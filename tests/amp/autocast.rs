@@ -165,11 +165,11 @@ fn products_run_in_f16_and_sums_exponentials_and_squares_in_f32() {
             values(conv.forward(Tensor::full([1, 1, 1], 2049.0, &device))),
             [2048.0]
         );
-        assert_eq!(values(half(&[2048.0]) + half(&[1.0])), [2048.0]);
+        assert_eq!(held(half(&[2048.0]) + half(&[1.0])), [2048.0]);
         let pooled = half(&[60_000.0]).reshape([1, 1, 1, 1]);
         let pooled = relu(pool::MaxPool2dConfig::new([1, 1]).init().forward(pooled));
         assert_eq!(
-            values(pooled.flatten(0, 3) + half(&[60_000.0])),
+            held(pooled.flatten(0, 3) + half(&[60_000.0])),
             [f32::INFINITY]
         );
 

@@ -259,11 +259,40 @@ fn a_mask_of_minus_infinity_is_not_blamed_unless_it_covers_a_row() {
                 .cast(DType::F32)
                 .sum()
         });
-        let found = saturated.unwrap().unwrap();
+        // A GPU does not round the probability, so nothing goes wrong there.
+        let found = saturated.unwrap();
         assert_eq!(
-            (found.origin(), found.operation()),
-            (Origin::Rounding, "log")
+            found.as_ref().map(|it| (it.origin(), it.operation())),
+            (device == cpu()).then_some((Origin::Rounding, "log"))
         );
+    }
+}
+
+#[test]
+fn on_a_gpu_an_overflow_is_named_only_where_a_tensor_is_rounded() {
+    let model = wrap(Weights::new(&[&[300.0]], &gpu()), modest());
+    type Formula = fn(Tensor<2>) -> Tensor<2>;
+    let cases: [(Formula, _); 5] = [
+        (|x| x.square() / 1000.0, None),
+        (|x| burn::tensor::activation::gelu(x), None),
+        // The backward pass keeps the square.
+        (|x| x.clone().square() * x.recip(), Some("mul")),
+        (
+            |x| x.clone().square().sum_dim(1).matmul(x.recip()),
+            Some("sum_dim"),
+        ),
+        // In half arithmetic this would be zero.
+        (|x| x.clone() / (x.clone().matmul(x) + 1.0), Some("matmul")),
+    ];
+    for (formula, operation) in cases {
+        let found = model.diagnose(|it| formula(it.w[0].val().unsqueeze()).cast(DType::F32).sum());
+        let found = found.unwrap();
+        assert_eq!(
+            found.as_ref().map(Diagnosis::operation),
+            operation,
+            "{found:?}"
+        );
+        assert!(found.is_none_or(|it| it.largest_in_f32() == Some(90_000.0)));
     }
 }
 

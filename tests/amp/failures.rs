@@ -254,7 +254,7 @@ fn hosting_anew_again_and_again_draws_a_warning() {
 
 #[test]
 fn on_wgpu_a_wrapper_that_is_moved_to_where_init_would_refuse_it_says_so_and_keeps_its_weights() {
-    let model = MixedPrecisionConfig::new(Precision::Bf16)
+    let model = in_half(Precision::Bf16)
         .init(Weights::new(&[&[1.001]], &cpu()))
         .unwrap();
     let f16_device = cpu().amp(Precision::F16).unwrap();

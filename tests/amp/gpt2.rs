@@ -66,7 +66,7 @@ fn it_agrees_with_pytorch_lowers_the_loss_and_saves_what_it_was_given_in_the_sam
         let trained = run(
             TINY,
             output.path(),
-            &format!("--backend cpu --steps 20 {flags}"),
+            &format!("--backend cpu --half-on-cpu --steps 20 {flags}"),
         );
         let report = trained.report();
         assert_eq!(
@@ -89,7 +89,7 @@ fn it_agrees_with_pytorch_lowers_the_loss_and_saves_what_it_was_given_in_the_sam
         let again = run(
             output.path(),
             tempfile::tempdir().unwrap().path(),
-            &format!("--backend cpu --steps 1 {flags}"),
+            &format!("--backend cpu --half-on-cpu --steps 1 {flags}"),
         );
         assert_eq!(again.report()["initial_test_loss"], report["test_loss"]);
     }

@@ -26,10 +26,33 @@ fn it_learns_as_well_in_both_modes_as_in_f32_and_prints_a_sample() {
     let exact = loss("--steps 40 --precision f32");
     assert!(exact < 2.9, "{exact}");
     for mode in ["master", "autocast"] {
-        let half = loss(&format!("--steps 40 --mode {mode}"));
+        let half = loss(&format!("--steps 40 --half-on-cpu --mode {mode}"));
         assert!(
             half != exact && (half / exact - 1.0).abs() < 0.02,
             "{mode}: {half}, {exact}"
+        );
+    }
+}
+
+#[test]
+fn on_the_cpu_it_computes_in_f32_and_says_so() {
+    for (flags, expected) in [
+        ("", "f32"),
+        ("--half-on-cpu", "f16"),
+        ("--mode autocast", "f16"),
+    ] {
+        let run = Run::of(&mut program(
+            "language",
+            &format!("--backend cpu --json --steps 1 {flags}"),
+        ));
+        let report = run.report();
+        assert!(
+            report["precision"] == "f16" && report["computes_in"] == expected,
+            "{report}"
+        );
+        assert_eq!(
+            run.err.matches("computing in f32, not f16").count(),
+            usize::from(flags.is_empty())
         );
     }
 }

@@ -203,7 +203,7 @@ fn layers_that_use_the_default_type_train_on_an_f16_device() {
                 );
             });
             assert!(
-                warnings[0].contains("RotaryEncoding at `1.1`"),
+                warnings[0].contains("`RotaryEncoding` are rounded"),
                 "{warnings:?}"
             );
 

@@ -55,9 +55,9 @@ fn a_linear_layer_stores_its_output_in_half_and_other_sums_with_f32_do_not() {
         linear.weight = Param::from_tensor(Tensor::ones([1, 1], &device));
         linear.bias = Some(Param::from_tensor(vector(&[1.0], &device)));
         let x = || Tensor::<2>::full([1, 1], 2048.0, &device);
-        assert_eq!(values(linear.forward(x())), [2048.0]);
+        assert_eq!(held(linear.forward(x())), [2048.0]);
         assert_eq!(
-            values(linear.forward(x().unsqueeze::<3>().repeat_dim(0, 2))),
+            held(linear.forward(x().unsqueeze::<3>().repeat_dim(0, 2))),
             [2048.0; 2]
         );
         assert_eq!(values(leave_f32(linear.forward(enter_f32(x())))), [2049.0]);

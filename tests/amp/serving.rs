@@ -150,7 +150,7 @@ fn with_its_operations_registered_the_norm_runs_as_kernels_on_half_activations()
             let output = layer(1, &device).forward(x.clone().matmul(Tensor::ones([1, 1], &device)));
             // A sum in f16 has no room for the second term.
             let other = column(&[2048.0; 3], &device).matmul(Tensor::ones([1, 1], &device));
-            assert_eq!(values(output.clone() + other), [2047.0, 2048.0, 2050.0]);
+            assert_eq!(held(output.clone() + other), [2047.0, 2048.0, 2050.0]);
             // The middle value's own gradient less the mean one, over a deviation of 244.95.
             let grads = (output * column(&[0.0, 734.85, 0.0], &device))
                 .sum()

@@ -517,19 +517,18 @@ fn the_divergence_shows_a_loss_that_climbed_and_both_ends_of_a_long_list() {
     }
 }
 
-/// Burn's fault, which nothing here can reach.
+/// Burn's fused kernels leave a result unwritten if another is empty.
 #[test]
-fn a_loss_with_the_sum_of_an_empty_tensor_trains_or_draws_a_warning() {
+fn a_loss_with_the_sum_of_an_empty_tensor_trains() {
     for device in devices() {
-        let mut model = wrap(Weights::new(&[&[], &[1.0]], &device), modest());
-        run(&mut model, &mut Kind::Fused.sgd(), 12, |it, _| {
-            (it.sum(), 1.0)
-        })
-        .unwrap();
-        let (weight, warnings) = (model.values()[1][0], model.report().unwrap().warnings());
-        assert!(
-            weight == -11.0 || warnings == [Warning::ZeroGradients],
-            "{weight}, {warnings:?}"
-        );
+        for precision in [Precision::F16, Precision::F32] {
+            let config = in_half(precision).with_scaler(modest());
+            let mut model = config.init(Weights::new(&[&[], &[1.0]], &device)).unwrap();
+            run(&mut model, &mut Kind::Fused.sgd(), 12, |it, _| {
+                (it.sum(), 1.0)
+            })
+            .unwrap();
+            assert_eq!(model.values()[1], [-11.0]);
+        }
     }
 }

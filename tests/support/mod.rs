@@ -292,6 +292,11 @@ pub fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
     tensor.try_into_vec_as().unwrap()
 }
 
+/// The values of a tensor that the program holds. A GPU does not round one that a cast consumes at once.
+pub fn held<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
+    values(tensor.clone())
+}
+
 /// Within `tolerance`, relative plus absolute. NaN is close to nothing.
 #[track_caller]
 pub fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32) {

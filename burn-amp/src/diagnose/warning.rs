@@ -44,8 +44,8 @@ impl fmt::Display for Warning {
             Self::HalfDevice => {
                 "this device's default type is half, for as long as the process runs. Losses with class \
                  weights or label smoothing cannot take f32 logits on it, and the f32 module from `finish` \
-                 cannot run there if it has a recurrent layer or a positional encoding. Evaluate with \
-                 `valid()`, or leave the device in f32 and use `device.amp(..)`"
+                 cannot run there if it has a recurrent layer or a positional encoding. The frequencies of a \
+                 `RotaryEncoding` are rounded. Evaluate with `valid()`, or leave the device in f32 and use `device.amp(..)`"
             }
             Self::BypassedStep => {
                 "`GradientsParams` finds no gradients in a `MixedPrecision`, so Burn's own training loop \

@@ -66,6 +66,9 @@ pub struct DataParallel<M> {
     /// The model's, with autodiff.
     device: Device,
     copies: Vec<Placed<M>>,
+    /// A replica on a device that an earlier one has too gets a stream of its own. In one stream, the products of each would end
+    /// the other's segments at random, and round its temporaries.
+    streams: Vec<Option<StreamId>>,
     /// Without one, everything is moved to and from the first device.
     nccl: Option<Communicator>,
     /// What a step can change: the trainable parameters and the running states.
@@ -113,6 +116,9 @@ impl<M: Module> DataParallel<M> {
         let copy = |to: &Device| Placed::of(&model, to.clone().with_autodiff_context_from(&device));
         Ok(Self {
             copies: plain[1..].iter().map(copy).collect::<Result<_>>()?,
+            streams: (0..plain.len())
+                .map(|at| plain[..at].contains(&plain[at]).then(StreamId::allocate))
+                .collect(),
             nccl: communicator(&plain),
             model,
             device,
@@ -164,7 +170,7 @@ impl<M: Module> DataParallel<M> {
         });
 
         // Each stream has a memory pool of its own, so the new threads work on this one's.
-        let stream = StreamId::current();
+        let (current, streams) = (StreamId::current(), self.streams.clone());
         static CLOCK: AtomicU64 = AtomicU64::new(0);
         let now = || CLOCK.fetch_add(1, Ordering::SeqCst);
         let begin = Signal::Begin {
@@ -175,6 +181,7 @@ impl<M: Module> DataParallel<M> {
         let run = |mut replica: Replica<M>| {
             // Layers that share their statistics must not wait for a replica that has returned.
             let shares = several && begin.send(&*replica);
+            let stream = streams[replica.rank()].unwrap_or(current);
             let output = catch_unwind(AssertUnwindSafe(|| stream.executes(|| work(&mut replica))));
             let ended = shares.then(now);
             if shares {

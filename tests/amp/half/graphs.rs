@@ -9,7 +9,7 @@ use super::super::support::*;
 use super::{half_precisions, is_simulated};
 
 const STEPS: usize = 24;
-const LENGTHS: [usize; 6] = [1, 1, 2, 3, 4, 8];
+const LENGTHS: [usize; 7] = [1, 1, 2, 3, 4, 4, 8];
 
 /// Every choice follows from the seed and from shapes, so each device runs the same program.
 struct Program {

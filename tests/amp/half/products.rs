@@ -181,6 +181,48 @@ fn attention_without_autodiff_sums_in_f32_with_any_option() {
 }
 
 #[test]
+fn attention_without_autodiff_takes_any_layout_and_a_mask_that_is_broadcast() {
+    for precision in half_precisions(&gpu()) {
+        for round in 0..24 {
+            let run = |device: Device, dtype| {
+                let (device, mut rng) = (device.inner(), StdRng::seed_from_u64(round));
+                let [rows, length, width, value_width] =
+                    [[1, 8, 16], [5, 8, 32], [3, 8, 16], [6, 8, 24]]
+                        .map(|it| it[rng.random_range(0..3)]);
+                let mask_shape = [2, 3, rows, length].map(|it| if rng.random() { it } else { 1 });
+                let mut drawn = |shape: [usize; 4], dtype| {
+                    let (mut stored, axis) = (shape, rng.random_range(1..4));
+                    let other = rng.random_range(2..4);
+                    stored.swap(axis, other);
+                    let data = draw(shape.iter().product(), 1.0, rng.random());
+                    typed(&data, stored, dtype, &device).swap_dims(axis, other)
+                };
+                let mask = drawn(mask_shape, DType::F32);
+                let mask = mask.swap_dims(2, 3).greater_elem(0.3).swap_dims(2, 3);
+                let query = drawn([2, 3, rows, width], dtype);
+                let key = drawn([2, 3, length, width], dtype);
+                let value = drawn([2, 3, length, value_width], dtype);
+                let mask = (round % 4 > 0).then_some(mask);
+                let mask = match device == cpu().inner() {
+                    true => mask.map(|it| it.expand([2, 3, rows, length])),
+                    false => mask,
+                };
+                values(attention(query, key, value, mask, None, Default::default()))
+            };
+            let error = error(
+                &run(gpu(), precision.dtype()),
+                &run(cpu(), DType::F32),
+                1e-3,
+            );
+            assert!(
+                error <= 2.0 * tolerance(precision),
+                "round {round} in {precision}: {error}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_convolution_and_attention_make_no_f32_copy() {
     alone(&[], || {
         let shapes = ([[2, 4, 8, 8], [4, 4, 3, 3]], 4, false);

@@ -29,6 +29,16 @@ fn a_temporary_is_f32_and_a_tensor_that_is_held_is_rounded_for_every_reader() {
 }
 
 #[test]
+fn a_marker_matches_the_value_that_it_was_rounded_to() {
+    let marked = f16(&[-9999.0, 0.1, 1.0]);
+    assert_eq!(
+        values(marked.clone().equal_elem(-9999.0).float()),
+        [1.0, 0.0, 0.0]
+    );
+    assert_eq!(values(marked.not_equal_elem(0.1).float()), [1.0, 0.0, 1.0]);
+}
+
+#[test]
 fn a_cast_to_half_rounds() {
     let wide = vector(&[2048.5, 1e5], &gpu().inner());
     assert_eq!(
@@ -89,8 +99,26 @@ fn a_divisor_keeps_its_range_and_one_that_has_overflowed_gives_nan_and_never_zer
     }
 
     let large = f16(&[300.0]).unsqueeze::<2>();
-    let overflowed = large.clone().matmul(large.clone());
-    assert!(values(large / (overflowed + 1.0))[0].is_nan());
+    assert_close(
+        &values(large.clone() / (large.clone() * 1000.0)),
+        &[1e-3],
+        1e-3,
+    );
+    let ways: [fn(Tensor<2>) -> Tensor<2>; 5] = [
+        |it| it + 1.0,
+        |it| it.clamp_min(1e-6),
+        |it| it.clamp(1e-6, f32::INFINITY),
+        |it| it.repeat_dim(1, 2).sum_dim(1),
+        |it| {
+            let sum = it.repeat_dim(1, 2).sum_dim(1);
+            product();
+            sum
+        },
+    ];
+    for way in ways {
+        let divisor = way(large.clone().matmul(large.clone()));
+        assert!(values(large.clone() / divisor)[0].is_nan());
+    }
 
     // One that the program has made infinite is meant.
     let lengths = f16(&[0.0, 2.0]);

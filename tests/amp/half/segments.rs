@@ -69,6 +69,36 @@ fn a_run_has_the_same_bits_with_a_read_between_the_passes_and_after_a_resume() {
 }
 
 #[test]
+fn replicas_on_one_gpu_do_not_cut_each_others_segments() {
+    let model = wrap(
+        Weights::new(&[&[300.0]], &gpu()),
+        LossScalerConfig::new().with_static_scale(1.0),
+    );
+    let mut model = DataParallel::new(model, &[gpu(), gpu()]).unwrap();
+    let (grads, _) = model
+        .backward(2, |replica| {
+            let mut x = replica.w[0].val();
+            for _ in 0..100 {
+                // A product of the other replica would round this square to infinity.
+                let square = x.square();
+                std::thread::yield_now();
+                x = square / 300.0;
+                x = x
+                    .unsqueeze::<2>()
+                    .matmul(f16(&[1.0]).unsqueeze().autodiff())
+                    .flatten(0, 1);
+            }
+            let lost = values(x) != [300.0];
+            Ok(replica.backward(replica.sum() * if lost { f32::NAN } else { 1.0 }, 1)?)
+        })
+        .unwrap();
+    model
+        .step(&mut FusedSgdConfig::new().init(), 0.1, grads)
+        .unwrap();
+    assert_eq!(model.report().unwrap().applied_steps(), 1);
+}
+
+#[test]
 fn a_long_stretch_without_a_product_rounds_no_temporary_where_it_is_cut() {
     let mut x = f16(&[300.0]);
     for _ in 0..300 {

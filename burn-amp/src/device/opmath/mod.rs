@@ -103,13 +103,21 @@ static IS_RIGHT: OnceLock<bool> = OnceLock::new();
 /// Neither half type has 2,048.5. `None` if the device has no such type, or has failed.
 #[cfg(feature = "kernels")]
 fn run_known_case(device: &Device) -> Option<bool> {
-    use burn::tensor::{DType, Tensor};
+    use burn::backend::ops::FloatTensorOps;
+    use burn::backend::{Dispatch, read_sync};
+    use burn::tensor::{DType, TensorData};
 
     let mut types = [DType::F16, DType::BF16].into_iter();
     let dtype = types.find(|it| device.supports_dtype(*it))?;
-    let large = Tensor::<1>::from_data([2048.0f32; 2], (device, dtype));
-    let rest = ((large + 0.5).abs() - 2048.0).try_into_vec_as::<f32>();
-    Some(rest.ok()? == [0.5; 2])
+    // Through `Tensor`, the device's default types would be fixed from here on.
+    let large = TensorData::from([2048.0f32; 2]).convert_dtype(dtype);
+    let large = Dispatch::float_from_data(large, device.as_dispatch());
+    let sum = Dispatch::float_abs(Dispatch::float_add_scalar(large, 0.5.into()));
+    let rest = read_sync(Dispatch::float_into_data(Dispatch::float_sub_scalar(
+        sum,
+        2048.into(),
+    )));
+    Some(rest.ok()?.iter::<f32>().eq([0.5; 2]))
 }
 
 /// `None` if the provider is in charge on `device`. The first call for a GPU waits for it.

@@ -15,6 +15,7 @@ use burn_cubecl::fusion::{CubeOptimization, FusedOperation};
 use burn_fusion::{FuserProperties, FuserStatus, OperationFuser};
 use burn_ir::{OperationIr as Op, TensorId};
 
+use super::checked::Checked;
 use super::fusers::{Fuser, Fusers};
 use super::kinds::{Kind, has_half, kind, place};
 use super::segment::{Operations, Segment};
@@ -141,7 +142,7 @@ impl OperationFuser<CubeOptimization> for Collector {
     fn finish(&mut self) -> CubeOptimization {
         let best = self.best_of_burns();
         if let Some((at, _)) = best.filter(|_| !self.takes_group(best)) {
-            return self.burns[at].finish();
+            return CubeOptimization::new(Checked::from(self.burns[at].finish()));
         }
         let search = self.search();
         let first_recent = search.places.len().saturating_sub(RECENT);

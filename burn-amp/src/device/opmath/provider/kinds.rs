@@ -24,7 +24,7 @@ pub enum Kind {
     Cast,
     /// It changes a shape or strides.
     View,
-    /// It copies, picks or compares values, so it is exact in any type.
+    /// It copies, picks or matches values, so it is exact in any type.
     Move,
     Sum,
     /// All the rest, which runs in f32.
@@ -72,6 +72,8 @@ fn of_base(op: &Base) -> Kind {
         Reshape(_) | SwapDims(_) | Permute(_) | Expand(_) => Kind::View,
         Flip(_) | Unfold(_) | Slice(_) | SliceAssign(_) | Select(_) | Gather(_) | GatherNd(_)
         | RepeatDim(_) | Cat(_) | All(_) | Any(_) | AllDim(_) | AnyDim(_) => Kind::Move,
+        // A marker such as -9,999 must match the value that it was rounded to.
+        EqualElem(_) | NotEqualElem(_) => Kind::Move,
         Empty(_) | Zeros(_) | Ones(_) => Kind::AsWritten,
         _ => Kind::Arithmetic,
     }

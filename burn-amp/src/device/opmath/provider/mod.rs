@@ -3,6 +3,8 @@
 //! [`collector`] cuts the stream into segments. For each, [`rounding`] decides which tensors are rounded, [`rewrite`] turns the
 //! operations into nodes in f32, [`schedule`] groups those into launches, and [`plan`] runs them.
 
+mod attention;
+mod checked;
 mod collector;
 mod fusers;
 mod kinds;

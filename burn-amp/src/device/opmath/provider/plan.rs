@@ -12,7 +12,7 @@ use burn_ir::{OperationIr as Op, ScalarIr, TensorError, TensorId, TensorIr};
 use super::fusers::Fusers;
 use super::kinds::{Kind, consumed, is_half, kind, place};
 use super::ledger::Ledger;
-use super::rewrite::{LARGEST_F16, NAN, OwnTensor, Rewriter};
+use super::rewrite::{NAN, NEARLY_INFINITE, OwnTensor, Rewriter};
 use super::rounding::{Circumstances, Legacy, Rounding};
 use super::schedule::{Launch, schedule};
 use super::segment::Operations;
@@ -145,7 +145,7 @@ impl Plan {
             let tensor = TensorIr::uninit(*id, shape, *dtype);
             context.tensors.insert(*id, tensor);
         }
-        for (value, scalar) in [LARGEST_F16, NAN] {
+        for (value, scalar) in [NEARLY_INFINITE, NAN] {
             let scalar = ScalarIr::Float(scalar);
             context.scalars.insert(ScalarId { value }, scalar);
         }

@@ -5,14 +5,12 @@
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::backend::ops::{ConvOptions, ConvTransposeOptions};
 use burn::tensor::{DType, Shape};
-use burn_cubecl::kernel::attention::flash_attention;
 use burn_cubecl::kernel::cast;
 use burn_cubecl::kernel::conv::{self, ConvStrategy::ImplicitGemm};
 use burn_cubecl::tensor::CubeTensor;
-use burn_ir::{AttentionOpIr, ModuleOperationIr as Layer, OperationIr as Op};
-use cubek::attention::forward::launch::{BlueprintStrategy::Inferred, Strategy};
-use cubek::attention::forward::routines::blackbox_accelerated::BlackboxAcceleratedStrategy;
+use burn_ir::{ModuleOperationIr as Layer, OperationIr as Op};
 
+use super::attention;
 use super::tensors::Context;
 use crate::device::extension::launch::fits;
 use crate::device::opmath::kernels::conv::{Window, convolve, weight_gradient};
@@ -35,11 +33,14 @@ pub fn run(
     if let Some(output) = is_usual.then(|| in_half(layer, &inputs, shape)).flatten() {
         return vec![output];
     }
-    let widened = |it: CubeTensor| match it.dtype.is_float() {
-        true => cast(it, DType::F32),
-        false => it,
-    };
     burns(inputs.into_iter().map(widened).collect(), context)
+}
+
+pub fn widened(tensor: CubeTensor) -> CubeTensor {
+    match tensor.dtype.is_float() {
+        true => cast(tensor, DType::F32),
+        false => tensor,
+    }
 }
 
 fn in_half(layer: &Layer, inputs: &[CubeTensor], shape: Shape) -> Option<CubeTensor> {
@@ -57,13 +58,13 @@ fn in_half(layer: &Layer, inputs: &[CubeTensor], shape: Shape) -> Option<CubeTen
         ConvTranspose1d(it) => transposed::<1>(inputs, it.options.clone().into(), shape),
         ConvTranspose2d(it) => transposed::<2>(inputs, it.options.clone().into(), shape),
         ConvTranspose3d(it) => transposed::<3>(inputs, it.options.clone().into(), shape),
-        Attention(it) => attention(inputs, it)?,
+        Attention(it) => attention::run(inputs, it),
         _ => return None,
     })
 }
 
 /// Whether the device has tensor cores that take this tensor's type and sum in f32.
-fn has_tensor_cores(tensor: &CubeTensor) -> bool {
+pub fn has_tensor_cores(tensor: &CubeTensor) -> bool {
     let [operand, sum] = [tensor.dtype, DType::F32].map(dtype_to_storage_type);
     let mut shapes = tensor.client.properties().features.matmul.cmma.iter();
     shapes.any(|it| it.a_type == operand && it.b_type == operand && it.cd_type == sum)
@@ -105,7 +106,9 @@ fn to_input<const N: usize>(
     shape: Shape,
 ) -> CubeTensor {
     let (weight, grad, window) = (&inputs[1], &inputs[2], window(&options));
-    let gemm = (takes_gemm(grad, &options) && options.stride == [1; N]).then(|| {
+    // It pads the output's channels to a multiple of 8, and does not always check its reads there.
+    let is_whole = grad.meta.shape()[1].is_multiple_of(8);
+    let gemm = (takes_gemm(grad, &options) && options.stride == [1; N] && is_whole).then(|| {
         conv::conv_data_backward(
             grad.clone(),
             weight.clone(),
@@ -151,25 +154,4 @@ fn transposed<const N: usize>(
         options.groups,
     );
     convolve(&inputs[0], &inputs[1], inputs.get(2), window, shape, true)
-}
-
-/// Burn's flash attention, which has no bias, scale or cap, and refuses some shapes.
-fn attention(inputs: &[CubeTensor], op: &AttentionOpIr) -> Option<CubeTensor> {
-    if op.attn_bias.is_some() || op.options.scale.is_some() || op.options.softcap.is_some() {
-        return None;
-    }
-    let accelerated = Strategy::BlackboxAccelerated(Inferred(BlackboxAcceleratedStrategy {
-        num_planes: 4,
-        seq_q: 1,
-        seq_kv: 1,
-    }));
-    let accelerated = has_tensor_cores(&inputs[0]).then_some(accelerated);
-    let mut strategies = accelerated
-        .into_iter()
-        .chain([Strategy::Unit(Inferred(()))]);
-    strategies.find_map(|strategy| {
-        let [query, key, value] = [0, 1, 2].map(|at| inputs[at].clone());
-        let (mask, options) = (inputs.get(3).cloned(), op.options.clone().into());
-        flash_attention(query, key, value, mask, None, options, strategy).ok()
-    })
 }

@@ -10,12 +10,12 @@ use burn_ir::{
 };
 
 use super::kinds::{Kind, ONE, has_half, is_half, kind};
-use super::rounding::{Circumstances, Rounding, divisor};
+use super::rounding::{Circumstances, Rounding};
 
 /// Ids from here on are ours, among the relative ids and among the real ones.
 const FIRST_OWN_ID: u64 = 1 << 62;
-/// The relative ids and the values of the scalars that guard a divisor.
-pub const LARGEST_F16: (u64, f64) = (FIRST_OWN_ID, half::f16::MAX.to_f64_const());
+/// The relative ids and the values of the scalars that guard a divisor. A compiler may drop a test for infinity itself.
+pub const NEARLY_INFINITE: (u64, f64) = (FIRST_OWN_ID, 1e38);
 pub const NAN: (u64, f64) = (FIRST_OWN_ID + 1, f64::NAN);
 
 /// How a node runs when no fused kernel has it.
@@ -164,7 +164,7 @@ impl Rewriter {
         });
         let is_infinite = Numeric::GreaterElem(ScalarOpIr {
             lhs: as_input(&size),
-            rhs: ScalarIr::UInt(LARGEST_F16.0),
+            rhs: ScalarIr::UInt(NEARLY_INFINITE.0),
             out: mask.clone(),
         });
         let fill = Base::MaskFill(MaskFillOpIr {
@@ -209,8 +209,7 @@ impl Rewriter {
                     .for_each(|(wide, half)| self.cast(wide, half));
             }
             Kind::Sum | Kind::Arithmetic => {
-                let exposed = divisor(op, &given.roots)
-                    .filter(|it| rounding.is_exposed(it.id) && !given.has_empty_tensor);
+                let exposed = rounding.to_guard(op, given);
                 let results = self.add_in_f32(at, op, rounding, exposed);
                 results
                     .iter()

@@ -14,7 +14,8 @@ use std::collections::{HashMap, HashSet};
 
 use burn::tensor::DType;
 use burn_ir::{
-    FloatOperationIr as Float, NumericOperationIr as Numeric, OperationIr as Op, TensorId, TensorIr,
+    BaseOperationIr as Base, FloatOperationIr as Float, NumericOperationIr as Numeric,
+    OperationIr as Op, TensorId, TensorIr,
 };
 
 use super::kinds::{
@@ -54,12 +55,13 @@ pub struct Rounding {
     wide: HashSet<TensorId>,
     small: HashSet<TensorId>,
     totals: HashMap<TensorId, u8>,
-    /// The divisors that an overflow of f16 may have made infinite.
+    divisors: HashSet<TensorId>,
+    /// What is computed from a tensor that was stored in f16, in a way that keeps an infinity.
     exposed: HashSet<TensorId>,
 }
 
 /// The tensor that `op` divides by.
-pub fn divisor<'a>(op: &'a Op, roots: &[TensorId]) -> Option<&'a TensorIr> {
+fn divisor<'a>(op: &'a Op, roots: &[TensorId]) -> Option<&'a TensorIr> {
     match op {
         Op::NumericFloat(_, Numeric::Div(it)) => Some(&it.rhs),
         Op::Float(_, Float::Recip(it)) => Some(&it.input),
@@ -163,14 +165,19 @@ impl Rounding {
 
         let twinned = given.legacies.iter().filter(|it| it.1.has_twin());
         let mut wide: HashSet<_> = twinned.map(|it| it.0).collect();
-        let (mut from_half, mut exposed) = (HashSet::new(), HashSet::new());
+        let inherited = given.legacies.iter().filter(|it| it.1 == Legacy::Statistic);
+        let mut exposed: HashSet<_> = inherited.map(|it| it.0).collect();
+        let mut from_half = HashSet::new();
         for op in ops {
             let is_from_half = |it: &TensorIr| is_half(it) || from_half.contains(&it.id);
             let has_half_source = op.inputs().any(is_from_half);
             let reads_wide = op.inputs().any(|it| wide.contains(&it.id));
             let rounded = |it: &&TensorIr| it.dtype == DType::F16 && !wide.contains(&it.id);
             exposed.extend(op.inputs().filter(rounded).map(|it| it.id));
-            let is_exposed = passes_size_on(op) && op.inputs().any(|it| exposed.contains(&it.id));
+            let keeps_infinity = passes_size_on(op)
+                || kind(op) == Kind::Sum
+                || matches!(op, Op::NumericFloat(_, Numeric::Clamp(_)));
+            let is_exposed = keeps_infinity && op.inputs().any(|it| exposed.contains(&it.id));
             for out in op.outputs() {
                 let is_wide = match kind(op) {
                     Kind::Arithmetic | Kind::Sum => {
@@ -195,6 +202,7 @@ impl Rounding {
             wide,
             small,
             totals,
+            divisors,
             exposed,
         }
     }
@@ -203,9 +211,17 @@ impl Rounding {
         self.wide.contains(&id)
     }
 
-    /// Whether it is computed from a tensor that was stored in f16, in a way that keeps an infinity.
-    pub fn is_exposed(&self, id: TensorId) -> bool {
-        self.exposed.contains(&id)
+    /// The input of `op` in which an overflow of f16 must become NaN, since it would give a quotient of zero. Where a mask lies on
+    /// the way to the division, that is the tensor under the mask, because an infinity that the mask puts in is meant.
+    pub fn to_guard<'a>(&self, op: &'a Op, given: &Circumstances) -> Option<&'a TensorIr> {
+        let leads_to_division = op.outputs().any(|it| self.divisors.contains(&it.id));
+        let tensor = match op {
+            Op::BaseFloat(Base::MaskFill(it)) if leads_to_division => &it.tensor,
+            Op::BaseFloat(Base::MaskWhere(it)) if leads_to_division => &it.tensor,
+            _ => divisor(op, &given.roots)?,
+        };
+        let is_exposed = tensor.dtype == DType::F16 && self.exposed.contains(&tensor.id);
+        (is_exposed && !given.has_empty_tensor).then_some(tensor)
     }
 
     /// For a half tensor that outlives the segment.

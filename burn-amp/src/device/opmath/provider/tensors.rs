@@ -5,6 +5,7 @@ use burn_cubecl::CubeBackend;
 use burn_cubecl::fusion::CubeFusionHandle;
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{Handle, TensorId, TensorIr, TensorStatus};
+use cubecl::zspace::striding::row_major_contiguous_strides;
 
 use super::kinds::ONE;
 
@@ -36,8 +37,9 @@ pub fn store(id: TensorId, tensor: CubeTensor, context: &mut Context) {
     context.handles.register_handle(id, tensor.into());
 }
 
-/// An axis of length 1 keeps its stride when it is moved. Burn's fused reduction takes such a tensor for contiguous, and then
-/// trusts that stride.
+/// An axis of length 1 keeps its stride when it is moved, and Burn's fusers trust it. The fused reduction then writes to the wrong
+/// places, and an elementwise kernel that works in place reads from them. So in a contiguous tensor such an axis gets the usual
+/// stride, and in any other it becomes the outermost.
 pub fn mend_strides(tensor: &TensorIr, context: &mut Context) {
     if !tensor.shape.contains(&ONE) || matches!(tensor.dtype, DType::QFloat(_)) {
         return;
@@ -47,12 +49,19 @@ pub fn mend_strides(tensor: &TensorIr, context: &mut Context) {
     let Some(handle) = handle.filter(|it| it.tiles.is_none()) else {
         return;
     };
-    let (mut strides, mut reach) = (handle.strides.clone(), 1);
-    for (axis, length) in real.shape.iter().enumerate().rev() {
-        if *length > 1 && strides[axis] != reach {
-            return;
-        }
-        (strides[axis], reach) = (reach, reach * length);
+    let (mut strides, usual) = (
+        handle.strides.clone(),
+        row_major_contiguous_strides(&real.shape),
+    );
+    let (ones, others): (Vec<_>, Vec<_>) =
+        (0..strides.len()).partition(|axis| real.shape[*axis] == 1);
+    let is_contiguous = others.iter().all(|axis| strides[*axis] == usual[*axis]);
+    let reach = others
+        .iter()
+        .map(|axis| strides[*axis] * real.shape[*axis])
+        .max();
+    for axis in ones {
+        strides[axis] = reach.filter(|_| !is_contiguous).unwrap_or(usual[axis]);
     }
     if strides != handle.strides {
         let mut handle = context
