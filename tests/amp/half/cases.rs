@@ -62,7 +62,8 @@ pub fn activations(sweep: &mut Sweep) {
         "GLU", rows, GLU::new(1);
         "HardShrink", rows, HardShrinkConfig::new().init();
         "HardSigmoid", rows, HardSigmoidConfig::new().init();
-        "HardSwish", rows, HardSwish::new();
+        // An input of exactly -3 lies on a kink, where a fused multiply-add decides the slope.
+        "HardSwish", rows, HardSwish::new() => m.forward(x * 0.7);
         "Hardtanh", rows, HardtanhConfig::new().init();
         "LeakyRelu", rows, LeakyReluConfig::new().init();
         "LogSigmoid", rows, LogSigmoid::new();

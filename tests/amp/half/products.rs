@@ -83,8 +83,20 @@ fn convolutions_of_any_groups_strides_and_layout_are_rounded_once() {
                         [dilation[0]],
                         groups,
                     );
-                    both_passes((shapes, outputs, is_last), on, |x, w, b| {
-                        conv1d(x, w, b, options.clone())
+                    // On the CPU, Burn's gradient of a grouped weight is wrong where the stride leaves positions over.
+                    let paddings = [(0, 0), two(padding).into()];
+                    let in_2d = ConvOptions::new_with_padding(
+                        [1, stride[0]],
+                        paddings,
+                        [1, dilation[0]],
+                        groups,
+                    );
+                    both_passes((shapes, outputs, is_last), on, |x, w, b| match x.dtype() {
+                        DType::F32 => {
+                            conv2d(x.unsqueeze_dim(2), w.unsqueeze_dim(2), b, in_2d.clone())
+                                .squeeze_dim(2)
+                        }
+                        _ => conv1d(x, w, b, options.clone()),
                     })
                 }
                 1 => {

@@ -133,7 +133,7 @@ fn a_loop_without_a_product_holds_few_of_its_inputs_and_a_twin_dies_with_its_ten
 
         let before = bytes_in_use(&device);
         let sums = [(); 2].map(|()| f16(&batch).reshape([2, BYTES as usize / 4]).sum_dim(0));
-        assert!(bytes_in_use(&device) >= before + 3 * BYTES);
+        assert!(bytes_in_use(&device).abs_diff(before + 3 * BYTES) <= 1024);
         let [read, dropped] = sums;
         read.into_data();
         drop(dropped);
