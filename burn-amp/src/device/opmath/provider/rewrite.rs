@@ -254,9 +254,8 @@ impl Rewriter {
         let (mut stand_ins, mut results) = (HashMap::new(), Vec::new());
         stand_ins.extend(exposed.map(|it| (it.id, self.guarded(it))));
         for input in op.inputs().filter(|it| is_half(it)) {
-            if !stand_ins.contains_key(&input.id) {
-                stand_ins.insert(input.id, self.value_in_f32(input));
-            }
+            let entry = stand_ins.entry(input.id);
+            entry.or_insert_with(|| self.value_in_f32(input));
         }
         for out in op.outputs().filter(|it| is_half(it)) {
             let wide = match rounding.is_wide(out.id) {
