@@ -106,7 +106,7 @@ impl Health {
         } else if losses >= gradients {
             "Check the batches for bad values, and compute the loss in f32"
         } else {
-            "Look for a square root, logarithm or division at zero, or for a layer that goes wrong in half"
+            "Look for a square root, logarithm or division at zero, or for a gradient that half cannot hold"
         };
         let spikes = match spikes {
             0 => String::new(),
