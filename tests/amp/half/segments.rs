@@ -271,6 +271,10 @@ fn f32_program(device: &Device) -> String {
 }
 
 #[test]
+#[cfg_attr(
+    feature = "autotune",
+    ignore = "autotune's own launches depend on timings"
+)]
 fn a_program_without_a_half_tensor_has_exactly_burns_launches_and_results() {
     const WITHOUT: &str = "BURN_AMP_TEST_WITHOUT";
     let run = |env: &[(&str, &str)]| {
