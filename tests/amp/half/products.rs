@@ -152,6 +152,17 @@ fn convolutions_of_any_groups_strides_and_layout_are_rounded_once() {
 }
 
 #[test]
+fn on_wgpu_a_convolution_of_100_000_terms_sums_them_all() {
+    let eighths =
+        |outer| Tensor::<4>::full([outer, 2048, 7, 7], 0.125, (&gpu().inner(), DType::F16));
+    let options = ConvOptions::new([1; 2], [0; 2], [1; 2], 1);
+    assert_eq!(
+        values(conv2d(eighths(1), eighths(8), None, options)),
+        [1568.0; 8]
+    );
+}
+
+#[test]
 fn attention_without_autodiff_sums_in_f32_with_any_option() {
     for precision in half_precisions(&gpu()) {
         for (length, is_causal, is_masked, scale) in [

@@ -58,6 +58,8 @@ fn flash(
             seq_q: 1,
             seq_kv: 1,
         })),
+        // A thread holds eight rows of queries and of sums. For wider heads that is far slower than plain products.
+        false if query[3].max(value[3]) > WIDEST => return None,
         false => Strategy::Unit(Inferred(())),
     };
     let scores = Shape::new([query[0], query[1], query[2], key[2]]);

@@ -12,7 +12,7 @@ use burn_ir::{ModuleOperationIr as Layer, OperationIr as Op};
 
 use super::attention;
 use super::tensors::Context;
-use crate::device::extension::launch::fits;
+use crate::device::extension::launch::{fits, is_software};
 use crate::device::opmath::kernels::conv::{Window, convolve, weight_gradient};
 
 /// `burns` runs the operation as Burn would, on the tensors that it is given.
@@ -30,10 +30,18 @@ pub fn run(
     let hardware = &inputs[0].client.properties().hardware;
     let is_usual = |it: &Shape| it.num_elements() > 0 && fits(hardware, it);
     let is_usual = is_usual(&shape) && inputs.iter().all(|it| is_usual(it.meta.shape()));
+    let is_usual = is_usual && !(is_software(hardware) && is_too_long(layer, &inputs));
     if let Some(output) = is_usual.then(|| in_half(layer, &inputs, shape)).flatten() {
         return vec![output];
     }
     burns(inputs.into_iter().map(widened).collect(), context)
+}
+
+/// Mesa ends a thread's loops after 65,535 rounds, and one of a convolution takes a round for each tap of each channel.
+fn is_too_long(layer: &Layer, inputs: &[CubeTensor]) -> bool {
+    let weight = inputs.get(1).map(|it| it.meta.shape());
+    let weight = weight.filter(|it| it.num_dims() > 2 && !matches!(layer, Layer::Attention(_)));
+    weight.is_some_and(|it| it.num_elements() / it[0].min(it[1]) > 1 << 14)
 }
 
 pub fn widened(tensor: CubeTensor) -> CubeTensor {
