@@ -306,7 +306,7 @@ fn running_state_is_never_narrowed_and_a_layer_that_would_mix_it_with_half_is_re
         let net = Unmarked { inner, average };
         let message = f16().init(net.clone()).unwrap_err().to_string();
         assert!(
-            message.contains("the Unmarked at ``") && message.contains("keep_f32"),
+            message.starts_with("the Unmarked cannot run in f16") && message.contains("keep_f32"),
             "{message}"
         );
 

@@ -43,7 +43,7 @@ pub enum Error {
     },
 
     /// A layer would give wrong results in the chosen precision.
-    #[error("the {layer} at `{path}` cannot run in {precision}: {advice}")]
+    #[error("the {layer}{} cannot run in {precision}: {advice}", place(path))]
     #[non_exhaustive]
     UnsupportedLayer {
         /// The layer's type.
@@ -196,6 +196,14 @@ pub fn panic_text(payload: &(dyn Any + Send)) -> &str {
     let owned = payload.downcast_ref::<String>().map(String::as_str);
     let text = owned.or_else(|| payload.downcast_ref::<&str>().copied());
     text.unwrap_or("no reason was given")
+}
+
+/// The module itself has no path to name.
+fn place(path: &str) -> String {
+    match path {
+        "" => String::new(),
+        _ => format!(" at `{path}`"),
+    }
 }
 
 fn list(items: &[impl ToString]) -> String {
