@@ -256,6 +256,7 @@ pub fn by_hand(sweep: &mut Sweep) {
         "logsumexp", usual, none() => (x.clone() - x.clone().detach().max_dim(1)).exp().sum_dim(1).log() + x.detach().max_dim(1);
         "softplus", usual, none() => (x.exp() + 1.0).log();
         "sigmoid", (rows.0, &[2.0, 30.0]), none() => ((-x).exp() + 1.0).recip();
+        "log of tanh's slope", (rows.0, &[2.0, 5.0]), none() => (-x.tanh().square() + 1.0 + 1e-6).log();
         "inverse root", rows, none() => x.clone() * (x.square() + 1.0).powf_scalar(-0.5);
         "weighted mean", rows, none() => (x.clone().square() * other(&x, 3).abs()).sum_dim(1) / x.square().sum_dim(1);
     }

@@ -138,6 +138,18 @@ fn the_logarithm_of_a_probability_near_one_has_its_value_and_its_gradient() {
 }
 
 #[test]
+fn the_logarithm_of_a_saturated_tanhs_slope_has_its_value_and_its_gradient() {
+    // In f16, tanh(5) rounds to 1. A policy with squashed actions has this term, and holds the action.
+    let x = typed(&[5.0], [1], DType::F16, &gpu()).require_grad();
+    let action = x.clone().tanh();
+    let term = (-action.clone().square() + 1.0 + 1e-6).log();
+    product();
+    assert_close(&values(term.clone()), &[-8.608], 1e-2);
+    assert_close(&values(x.grad(&term.backward()).unwrap()), &[-1.989], 1e-2);
+    assert_eq!(action.to_data().iter::<f32>().next(), Some(1.0));
+}
+
+#[test]
 fn the_gradient_of_a_weight_that_is_used_at_every_time_step_keeps_growing() {
     let weight = typed(&[1.0], [1, 1], DType::F16, &gpu()).require_grad();
     let step = |value| {

@@ -141,12 +141,16 @@ pub fn is_extreme(op: &Numeric) -> bool {
         || matches!(op, MaxAbs(_) | MaxAbsDim(_))
 }
 
+pub fn is_square(op: &Op) -> bool {
+    matches!(op, Op::NumericFloat(_, Numeric::Mul(it)) if it.lhs.id == it.rhs.id)
+}
+
 /// Whether a value that is too large or too small for f16 in its input makes one in its result, and the other way round. A
 /// square does not count, since it takes ordinary values out of range.
 pub fn passes_size_on(op: &Op) -> bool {
     use Numeric::*;
     match op {
-        Op::NumericFloat(_, Mul(it)) => it.lhs.id != it.rhs.id,
+        Op::NumericFloat(_, Mul(_)) => !is_square(op),
         Op::NumericFloat(_, Add(_) | Sub(_) | Div(_) | Abs(_))
         | Op::NumericFloat(_, AddScalar(_) | SubScalar(_) | MulScalar(_) | DivScalar(_))
         | Op::Float(_, Float::Sqrt(_) | Float::PowfScalar(_))

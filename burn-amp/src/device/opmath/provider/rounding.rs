@@ -19,7 +19,7 @@ use burn_ir::{
 };
 
 use super::kinds::{
-    Kind, ONE, consumed, is_extreme, is_half, is_mask_or_clamp, kind, passes_size_on,
+    Kind, ONE, consumed, is_extreme, is_half, is_mask_or_clamp, is_square, kind, passes_size_on,
 };
 
 /// A running total gets a twin from this many additions on.
@@ -84,7 +84,8 @@ fn divisor_of_gradient(op: &Op) -> Option<&TensorIr> {
 fn divisors(ops: &[&Op], roots: &[TensorId]) -> HashSet<TensorId> {
     let mut all = HashSet::new();
     for op in ops.iter().rev() {
-        let passes = passes_size_on(op) || is_mask_or_clamp(op);
+        // Rounding what is squared would leave `1 - tanh(x)^2` no digits, while the backward pass multiplies by its true value.
+        let passes = passes_size_on(op) || is_square(op) || is_mask_or_clamp(op);
         if passes && op.outputs().any(|it| all.contains(&it.id)) {
             all.extend(op.inputs().map(|it| it.id));
         }
