@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 
 use crate::Result;
+use crate::settings::SETTINGS;
 
 /// Fresh memory holds this. It reads as NaN in every float type, and as an index out of bounds.
 pub const POISON: u8 = 0xff;
@@ -35,7 +36,7 @@ pub struct Heap(Vec<Option<Allocation>>);
 impl Heap {
     pub fn allocate(&mut self, device: usize, len: usize) -> u64 {
         let address = ((FIRST_ALLOCATION + self.0.len()) as u64) << OFFSET_BITS;
-        let bytes = vec![POISON; len];
+        let bytes = vec![SETTINGS.most_blocks.map_or(POISON, |_| 0); len];
         self.0.push(Some(Allocation { device, bytes }));
         address
     }

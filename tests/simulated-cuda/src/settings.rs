@@ -7,8 +7,7 @@ pub struct Settings {
     pub devices: usize,
     /// The number that each has on the machine.
     pub visible: Vec<usize>,
-    /// 75 for compute capability 7.5.
-    pub capability: u32,
+    pub model: Model,
     /// Bytes per device.
     pub memory: usize,
     /// Another process holds this device in exclusive mode.
@@ -18,7 +17,47 @@ pub struct Settings {
     pub count_traffic: bool,
     /// Launches do nothing and the host reads zeros, which leaves what a step costs the host.
     pub empty_launches: bool,
+    /// A launch of more blocks than this does nothing, and fresh memory is zeros that take no room. A model of any size then runs.
+    pub most_blocks: Option<u64>,
     pub nccl: Nccl,
+}
+
+/// The GPU that it stands in for.
+#[derive(Clone, Copy)]
+pub struct Model {
+    pub name: &'static str,
+    /// 75 for compute capability 7.5.
+    pub capability: u32,
+    /// The most bytes of shared memory that a block can ask for.
+    pub shared: usize,
+}
+
+const fn model(name: &'static str, capability: u32, shared_kib: usize) -> Model {
+    Model {
+        name,
+        capability,
+        shared: shared_kib << 10,
+    }
+}
+
+/// CubeCL uses the tensor cores of all but a GTX. That one has an A100's shared memory here, since the matrix product that Burn
+/// picks without tensor cores and autotune can need more than a real one has.
+const MODELS: [Model; 4] = [
+    model("GTX", 75, 163),
+    model("T4", 75, 64),
+    model("A100", 80, 163),
+    model("H100", 90, 227),
+];
+
+impl FromStr for Model {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        MODELS
+            .into_iter()
+            .find(|it| it.name.eq_ignore_ascii_case(text))
+            .ok_or(())
+    }
 }
 
 #[derive(PartialEq)]
@@ -28,6 +67,8 @@ pub enum Nccl {
     Refuses,
     /// No all-reduce finishes, except a communicator's first call.
     Stalls,
+    /// Nothing arrives from another process, which only `ncclCommGetAsyncError` tells.
+    Breaks,
 }
 
 impl FromStr for Nccl {
@@ -37,6 +78,7 @@ impl FromStr for Nccl {
         match text {
             "refuses" => Ok(Self::Refuses),
             "stalls" => Ok(Self::Stalls),
+            "breaks" => Ok(Self::Breaks),
             _ => Err(()),
         }
     }
@@ -54,12 +96,13 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     Settings {
         devices: visible.len(),
         visible,
-        capability: variable("CAPABILITY").unwrap_or(75),
+        model: variable("MODEL").unwrap_or(MODELS[0]),
         memory: variable("MIB").unwrap_or(4096usize) << 20,
         busy: variable("BUSY"),
         finite_math: variable("FINITE_MATH").unwrap_or(false),
         count_traffic: variable("TRAFFIC").unwrap_or(false),
         empty_launches: variable("EMPTY_LAUNCHES").unwrap_or(false),
+        most_blocks: variable("MOST_BLOCKS"),
         nccl: variable("NCCL").unwrap_or(Nccl::Works),
     }
 });

@@ -18,10 +18,8 @@ const NO_DEVICE: Status = 100;
 const INVALID_DEVICE: Status = 101;
 const NOT_READY: Status = 600;
 
-/// Bytes of shared memory per block: without asking, and at most. The second is an A100's, since the
-/// matrix product that Burn picks without tensor cores and autotune can need more than a GTX has.
+/// Bytes of shared memory that a block has without asking.
 const DEFAULT_SHARED: usize = 48 << 10;
-const MOST_SHARED: usize = 163 << 10;
 
 /// A pointer to a result, which the caller need not have initialized.
 pub type Out<'a, T> = &'a mut std::mem::MaybeUninit<T>;
@@ -84,9 +82,9 @@ pub extern "C" fn cuDeviceGetAttribute(value: Out<c_uint>, attribute: c_uint, _:
         10 => WARP as u32,
         // Multiprocessors.
         16 => 4,
-        75 => SETTINGS.capability / 10,
-        76 => SETTINGS.capability % 10,
-        97 => MOST_SHARED as u32,
+        75 => SETTINGS.model.capability / 10,
+        76 => SETTINGS.model.capability % 10,
+        97 => SETTINGS.model.shared as u32,
         _ => super::fail(&format!("it does not know device attribute {attribute}")),
     };
     give(value, found)
@@ -99,11 +97,16 @@ unsafe fn give_text(buffer: *mut u8, room: c_int, text: &str) -> Status {
     SUCCESS
 }
 
-/// With "GTX" in the name, CubeCL uses no matrix instructions at capability 7.5.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuDeviceGetName(name: *mut u8, room: c_int, _: c_int) -> Status {
     // SAFETY: the contract is the caller's.
-    unsafe { give_text(name, room, "Simulated GTX (not a GPU)") }
+    unsafe {
+        give_text(
+            name,
+            room,
+            &format!("Simulated {} (not a GPU)", SETTINGS.model.name),
+        )
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -148,7 +151,7 @@ pub extern "C" fn cuStreamCreate(stream: Out<usize>, _flags: c_uint) -> Status {
         driver.streams.push(Stream {
             device: current()?,
             queue: VecDeque::new(),
-            done: 0,
+            times: vec![0.0],
         });
         stream.write(driver.streams.len());
         Ok(())
@@ -223,6 +226,38 @@ pub extern "C" fn cuEventSynchronize(event: usize) -> Status {
         wait_for(|driver| driver.reach(mark));
     }
     SUCCESS
+}
+
+/// It is the time that the interpreter took, which gives autotune something to choose by.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuEventElapsedTime(milliseconds: Out<f32>, start: usize, end: usize) -> Status {
+    with(|driver| {
+        let mut time = |event| -> Result<_> {
+            let mark = driver
+                .events
+                .get(&event)
+                .ok_or(NO_EVENT)?
+                .ok_or("the event has not been recorded")?;
+            Ok(driver
+                .stream(mark.stream)?
+                .times
+                .get(mark.position)
+                .copied())
+        };
+        Ok(match time(start)?.zip(time(end)?) {
+            Some((start, end)) => give(milliseconds, 1e3 * (end - start) as f32),
+            None => NOT_READY,
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuEventElapsedTime_v2(
+    milliseconds: Out<f32>,
+    start: usize,
+    end: usize,
+) -> Status {
+    cuEventElapsedTime(milliseconds, start, end)
 }
 
 #[unsafe(no_mangle)]
@@ -383,7 +418,7 @@ pub unsafe extern "C" fn cuMemcpy2DAsync_v2(request: &Copy2d, stream: usize) -> 
 pub unsafe extern "C" fn cuModuleLoadData(module: Out<usize>, text: *const c_char) -> Status {
     // SAFETY: PTX is a C string.
     let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
-    let kernels = ptx::load(&text, SETTINGS.capability);
+    let kernels = ptx::load(&text, SETTINGS.model.capability);
     done(|driver| {
         let (module, device) = (*module.write(driver.new_handle()), current()?);
         let function = |kernel| Function {
@@ -428,7 +463,7 @@ pub extern "C" fn cuFuncSetAttribute(handle: usize, attribute: c_uint, value: c_
         let function = function(driver, handle)?;
         function.most_shared = function.kernel.shared.saturating_add(value as usize);
         match attribute {
-            MAX_DYNAMIC_SHARED if function.most_shared <= MOST_SHARED => Ok(()),
+            MAX_DYNAMIC_SHARED if function.most_shared <= SETTINGS.model.shared => Ok(()),
             MAX_DYNAMIC_SHARED => Err(format!(
                 "{value} bytes of shared memory are past the limits"
             )),
@@ -471,7 +506,8 @@ pub unsafe extern "C" fn cuLaunchKernel(
             return Err("the kernel was loaded on another device".into());
         }
         launch.check(function.most_shared)?;
-        if SETTINGS.empty_launches {
+        let blocks: u64 = launch.grid.map(u64::from).iter().product();
+        if SETTINGS.empty_launches || SETTINGS.most_blocks.is_some_and(|most| blocks > most) {
             return Ok(());
         }
         driver.enqueue(stream, launch.device, Work::Launch(launch))

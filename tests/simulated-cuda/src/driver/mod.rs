@@ -115,7 +115,7 @@ impl Driver {
     }
 }
 
-/// For tests: `traffic`, `bytes to the host`, `contexts on device N`, or the calls of an NCCL function.
+/// For tests: `traffic`, `bytes to the host`, `bytes to other machines`, `contexts on device N`, or the calls of an NCCL function.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn simulatedCount(name: *const c_char) -> u64 {
     // SAFETY: the caller passes a C string.

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::HashMap;
 use std::ffi::{c_char, c_int, c_uint};
 use std::thread::ThreadId;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::cuda::{Out, done, give};
 use super::processes::{Member, Message};
@@ -17,6 +17,7 @@ type Status = c_uint;
 const SUCCESS: Status = 0;
 const SYSTEM_ERROR: Status = 2;
 const INVALID_USAGE: Status = 5;
+const REMOTE_ERROR: Status = 6;
 
 const FLOAT_32: c_uint = 7;
 const SUM: c_uint = 0;
@@ -138,7 +139,7 @@ impl Driver {
             }
             let stream = self.stream(part.mark.stream)?;
             stream.queue.pop_front();
-            stream.done += 1;
+            stream.advance(Duration::ZERO);
         }
         self.nccl.pending.remove(&key);
         Ok(())
@@ -253,8 +254,21 @@ pub struct UniqueId([u8; 128]);
 pub extern "C" fn ncclGetErrorString(status: Status) -> *const c_char {
     match status {
         INVALID_USAGE => c"invalid usage".as_ptr(),
+        REMOTE_ERROR => c"remote process exited or there was a network error".as_ptr(),
         _ => c"unhandled system error".as_ptr(),
     }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ncclCommGetAsyncError(_handle: usize, status: Out<Status>) -> Status {
+    give(
+        status,
+        if SETTINGS.nccl == Nccl::Breaks {
+            REMOTE_ERROR
+        } else {
+            SUCCESS
+        },
+    )
 }
 
 /// NCCL goes back to the thread's device after its work, and a thread with no context has device 0.

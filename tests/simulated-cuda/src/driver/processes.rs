@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use super::streams::{Stop, Work};
 use super::{Driver, wait_for};
 use crate::Result;
-use crate::settings::SETTINGS;
+use crate::settings::{Nccl, SETTINGS};
 
 /// This process's rank.
 pub struct Member {
@@ -15,6 +15,8 @@ pub struct Member {
     rank: usize,
     pub size: usize,
     device: usize,
+    /// Whether each rank is on another machine, by `NCCL_HOSTID`.
+    is_far: Vec<bool>,
     /// How many messages have come from each rank, and gone to each. They match by their order.
     counts: HashMap<(usize, bool), usize>,
 }
@@ -27,6 +29,7 @@ pub struct Message {
     at: u64,
     bytes: usize,
     is_sent: bool,
+    is_far: bool,
 }
 
 thread_local! {
@@ -45,7 +48,11 @@ impl Member {
     pub fn join(folder: PathBuf, [rank, size]: [usize; 2], device: usize) -> Result<Option<Self>> {
         std::fs::create_dir_all(&folder).map_err(|error| error.to_string())?;
         let note = |rank: usize| folder.join(format!("rank-{rank}"));
-        publish(&note(rank), SETTINGS.visible[device].to_string().as_bytes())?;
+        let host = std::env::var("NCCL_HOSTID").unwrap_or_default() + "/";
+        publish(
+            &note(rank),
+            format!("{host}{}", SETTINGS.visible[device]).as_bytes(),
+        )?;
         let mut gpus = Vec::new();
         wait_for(|_| {
             gpus = (0..size)
@@ -59,6 +66,10 @@ impl Member {
             rank,
             size,
             device,
+            is_far: gpus
+                .iter()
+                .map(|gpu| !gpu.starts_with(host.as_bytes()))
+                .collect(),
             counts: HashMap::new(),
         }))
     }
@@ -93,6 +104,7 @@ impl Member {
                 at,
                 bytes,
                 is_sent,
+                is_far: self.is_far[peer],
             },
         )
     }
@@ -105,6 +117,9 @@ impl Driver {
         messages: Vec<(usize, Message)>,
     ) -> Result<()> {
         for (device, message) in messages {
+            if message.is_sent && message.is_far {
+                self.count("bytes to other machines", message.bytes);
+            }
             match message.is_sent {
                 true => self.enqueue(stream, device, Work::Message(message))?,
                 false => DEFERRED.with_borrow_mut(|it| it.push((stream, device, message))),
@@ -136,7 +151,10 @@ impl Driver {
                 &[message.kind.as_bytes(), memory].concat(),
             )?);
         }
-        let sent = std::fs::read(&message.file).map_err(|_| Stop::PeerMissing)?;
+        let sent = std::fs::read(&message.file).ok();
+        let sent = sent
+            .filter(|_| SETTINGS.nccl != Nccl::Breaks)
+            .ok_or(Stop::PeerMissing)?;
         let values = sent
             .strip_prefix(message.kind.as_bytes())
             .filter(|it| it.len() == message.bytes);

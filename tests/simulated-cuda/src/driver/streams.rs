@@ -2,6 +2,7 @@
 //! that depends on it, and after all of the other streams' work that the same wait needs.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use super::Driver;
 use crate::machine::Launch;
@@ -25,7 +26,21 @@ pub enum Work {
 pub struct Stream {
     pub device: usize,
     pub queue: VecDeque<Work>,
-    pub done: usize,
+    /// The seconds that it had worked for at each position that it has reached.
+    pub times: Vec<f64>,
+}
+
+impl Stream {
+    /// The pieces of work that it has finished.
+    fn done(&self) -> usize {
+        self.times.len() - 1
+    }
+
+    /// Takes note that the next piece of work is finished.
+    pub fn advance(&mut self, took: Duration) {
+        self.times
+            .push(self.times[self.done()] + took.as_secs_f64());
+    }
 }
 
 pub enum Stop {
@@ -70,7 +85,7 @@ impl Driver {
 
     pub(super) fn end_of(&mut self, stream: usize) -> Result<Mark> {
         let found = self.stream(stream)?;
-        let position = found.done + found.queue.len();
+        let position = found.done() + found.queue.len();
         Ok(Mark { stream, position })
     }
 
@@ -102,7 +117,7 @@ impl Driver {
         let needed = stream
             .queue
             .iter()
-            .take(mark.position.saturating_sub(stream.done));
+            .take(mark.position.saturating_sub(stream.done()));
         let awaited = needed.filter_map(|work| match work {
             Work::Wait(other) => Some(*other),
             _ => None,
@@ -113,7 +128,7 @@ impl Driver {
 
         loop {
             let stream = self.stream(mark.stream)?;
-            if stream.done >= mark.position {
+            if stream.done() >= mark.position {
                 return Ok(());
             }
             if let Some(&Work::Collective(key)) = stream.queue.front() {
@@ -121,13 +136,13 @@ impl Driver {
                 continue;
             }
             self.deliver(mark.stream)?;
-            let stream = self.stream(mark.stream)?;
-            stream.done += 1;
+            let (stream, started) = (self.stream(mark.stream)?, Instant::now());
             match (stream.device, stream.queue.pop_front()) {
                 (_, Some(Work::Launch(launch))) => launch.run(&mut self.machine)?,
                 (device, Some(Work::Copy(transfer))) => self.copy(device, transfer)?,
                 _ => {}
             }
+            self.stream(mark.stream)?.advance(started.elapsed());
         }
     }
 

@@ -13,16 +13,16 @@ const WITHOUT_EFFECT: [&str; 19] = [
 
 /// An address operand.
 #[derive(Clone, Copy)]
-struct Place {
-    base: Register,
-    offset: u64,
+pub struct Place {
+    pub base: Register,
+    pub offset: u64,
     /// Where its space lies among the generic addresses, or 0.
-    window: u64,
+    pub window: u64,
 }
 
 impl Place {
     #[inline]
-    fn of(self, warp: &Warp, lane: usize) -> u64 {
+    pub fn of(self, warp: &Warp, lane: usize) -> u64 {
         let address = warp.registers[self.base][lane].wrapping_add(self.offset);
         match self.window {
             0 => address,
@@ -32,17 +32,22 @@ impl Place {
     }
 }
 
+/// Takes the modifier that names a space, for [`Place::window`].
+pub fn take_window(it: &mut Decoder) -> u64 {
+    match it.choice(&["global", "const", "shared", "shared::cta", "local", "param"]) {
+        Some("shared" | "shared::cta") => SHARED,
+        Some("local") => LOCAL,
+        Some("param") => PARAMS,
+        _ => 0,
+    }
+}
+
 pub fn decode(it: &mut Decoder) -> Result<Action> {
     while it.choice(&WITHOUT_EFFECT).is_some() {}
     if matches!(it.name, "fence" | "membar") {
         return Ok(Box::new(|_, _| Ok(())));
     }
-    let window = match it.choice(&["global", "const", "shared", "local", "param"]) {
-        Some("shared") => SHARED,
-        Some("local") => LOCAL,
-        Some("param") => PARAMS,
-        _ => 0,
-    };
+    let window = take_window(it);
     let kind = it.only_type()?;
     if it.name == "cvta" {
         let shift = if it.flag("to") {
@@ -81,7 +86,7 @@ pub fn decode(it: &mut Decoder) -> Result<Action> {
 }
 
 #[inline]
-fn read(bytes: &[u8]) -> u64 {
+pub fn read(bytes: &[u8]) -> u64 {
     let mut word = [0; 8];
     word[..bytes.len()].copy_from_slice(bytes);
     u64::from_le_bytes(word)

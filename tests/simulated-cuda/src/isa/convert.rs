@@ -43,7 +43,12 @@ fn convert(it: &mut Decoder, to: Type, from: Type) -> Result<Action> {
         _ => value.clamp(0, (1 << to.bits()) - 1) as u64,
     };
     match (to, from) {
-        (Type::Predicate, _) | (_, Type::Predicate | Type::Pair(_)) => unknown(),
+        (Type::Tf32, Type::Float(Format::F32)) if it.flag("rna") => {
+            it.map(|[bits]| super::matrix::to_tf32(bits))
+        }
+        (Type::Predicate | Type::Tf32, _) | (_, Type::Predicate | Type::Pair(_) | Type::Tf32) => {
+            unknown()
+        }
         (Type::Pair(to), Type::Float(from)) => {
             let one = between_floats(it, to, from)?;
             it.map(move |[high, low]| one(high) << 16 | one(low))

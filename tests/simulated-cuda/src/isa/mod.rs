@@ -7,6 +7,7 @@ mod access;
 mod convert;
 mod float;
 mod integer;
+mod matrix;
 mod rounding;
 mod warp;
 
@@ -31,6 +32,8 @@ pub enum Type {
     Float(Format),
     /// Two halves in a word.
     Pair(Format),
+    /// An f32 of which the tensor cores read 10 bits of the fraction.
+    Tf32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,6 +52,7 @@ impl Type {
             ("bf16", _) => Self::Float(Format::Bf16),
             ("f32", _) => Self::Float(Format::F32),
             ("f64", _) => Self::Float(Format::F64),
+            ("tf32", _) => Self::Tf32,
             ("f16x2", _) => Self::Pair(Format::F16),
             ("bf16x2", _) => Self::Pair(Format::Bf16),
             (_, Some((kind @ ("b" | "u" | "s"), bits @ ("8" | "16" | "32" | "64")))) => {
@@ -64,7 +68,7 @@ impl Type {
             Self::Predicate => 1,
             Self::Unsigned(bits) | Self::Signed(bits) => bits,
             Self::Float(Format::F16 | Format::Bf16) => 16,
-            Self::Float(Format::F32) | Self::Pair(_) => 32,
+            Self::Float(Format::F32) | Self::Pair(_) | Self::Tf32 => 32,
             Self::Float(Format::F64) => 64,
         }
     }
@@ -110,6 +114,7 @@ pub fn decode(opcode: &str, operands: &[Operand]) -> Result<Action> {
         ("ld" | "st" | "atom" | "red" | "cvta" | "fence" | "membar", _) => access::decode(&mut it),
         ("shfl" | "vote" | "activemask" | "bar" | "trap", _) => warp::decode(&mut it),
         ("mov" | "selp" | "cvt", _) => convert::decode(&mut it),
+        ("wmma" | "mma" | "ldmatrix" | "stmatrix", _) => matrix::decode(&mut it),
         (_, Some(Type::Float(format))) => float::decode(&mut it, format, false),
         (_, Some(Type::Pair(format))) => float::decode(&mut it, format, true),
         _ => integer::decode(&mut it),

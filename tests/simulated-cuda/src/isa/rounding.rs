@@ -67,6 +67,10 @@ impl Format {
         if mode == NEAREST || value.is_nan() {
             return self.nearest(value);
         }
+        // Every sum of a tensor core comes this way.
+        if (self, mode) == (Self::F32, Round::TowardZero) {
+            return toward_zero(value).to_bits().into();
+        }
         let value = ieee::Double::from_bits(value.to_bits().into());
         soft!(self, Soft => FloatConvert::<Soft>::convert_r(value, mode, &mut false))
     }
@@ -125,14 +129,18 @@ impl Format {
     }
 }
 
+#[inline]
+fn toward_zero(value: f64) -> f32 {
+    let near = value as f32;
+    f32::from_bits(near.to_bits() - u32::from(f64::from(near).abs() > value.abs()))
+}
+
 /// Cuts off toward zero, and sets the last bit if that lost any. A second rounding, to a narrower
 /// format, then gives what a single one would.
 #[inline]
 fn to_odd(value: f64) -> f32 {
-    let near = value as f32;
-    let inexact = f64::from(near) != value;
-    let overshot = f64::from(near).abs() > value.abs();
-    f32::from_bits((near.to_bits() - u32::from(overshot)) | u32::from(inexact))
+    let cut = toward_zero(value);
+    f32::from_bits(cut.to_bits() | u32::from(f64::from(cut) != value))
 }
 
 /// The modifiers that act on an instruction's operands and its result.

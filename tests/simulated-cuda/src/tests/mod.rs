@@ -2,6 +2,7 @@
 
 mod faults;
 mod instructions;
+mod matrices;
 mod threads;
 
 use crate::machine::{Launch, Machine};
