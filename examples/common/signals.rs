@@ -1,4 +1,4 @@
-//! Ctrl-C, SIGTERM and SIGHUP ask a run to save and stop.
+//! Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 ask a run to save and stop.
 
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
@@ -30,6 +30,8 @@ pub fn handle(devices: &[Device]) -> Result<()> {
             std::process::exit(1);
         }
     };
+    #[cfg(unix)]
+    take_usr1_for_term();
     // SAFETY: ignoring a signal runs no code.
     #[cfg(unix)]
     let ignore_hangups = || unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
@@ -41,6 +43,17 @@ pub fn handle(devices: &[Device]) -> Result<()> {
         return Ok(());
     }
     Ok(ctrlc::set_handler(handler)?)
+}
+
+/// After a SIGTERM, Open MPI 5 kills its ranks too soon for a save. SIGUSR1 it only passes on.
+#[cfg(unix)]
+fn take_usr1_for_term() {
+    extern "C" fn terminate(_: libc::c_int) {
+        // SAFETY: a handler may call `raise`.
+        unsafe { libc::raise(libc::SIGTERM) };
+    }
+    // SAFETY: the handler has the type that `signal` expects.
+    unsafe { libc::signal(libc::SIGUSR1, terminate as *const () as libc::sighandler_t) };
 }
 
 fn end_if_unresponsive(devices: &[Device]) {

@@ -11,8 +11,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use burn::module::Module;
-use burn_amp::Autocast;
 
 use common::{Classify, Flags, Hardware};
 use resnet::ResNet;
@@ -50,9 +48,8 @@ fn train(Args { flags, weights }: Args) -> Result<()> {
 
     let path = weights.map_or_else(|| hardware.first_rank_first(weights::download), Ok)?;
     let net = weights::load(ResNet::new(&device), &path)?;
-    // The recorded logits are f32's.
-    if device.autocast().is_none() {
-        reference::check(&net.valid(), &path, &device.clone().inner())?;
+    if hardware.rank() == 0 {
+        reference::check(&path)?;
     }
 
     let net = net.with_classes(data.classes(), &device);

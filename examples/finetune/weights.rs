@@ -15,7 +15,7 @@ const FILE: &str = "model.safetensors";
 
 pub fn download() -> Result<PathBuf> {
     let fetched = hub::download(MODEL, &[FILE]).map(|folder| folder.join(FILE));
-    fetched.with_context(|| format!("cannot download {MODEL}; name a local copy with --weights"))
+    fetched.with_context(|| format!("cannot get {MODEL} (--weights names a local copy)"))
 }
 
 pub fn load(mut net: ResNet, path: &Path) -> Result<ResNet> {

@@ -1,5 +1,6 @@
 //! A model's folder, as `transformers` writes and reads it.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -10,38 +11,35 @@ use serde_json::Value;
 use tokenizers::Tokenizer;
 
 use super::common::{hub, read_text};
-use super::net::Net;
+use super::net::{Net, Sizes};
 
 const MODEL: &str = "distilbert/distilgpt2";
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
 const WEIGHTS: &str = "model.safetensors";
-
-/// What counts of `config.json`.
-#[derive(Deserialize)]
-pub struct Sizes {
-    pub vocab_size: usize,
-    pub n_positions: usize,
-    pub n_embd: usize,
-    pub n_layer: usize,
-    pub n_head: usize,
-    pub n_inner: Option<usize>,
-    pub layer_norm_epsilon: f64,
-    pub embd_pdrop: f64,
-    pub attn_pdrop: f64,
-    pub resid_pdrop: f64,
-}
+/// What else `transformers` reads if it is there. Without the first, it would assume GPT-2's own special tokens.
+const OPTIONAL: [&str; 7] = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "generation_config.json",
+];
 
 pub struct Folder {
     path: PathBuf,
     config: Value,
+    /// The files that are saved as they came, by name.
+    copied: HashMap<&'static str, String>,
     pub sizes: Sizes,
     pub tokenizer: Tokenizer,
 }
 
 pub fn download() -> Result<PathBuf> {
     let fetched = hub::download(MODEL, &[CONFIG, TOKENIZER, WEIGHTS]);
-    fetched.with_context(|| format!("cannot download {MODEL}; name a local copy with --model"))
+    fetched.with_context(|| format!("cannot get {MODEL} (--model names a local copy)"))
 }
 
 fn in_file<T>(path: &Path, work: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
@@ -60,12 +58,19 @@ impl Folder {
             let sizes = Sizes::of(&config)?;
             Ok((config, sizes))
         })?;
-        let tokenizer = in_file(&path.join(TOKENIZER), |path| {
-            tokenizers::from_str(&read_text(path)?).map_err(|error| anyhow!(error))
+        let present = OPTIONAL.into_iter().filter(|name| path.join(name).exists());
+        let read = |name| Ok((name, in_file(&path.join(name), read_text)?));
+        let copied: HashMap<_, _> = present
+            .chain([TOKENIZER])
+            .map(read)
+            .collect::<Result<_>>()?;
+        let tokenizer = in_file(&path.join(TOKENIZER), |_| {
+            tokenizers::from_str(&copied[TOKENIZER]).map_err(|error| anyhow!(error))
         })?;
         Ok(Self {
             path,
             config,
+            copied,
             sizes,
             tokenizer,
         })
@@ -131,10 +136,15 @@ impl Folder {
                     .for_each(|it| *it = "float32".into());
             }
             std::fs::write(output.join(CONFIG), serde_json::to_string_pretty(&config)?)?;
-            Ok(std::fs::write(
-                output.join(TOKENIZER),
-                read_text(&self.path.join(TOKENIZER))?,
-            )?)
+            for name in OPTIONAL.into_iter().chain([TOKENIZER]) {
+                match self.copied.get(name) {
+                    Some(text) => std::fs::write(output.join(name), text)?,
+                    // It is that of the model which this one replaces.
+                    None if output.join(name).exists() => std::fs::remove_file(output.join(name))?,
+                    None => {}
+                }
+            }
+            Ok(())
         })
     }
 }
@@ -151,8 +161,10 @@ impl Sizes {
         ];
         for (name, expected) in implemented {
             let found = config.get(name).unwrap_or(&expected);
+            // That is another name for the same function.
+            let is_alias = expected == "gelu_new" && found == "gelu_pytorch_tanh";
             ensure!(
-                *found == expected,
+                *found == expected || is_alias,
                 "its `{name}` is {found}, and this trainer has only {expected}"
             );
         }

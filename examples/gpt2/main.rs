@@ -14,12 +14,12 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use burn::backend::DispatchDevice;
-use burn::module::Module;
 use burn::tensor::Device;
-use burn_amp::{Autocast, DeviceSet};
+use burn_amp::DeviceSet;
 
 use common::{Flags, Hardware};
-use folder::{Folder, Sizes};
+use folder::Folder;
+use net::Sizes;
 use task::NextToken;
 
 /// Fine-tunes a pretrained GPT-2 in mixed precision, on the start of Newton's Opticks or on a text file (--data). It
@@ -38,7 +38,7 @@ struct Args {
     #[arg(long, value_name = "DIR", alias = "weights")]
     model: Option<PathBuf>,
 
-    /// Where the fine-tuned model goes. Files of those three names there are replaced
+    /// Where the fine-tuned model goes. A model that is there is replaced
     #[arg(long, value_name = "DIR", default_value = "target/gpt2")]
     output: PathBuf,
 
@@ -81,11 +81,10 @@ fn train(
     }
     let task = NextToken::new(folder, output, context.get(), &flags)?;
 
-    let net = task.folder.load(&hardware.first())?;
-    // The recorded logits are f32's.
-    if hardware.first().autocast().is_none() && hardware.rank() == 0 {
-        reference::check(&net.valid(), &task.folder, &hardware.devices[0])?;
+    if hardware.rank() == 0 {
+        reference::check(&task.folder)?;
     }
+    let net = task.folder.load(&hardware.first())?;
     common::train(net, &task, &hardware, &flags)
 }
 

@@ -7,11 +7,25 @@ use burn::tensor::{Device, Int, Tensor};
 use burn_amp::activations::{Dropout, Gelu, softmax};
 use burn_amp::{Embedding, EmbeddingConfig};
 use burn_safe_norm::{LayerNorm, LayerNormConfig};
-
-use super::folder::Sizes;
+use serde::Deserialize;
 
 /// The score of a later position. It fits in f16, and is far below the scores of any GPT-2.
 const HIDDEN: f32 = -3e4;
+
+/// What counts of `config.json`.
+#[derive(Deserialize)]
+pub struct Sizes {
+    pub vocab_size: usize,
+    pub n_positions: usize,
+    pub n_embd: usize,
+    pub n_layer: usize,
+    pub n_head: usize,
+    pub n_inner: Option<usize>,
+    pub layer_norm_epsilon: f64,
+    pub embd_pdrop: f64,
+    pub attn_pdrop: f64,
+    pub resid_pdrop: f64,
+}
 
 #[derive(Module, Debug)]
 pub struct Net {

@@ -1,4 +1,6 @@
 //! Compares the loaded network with PyTorch's. `in_pytorch.py` records PyTorch's side.
+//!
+//! It runs on the CPU, since a GPU's f32 products may be TF32.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -9,14 +11,13 @@ use sha2::{Digest, Sha256};
 
 use super::common::say;
 use super::folder::Folder;
-use super::net::Net;
 
 const LENGTH: usize = 16;
 /// Logits that are on record for each position.
 const KEPT: usize = 16;
 const TOLERANCE: f32 = 2e-3;
 
-pub fn check(net: &Net, folder: &Folder, device: &Device) -> Result<()> {
+pub fn check(folder: &Folder) -> Result<()> {
     // By the SHA-256 of the weights' file.
     let mut known: HashMap<String, Vec<f32>> =
         serde_json::from_str(include_str!("reference.json"))?;
@@ -27,6 +28,8 @@ pub fn check(net: &Net, folder: &Folder, device: &Device) -> Result<()> {
         return Ok(());
     };
 
+    let device = &Device::flex();
+    let net = folder.load(device)?;
     let vocabulary = folder.sizes.vocab_size;
     let tokens = (0..LENGTH)
         .map(|at| (at * 7919 % vocabulary) as i32)
@@ -49,7 +52,7 @@ pub fn check(net: &Net, folder: &Folder, device: &Device) -> Result<()> {
         "the logits differ from PyTorch's by {gap:e}. Is config.json the one that came with the weights?"
     );
     say(format_args!(
-        "in f32 the logits are within {gap:.1e} of PyTorch's"
+        "in f32 on the CPU, the logits are within {gap:.1e} of PyTorch's"
     ));
     Ok(())
 }

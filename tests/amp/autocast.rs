@@ -240,22 +240,28 @@ fn a_fully_masked_attention_row_is_as_in_f32() {
 
 #[test]
 fn a_region_runs_in_f32_forward_and_backward_and_nothing_else_does() {
-    for device in f16_devices().flat_map(|it| [it.clone(), it.gradient_checkpointing()]) {
+    let both = |(device, fine): (Device, f32)| {
+        [
+            (device.clone(), fine),
+            (device.gradient_checkpointing(), fine),
+        ]
+    };
+    for (device, fine) in autocast_devices_with_a_fine_number().flat_map(both) {
         let number = |value: f32| Tensor::<2>::from_floats([[value]], &device);
-        let mut model = Weights::new(&[&[1.0], &[2049.0], &[1.0]], &device);
+        let mut model = Weights::new(&[&[1.0], &[fine], &[1.0]], &device);
         let (mut optim, config) = (FusedSgdConfig::new().init(), LossScalerConfig::new());
         let mut scaler = config.with_static_scale(1.0).init(&device).unwrap();
         for _ in 0..2 {
             let [before, within, after] = [0, 1, 2].map(|at| model.w[at].val().unsqueeze::<2>());
             let entering = number(3.0).matmul(before);
             let left = leave_f32(enter_f32(entering).matmul(within));
-            assert_eq!(values(left.clone()), [6147.0]);
+            assert_eq!(values(left.clone()), [3.0 * fine]);
             let output = left.matmul(after);
-            assert_eq!(values(output.clone()), [6148.0]);
+            assert_eq!(values(output.clone()), [3.0 * fine + 1.0]);
 
             let grads = scaler.backward(output, &model).unscale().unwrap();
-            // 2049 leaves the region whole, and is rounded by the product before it.
-            let expected = [3.0 * 2048.0, 3.0, 6148.0];
+            // The fine number leaves the region whole, and is rounded by the product before it.
+            let expected = [3.0 * (fine - 1.0), 3.0, 3.0 * fine + 1.0];
             assert_eq!(
                 [0, 1, 2].map(|at| values(grads.get(&model.w[at]).unwrap())[0]),
                 expected
@@ -263,8 +269,8 @@ fn a_region_runs_in_f32_forward_and_backward_and_nothing_else_does() {
             scaler.step(&mut optim, 0.0, &mut model, grads).unwrap();
         }
         let x = number(1.0).require_grad();
-        let grads = leave_f32(enter_f32(x.clone()).matmul(number(2049.0))).backward();
-        assert_eq!(values(x.grad(&grads).unwrap()), [2049.0]);
+        let grads = leave_f32(enter_f32(x.clone()).matmul(number(fine))).backward();
+        assert_eq!(values(x.grad(&grads).unwrap()), [fine]);
     }
 }
 

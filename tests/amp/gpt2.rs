@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::harness::assert_says;
 use super::programs::{Run, program};
+use super::support::backend;
 
 const TINY: &str = "tests/fixtures/pytorch/gpt2";
 
@@ -69,12 +70,7 @@ fn it_agrees_with_pytorch_lowers_the_loss_and_saves_what_it_was_given_in_the_sam
             &format!("--backend cpu --half-on-cpu --steps 20 {flags}"),
         );
         let report = trained.report();
-        assert_eq!(
-            trained.err.contains("the logits are within"),
-            !flags.contains("autocast"),
-            "{}",
-            trained.err
-        );
+        assert_says(&trained.err, &["the logits are within"]);
         assert!(
             !trained.err.contains("warning") && trained.out.lines().count() > 2,
             "{}",
@@ -93,6 +89,46 @@ fn it_agrees_with_pytorch_lowers_the_loss_and_saves_what_it_was_given_in_the_sam
         );
         assert_eq!(again.report()["initial_test_loss"], report["test_loss"]);
     }
+}
+
+#[test]
+fn on_the_gpu_it_passes_its_check_of_the_logits_and_trains() {
+    let output = tempfile::tempdir().unwrap();
+    let trained = run(
+        TINY,
+        output.path(),
+        &format!(
+            "--backend {} --steps 2 --data {}",
+            backend(),
+            short_text(output.path())
+        ),
+    );
+    assert_eq!(trained.report()["applied_steps"], 2);
+    assert_says(&trained.err, &["on the CPU, the logits are within"]);
+}
+
+fn short_text(folder: &Path) -> String {
+    let path = folder.join("text");
+    fs::write(&path, "Light of the Sun, refracted in a Prism.\n".repeat(9)).unwrap();
+    path.display().to_string()
+}
+
+#[test]
+fn the_tokenizers_settings_go_with_the_model_and_those_of_a_replaced_one_do_not_stay() {
+    let (model, output) = (
+        changed(json!({ "activation_function": "gelu_pytorch_tanh" })),
+        tempfile::tempdir().unwrap(),
+    );
+    let (settings, name) = (r#"{"eos_token": "Ω"}"#, "tokenizer_config.json");
+    fs::write(model.path().join(name), settings).unwrap();
+    run(model.path(), output.path(), "--backend cpu --steps 1").report();
+    assert_eq!(
+        fs::read_to_string(output.path().join(name)).unwrap(),
+        settings
+    );
+
+    run(TINY, output.path(), "--backend cpu --steps 1").report();
+    assert!(!output.path().join(name).exists());
 }
 
 #[test]

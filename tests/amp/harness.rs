@@ -36,6 +36,13 @@ impl Log for PerThread {
     fn flush(&self) {}
 }
 
+/// Such advice depends on the build and the GPU, and comes in whichever test is first.
+pub fn is_about_speed(line: &str) -> bool {
+    ["this build is slower", "tensor cores take f16"]
+        .iter()
+        .any(|it| line.contains(it))
+}
+
 /// What the library logs at `level` while `work` runs.
 pub fn logged(level: Level, work: impl FnOnce()) -> Vec<String> {
     if log::set_logger(&PerThread).is_ok() {
@@ -44,7 +51,10 @@ pub fn logged(level: Level, work: impl FnOnce()) -> Vec<String> {
     log::set_max_level(LevelFilter::Trace);
     LINES.take();
     work();
-    let lines = LINES.take().into_iter().filter(|(at, _)| *at == level);
+    let lines = LINES
+        .take()
+        .into_iter()
+        .filter(|(at, line)| *at == level && !is_about_speed(line));
     lines.map(|(_, line)| line).collect()
 }
 

@@ -3,6 +3,8 @@
 mod applied_steps;
 mod audit;
 mod autocast;
+#[cfg(feature = "autotune")]
+mod cache;
 mod checkpoint_parts;
 mod checkpoints;
 mod classify;
@@ -21,6 +23,7 @@ mod gpt2;
 mod gradients;
 mod half;
 mod harness;
+mod hub;
 mod in_place;
 mod kernels;
 mod language;

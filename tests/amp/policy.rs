@@ -28,10 +28,14 @@ fn a_permuted_tensor_keeps_its_values_and_its_region() {
 #[test]
 fn a_permutation_does_not_end_a_region() {
     alone(&[], || {
-        for device in f16_devices().collect::<Vec<_>>().into_iter().rev() {
-            let x = enter_f32(Tensor::<2>::from_floats([[2049.0, 1e5]], &device));
+        for (device, fine) in autocast_devices_with_a_fine_number()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .rev()
+        {
+            let x = enter_f32(Tensor::<2>::from_floats([[fine, 98_304.0]], &device));
             let product = x.permute([1, 0]).matmul(Tensor::ones([1, 1], &device));
-            assert_eq!(values(leave_f32(product)), [2049.0, 1e5]);
+            assert_eq!(values(leave_f32(product)), [fine, 98_304.0]);
         }
     });
 }
@@ -100,8 +104,12 @@ fn muon(device: &Device) -> Vec<f32> {
 
 #[test]
 fn an_optimizers_matrix_products_run_in_f32() {
-    for device in f16_devices() {
-        assert_close(&muon(&device), &muon(&cpu()), 2e-5);
+    for device in devices() {
+        assert_close(
+            &muon(&device.amp(Precision::F16).unwrap()),
+            &muon(&device),
+            2e-5,
+        );
     }
 }
 

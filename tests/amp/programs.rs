@@ -25,6 +25,7 @@ fn build() -> PathBuf {
         ("cuda", cfg!(feature = "cuda")),
         ("nvrtc", cfg!(feature = "nvrtc")),
         ("mpi", cfg!(feature = "mpi")),
+        ("metal", cfg!(feature = "metal")),
         ("vulkan", cfg!(feature = "vulkan")),
         ("autotune", cfg!(feature = "autotune")),
     ];

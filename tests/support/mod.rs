@@ -47,6 +47,26 @@ pub fn gpus() -> &'static [Device] {
     })
 }
 
+/// Whether Burn may round the operands of an f32 product to TF32 on this local device.
+pub fn has_tf32(device: &Device) -> bool {
+    use cubecl::ir::{ElemType, FloatKind};
+    match device.clone().inner().as_dispatch() {
+        burn::backend::DispatchDevice::Cube(cube) => cube
+            .client()
+            .properties()
+            .supports_type(ElemType::Float(FloatKind::TF32)),
+        _ => false,
+    }
+}
+
+/// Each device under autocast, with the least whole number that its half type lacks and that its f32 products hold.
+pub fn autocast_devices_with_a_fine_number() -> impl Iterator<Item = (Device, f32)> {
+    devices().map(|device| match has_tf32(&device) {
+        true => (device.amp(Precision::Bf16).unwrap(), 257.0),
+        false => (device.amp(Precision::F16).unwrap(), 2049.0),
+    })
+}
+
 /// A wgpu device with a lower limit on bindings. WebGPU's default is 8.
 pub fn with_bindings(bindings: u32) -> Device {
     // Burn hands out its own adapter only until another test has used the default device.

@@ -13,6 +13,8 @@ mod presence;
 mod probe;
 pub mod queue;
 pub mod readback;
+#[cfg(feature = "kernels")]
+pub mod speed;
 pub mod tensor;
 pub mod transfer;
 

@@ -82,7 +82,10 @@ pub fn wgpu(allow_software: bool) -> Probe {
         _ => 3,
     };
     let mut devices = Device::enumerate(burn::tensor::DeviceType::Wgpu).into_vec();
-    let advice = format!("Install your GPU's Vulkan driver. {CONTAINER}");
+    let advice = format!(
+        "Install your GPU's Vulkan driver. {CONTAINER}. There, NVIDIA's driver also needs `graphics` in \
+         NVIDIA_DRIVER_CAPABILITIES, the library libEGL.so.1, and often the path of its nvidia_icd.json in VK_DRIVER_FILES"
+    );
     let Some(best) = devices.iter().map(preference).min() else {
         return Err(format!(
             "no adapter. {advice}. Without a GPU, Debian's mesa-vulkan-drivers and libvulkan1 give \

@@ -53,7 +53,7 @@ impl Shard {
         let (mut slices, mut ranges) = (Vec::new(), HashMap::new());
         for bucket in &layout.buckets {
             let (len, mut parts) = (bucket.len / world.size(), Vec::new());
-            let first = world.rank() * len;
+            let first = world.slice() * len;
             for (at, offset, shape) in &bucket.parts {
                 let [start, end] = [first, first + len]
                     .map(|it| it.saturating_sub(*offset).min(shape.num_elements()));
@@ -180,7 +180,7 @@ impl Shard {
                 true => Ok(Tensor::zeros([slice.len], (device, slice.dtype))),
                 false => slice.pack(pieces).map_err(Error::from),
             };
-            let weights = bucket.unpack(world.confirmed(world.concatenate(packed)?)?)?;
+            let weights = bucket.unpack(world.confirmed(world.spread(packed)?)?)?;
             *working = walk::replace(
                 working.clone(),
                 &weights.map(|(at, it)| (layout.params[at].id, it)).collect(),
@@ -219,7 +219,7 @@ impl Shard {
                 let piece = own.get(&layout.params[*at].id).map_or(&[][..], |it| it);
                 values[*offset..][..piece.len()].copy_from_slice(piece);
             }
-            let mut all = world.concatenate_on_host(&values)?;
+            let mut all = world.spread_from_host(&values)?;
             for (at, offset, shape) in parts.filter(|_| want) {
                 whole.insert(
                     layout.params[*at].id,

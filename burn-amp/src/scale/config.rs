@@ -74,6 +74,8 @@ impl LossScalerConfig {
         } else {
             (init_scale, settings.min_scale, settings.max_scale) = (1.0, 1.0, 1.0);
         }
+        #[cfg(feature = "kernels")]
+        crate::device::speed::warn_if_slow(device, precision);
         let device = device.clone().without_autodiff();
         let state = State {
             scale: init_scale,

@@ -10,7 +10,7 @@ use crate::device::transfer::transfer;
 use crate::params::flat::Place;
 
 /// A bucket of this many elements is 64 MiB in f32, which every device can bind. A larger tensor has its own.
-const BUCKET_ELEMENTS: usize = 1 << 24;
+pub const BUCKET_ELEMENTS: usize = 1 << 24;
 
 /// Copies tensors into a bucket, in its type. What lies between them is not defined.
 ///

@@ -10,7 +10,7 @@ use super::super::harness::assert_says;
 use super::super::programs::Run;
 use super::super::support::*;
 use super::steps::spread;
-use super::{RANK_OF, mpirun, on_ranks_of};
+use super::{RANK_OF, launched, mpirun, on_ranks_of, preloadable};
 
 fn on_the_cpu(body: impl FnOnce(World)) {
     on_ranks_of(&[BackendChoice::Cpu], 2, body);
@@ -194,6 +194,26 @@ fn a_rank_that_leaves_is_an_error_at_once() {
             );
             assert_says(&error.unwrap_err(), &["rank 0 has left"]);
         }
+    });
+}
+
+#[test]
+fn an_error_in_mpi_is_returned_and_does_not_end_the_process() {
+    let launcher = || {
+        let mut command = mpirun();
+        // After a failure, the ranks leave without ending MPI.
+        command.env("OMPI_MCA_orte_allowed_exit_without_sync", "1");
+        command.args(["-x", &format!("LD_PRELOAD={}", preloadable("broken_mpi"))]);
+        command
+    };
+    launched(launcher, &[BackendChoice::Cpu], 2, |world| {
+        let mut model = spread(small(), false, &world);
+        let grads = model.backward(model.sum(), 1);
+        let error = model
+            .step(&mut FusedSgdConfig::new().init(), 0.1, grads)
+            .unwrap_err();
+        assert!(matches!(error, Error::Job { .. }), "{error}");
+        assert_says(&error, &["MPI failed", "datatype"]);
     });
 }
 

@@ -1,6 +1,7 @@
 //! Several processes, under Open MPI's `mpirun`.
 
 mod faults;
+mod machines;
 mod norms;
 mod steps;
 mod trainers;
@@ -16,30 +17,36 @@ use super::support::backend;
 /// Names the backend in the processes of [`on_ranks`].
 const RANK_OF: &str = "BURN_AMP_TEST_RANK_OF";
 
+/// Builds a C file of this folder into a library to preload.
+fn preloadable(name: &str) -> String {
+    let library = format!(
+        "{}/{name}-{}.so",
+        env!("CARGO_TARGET_TMPDIR"),
+        std::process::id()
+    );
+    let source = format!("tests/amp/distributed/{name}.c");
+    let built = Run::of(Command::new("mpicc").args([
+        "-shared",
+        "-fPIC",
+        "-Wl,--as-needed",
+        &source,
+        "-o",
+        &library,
+    ]));
+    assert_eq!(built.code, Some(0), "{}", built.err);
+    library
+}
+
 /// The processes share memory, and open no port beyond loopback.
 fn mpirun() -> Command {
-    static LOOPBACK: LazyLock<String> = LazyLock::new(|| {
-        let library = format!(
-            "{}/loopback-{}.so",
-            env!("CARGO_TARGET_TMPDIR"),
-            std::process::id()
-        );
-        let built = Run::of(Command::new("cc").args([
-            "-shared",
-            "-fPIC",
-            "tests/amp/distributed/loopback.c",
-            "-o",
-            &library,
-        ]));
-        assert_eq!(built.code, Some(0), "{}", built.err);
-        library
-    });
+    static LOOPBACK: LazyLock<String> = LazyLock::new(|| preloadable("loopback"));
     let mut command = Command::new("mpirun");
     command
         .env("LD_PRELOAD", &*LOOPBACK)
         .args("--mca oob_tcp_if_include lo".split(' '));
     command
-        .args("--allow-run-as-root --oversubscribe --bind-to none --mca btl self,vader".split(' '));
+        .args("--allow-run-as-root --oversubscribe --bind-to none".split(' '))
+        .env("OMPI_MCA_btl", "self,vader");
     command
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
@@ -64,6 +71,16 @@ fn classify_on(ranks: &[&str]) -> Command {
 
 /// Runs the calling test's `body` on so many ranks, once for each of `backends`.
 fn on_ranks_of(backends: &[BackendChoice], count: usize, body: impl FnOnce(World)) {
+    launched(mpirun, backends, count, body);
+}
+
+/// The same under another `launcher`.
+fn launched(
+    launcher: impl Fn() -> Command,
+    backends: &[BackendChoice],
+    count: usize,
+    body: impl FnOnce(World),
+) {
     if let Ok(name) = std::env::var(RANK_OF) {
         let backend = backends.iter().find(|it| it.to_string() == name).unwrap();
         // The simulated driver has a GPU for each, and a real machine may not.
@@ -76,7 +93,7 @@ fn on_ranks_of(backends: &[BackendChoice], count: usize, body: impl FnOnce(World
         );
     }
     for backend in backends {
-        let (mut command, scratch) = (mpirun(), tempfile::tempdir().unwrap());
+        let (mut command, scratch) = (launcher(), tempfile::tempdir().unwrap());
         command
             .args(["-n", &count.to_string()])
             .arg(std::env::current_exe().unwrap());
@@ -96,6 +113,7 @@ fn on_ranks_of(backends: &[BackendChoice], count: usize, body: impl FnOnce(World
             run.out,
             run.err
         );
+        print!("{}", run.out);
     }
 }
 

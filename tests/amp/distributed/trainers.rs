@@ -145,8 +145,9 @@ fn a_launcher_that_mpi_has_not_heard_of_is_an_error_and_no_launcher_is_one_rank(
     };
     alone(&[("WORLD_SIZE", "4"), ("RANK", "1")])
         .assert_fails(1, &["WORLD_SIZE announces 4", "torchrun"]);
-    alone(&[("SLURM_NTASKS", "8")]).assert_fails(1, &["announces 8", "--mpi=pmix"]);
-    assert_eq!(alone(&[]).report()["devices"], 1);
+    alone(&[("SLURM_STEP_NUM_TASKS", "8")]).assert_fails(1, &["announces 8", "--mpi=pmix"]);
+    // That only describes the allocation.
+    assert_eq!(alone(&[("SLURM_NTASKS", "8")]).report()["devices"], 1);
 
     let forgotten = Run::of(
         mpirun()
@@ -209,6 +210,18 @@ fn sigterm_to_one_rank_saves_one_checkpoint_that_any_number_of_ranks_resumes() {
 }
 
 #[test]
+fn sigusr1_to_the_launcher_saves_the_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let (job, _) = endless("", folder.path());
+    signal(job.id(), libc::SIGUSR1);
+    assert_all_fail(
+        &job.wait_with_output().unwrap().into(),
+        2,
+        "which are saved",
+    );
+}
+
+#[test]
 fn a_rank_that_is_killed_or_stopped_ends_the_job() {
     for (fault, said) in [
         (libc::SIGKILL, "Killed"),
@@ -250,18 +263,44 @@ fn on_cuda_each_rank_needs_a_gpu_of_its_own_and_nccl() {
     );
 
     // As under Slurm's --gpus-per-task, each sees one GPU, which it calls 0.
-    let mut command = mpirun();
     let script = format!(
         "CUDA_VISIBLE_DEVICES=$OMPI_COMM_WORLD_RANK exec \"$0\" --distributed --json {flags}"
     );
-    let run = Run::of(
+    let apart = || {
+        let mut command = mpirun();
         command
             .args(["-n", "2", "sh", "-c", &script])
-            .arg(FOLDER.join("classify")),
-    );
+            .arg(FOLDER.join("classify"));
+        command
+    };
+    let run = Run::of(&mut apart());
     assert!(
         run.report()["devices"] == 2 && !run.err.contains("through the host"),
         "{}",
         run.err
     );
+    assert_all_fail(
+        &Run::of(apart().env("SIMULATED_CUDA_NCCL", "refuses")),
+        2,
+        "--gpus-per-task",
+    );
+}
+
+#[cfg(feature = "simulated")]
+#[test]
+fn a_network_that_nccl_cannot_use_is_an_error_before_the_model_is_built() {
+    for (fault, said) in [("refuses", "system error"), ("breaks", "network error")] {
+        let run = Run::of(
+            classify_on(&["--backend cuda --steps 1"; 2]).env("SIMULATED_CUDA_NCCL", fault),
+        );
+        assert_all_fail(&run, 2, said);
+        assert_says(&run.err, &["BURN_AMP_NCCL=0"]);
+        assert!(
+            !["training on", "--gpus-per-task", "did not finish"]
+                .iter()
+                .any(|it| run.err.contains(it)),
+            "{}",
+            run.err
+        );
+    }
 }

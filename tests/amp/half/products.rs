@@ -152,6 +152,81 @@ fn convolutions_of_any_groups_strides_and_layout_are_rounded_once() {
 }
 
 #[test]
+fn a_resnets_convolutions_agree_with_the_cpu_also_where_they_take_many_tiles() {
+    for precision in Precision::supported_by(&gpu()) {
+        // The larger images have sums that are long enough to be cut into pieces.
+        for (side, inputs, outputs, taps, stride, dilation) in [
+            (10, 64, 72, 3, 1, 1),
+            (10, 64, 64, 3, 2, 1),
+            (6, 8, 6, 3, 1, 1),
+            (10, 136, 64, 1, 2, 1),
+            (47, 3, 16, 7, 2, 1),
+            (24, 8, 24, 3, 1, 2),
+            (23, 24, 8, 1, 1, 1),
+            (46, 8, 8, 1, 2, 1),
+        ] {
+            let shapes = [[4, inputs, side, side + 1], [outputs, inputs, taps, taps]];
+            let options = ConvOptions::new([stride; 2], [taps / 2; 2], [dilation; 2], 1);
+            let run = |on| {
+                both_passes((shapes, outputs, side % 2 == 0), on, |x, w, b| {
+                    conv2d(x, w, b, options.clone())
+                })
+            };
+            let (actual, expected) = (run((gpu(), precision.dtype())), run((cpu(), DType::F32)));
+            let errors = [0, 1, 2, 3].map(|at| error(&actual[at], &expected[at], 0.0));
+            assert!(
+                errors.iter().all(|it| *it <= 2.0 * tolerance(precision)),
+                "{shapes:?} in {precision}: {errors:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn attention_on_whole_tiles_agrees_with_the_cpu_and_keeps_the_range_of_bf16() {
+    for precision in half_precisions(&gpu()) {
+        let size = if precision == Precision::Bf16 {
+            1_048_576.0
+        } else {
+            1.0
+        };
+        for (rows, length, width, is_causal) in [
+            (64, 64, 32, true),
+            (32, 70, 16, false),
+            (48, 48, 16, true),
+            (128, 600, 64, false),
+        ] {
+            let run = |device: Device, dtype| {
+                let drawn = |rows: usize, size: f32, seed| {
+                    let all: Vec<_> = draw(2 * rows * width, 1.0, seed)
+                        .iter()
+                        .map(|it| it * size)
+                        .collect();
+                    typed(&all, [1, 2, rows, width], dtype, &device.clone().inner())
+                };
+                let options = AttentionModuleOptions {
+                    is_causal,
+                    ..Default::default()
+                };
+                values(attention(
+                    drawn(rows, 1.0, 0),
+                    drawn(length, 1.0, 1),
+                    drawn(length, size, 2).abs(),
+                    None,
+                    None,
+                    options,
+                ))
+            };
+            let error = error(&run(gpu(), precision.dtype()), &run(cpu(), DType::F32), 0.0);
+            assert!(
+                error <= 2.0 * tolerance(precision),
+                "{rows} by {length} in {precision}: {error}"
+            );
+        }
+    }
+}
+
+#[test]
 fn on_wgpu_a_convolution_of_100_000_terms_sums_them_all() {
     let eighths =
         |outer| Tensor::<4>::full([outer, 2048, 7, 7], 0.125, (&gpu().inner(), DType::F16));

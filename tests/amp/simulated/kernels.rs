@@ -27,8 +27,8 @@ fn a_bad_gradient_is_found_even_where_its_product_comes_out_finite() {
 }
 
 /// For newer GPUs, the compilers use instructions that the default device lacks, above all for bf16.
-fn agree_with_the_portable_versions(capability: &str) {
-    alone(&[("SIMULATED_CUDA_CAPABILITY", capability)], || {
+fn agree_with_the_portable_versions(model: &str) {
+    alone(&[("SIMULATED_CUDA_MODEL", model)], || {
         kernels::agrees_with_the_portable_version(2, &gpu());
         norm_kernels::agrees_with_the_portable_version(12, &gpu());
         fused::kernels::agree_with_the_portable_versions(4, &gpu());
@@ -37,12 +37,12 @@ fn agree_with_the_portable_versions(capability: &str) {
 
 #[test]
 fn the_kernels_for_an_a100_agree_with_the_portable_versions() {
-    agree_with_the_portable_versions("80");
+    agree_with_the_portable_versions("A100");
 }
 
 #[test]
 fn the_kernels_for_an_h100_agree_with_the_portable_versions() {
-    agree_with_the_portable_versions("90");
+    agree_with_the_portable_versions("H100");
 }
 
 /// The bytes that a forward and a backward pass move, over the least that they could.

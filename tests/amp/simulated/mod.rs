@@ -2,6 +2,7 @@
 
 mod devices;
 mod kernels;
+mod models;
 mod operations;
 mod step;
 mod trainer;

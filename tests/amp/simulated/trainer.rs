@@ -1,5 +1,6 @@
 //! `classify` on the digits.
 
+use super::super::harness::is_about_speed;
 use super::super::programs::{Run, program};
 
 fn lowers_the_loss(flags: &str, kernels: &[&str]) {
@@ -8,7 +9,16 @@ fn lowers_the_loss(flags: &str, kernels: &[&str]) {
     let mut trainer = program("classify", &format!("--backend cuda {flags}"));
     let run = Run::of(trainer.env("CUBECL_CUDA_DUMP_PTX", compiled.path()));
     let report = run.report();
-    assert!(!run.err.contains("warning"), "{}", run.err);
+    let warnings: Vec<_> = run
+        .err
+        .lines()
+        .filter(|it| it.contains("warning"))
+        .collect();
+    assert!(
+        matches!(warnings[..], [only] if is_about_speed(only)),
+        "{}",
+        run.err
+    );
     assert_eq!(report["computes_in"], report["precision"]);
     assert!(report["adapter"].as_str().unwrap().contains("Simulated"));
 

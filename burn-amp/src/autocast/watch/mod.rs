@@ -6,6 +6,7 @@
 mod judge;
 mod operands;
 mod shadow;
+mod tf32;
 
 use std::cell::RefCell;
 use std::marker::PhantomData;

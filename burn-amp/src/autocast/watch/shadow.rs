@@ -13,13 +13,14 @@ use burn_ir::TensorId;
 
 use super::judge::{Call, History, Judge, PARAMETER, difference};
 use super::operands::{Inputs, Swap};
+use super::tf32::{may_use_tf32, without_tf32};
 use crate::autocast::policy::is_product;
 use crate::autocast::tensor::{AmpTensor, Form, Mark};
 use crate::device::opmath::observer::Observer;
 use crate::diagnose::note::{Event, Note, Summary};
 use crate::dtype::Precision;
 
-type Float<B> = <B as BackendTypes>::FloatTensorPrimitive;
+pub type Float<B> = <B as BackendTypes>::FloatTensorPrimitive;
 
 /// Links a tensor of the real run to its shadow, which is filled in when the journal reaches it.
 pub type Trace<T> = Arc<OnceLock<Shadow<T>>>;
@@ -232,10 +233,18 @@ impl<B: Backend> Operation<B> {
     }
 
     fn run_in_f32(&self, floats: impl Iterator<Item = Float<B>>) -> Vec<Float<B>> {
-        // Inside an f32 region, autocast leaves it alone.
-        let wide = |it| AmpTensor::new(widened::<B>(it), Mark::new(Precision::F32, Form::Plain, 1));
-        let results = self.run(floats.map(wide).collect(), true).into_iter();
-        results.map(widened::<B>).collect()
+        let run = |floats: Vec<Float<B>>| -> Vec<_> {
+            // Inside an f32 region, autocast leaves it alone.
+            let wide = |it| AmpTensor::new(it, Mark::new(Precision::F32, Form::Plain, 1));
+            let results = self.run(floats.into_iter().map(wide).collect(), true);
+            results.into_iter().map(widened::<B>).collect()
+        };
+        let floats: Vec<_> = floats.map(widened::<B>).collect();
+        let is_affine = is_product(self.name) && self.name != "attention";
+        match is_affine && may_use_tf32::<B>(&floats) {
+            true => without_tf32::<B>(floats, run),
+            false => run(floats),
+        }
     }
 
     /// Fills in the shadows of its `results`.

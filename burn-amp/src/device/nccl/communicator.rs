@@ -213,7 +213,7 @@ impl Communicator {
         let queued = in_context(ranks[0].context, queue)
             .map_err(gpu_failed)
             .flatten();
-        let Err(error) = queued.and_then(|()| finish(ranks)) else {
+        let Err(error) = queued.and_then(|()| finish(self.nccl, ranks)) else {
             return Ok(());
         };
         for rank in ranks {
@@ -251,7 +251,7 @@ pub(super) fn in_context<T>(context: usize, call: impl FnOnce() -> T) -> Result<
 }
 
 /// Polls, because NCCL itself waits without limit where two GPUs cannot reach each other.
-fn finish(ranks: &[Rank]) -> Result<(), String> {
+fn finish(nccl: &Nccl, ranks: &[Rank]) -> Result<(), String> {
     let started = Instant::now();
     for rank in ranks {
         let stream: CUstream = std::ptr::with_exposed_provenance_mut(rank.stream);
@@ -261,10 +261,18 @@ fn finish(ranks: &[Rank]) -> Result<(), String> {
             if error.0 != CUresult::CUDA_ERROR_NOT_READY {
                 return Err(gpu_failed(error));
             }
+            // A network's errors show nowhere else.
+            for rank in ranks {
+                let mut status = 0;
+                // SAFETY: the communicator has not been aborted.
+                nccl.check(unsafe { (nccl.async_error)(rank.comm, &mut status) })?;
+                nccl.check(status)?;
+            }
             if started.elapsed() > TIME_LIMIT {
                 return Err(format!(
-                    "NCCL did not finish within {} seconds. If the GPUs cannot reach each other \
-                     directly, set NCCL_P2P_DISABLE=1, or {SWITCH}=0 to do without NCCL",
+                    "NCCL did not finish within {} seconds. If the GPUs of a machine cannot reach each other \
+                     directly, set NCCL_P2P_DISABLE=1. Between machines, name the network in NCCL_SOCKET_IFNAME or NCCL_IB_HCA. \
+                     {SWITCH}=0 does without NCCL",
                     TIME_LIMIT.as_secs()
                 ));
             }

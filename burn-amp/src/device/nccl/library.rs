@@ -42,6 +42,7 @@ pub struct Nccl {
     pub get_unique_id: extern "C" fn(&mut UniqueId) -> Status,
     pub comm_init_rank: extern "C" fn(&mut Comm, c_int, UniqueId, c_int) -> Status,
     pub comm_abort: unsafe extern "C" fn(Comm) -> Status,
+    pub async_error: unsafe extern "C" fn(Comm, &mut Status) -> Status,
     pub group_start: extern "C" fn() -> Status,
     pub group_end: extern "C" fn() -> Status,
     pub all_reduce: Collective,
@@ -51,6 +52,8 @@ pub struct Nccl {
     pub send: PointToPoint,
     pub receive: PointToPoint,
     error_string: extern "C" fn(Status) -> *const c_char,
+    /// From release 2.13 on. It takes any communicator, or none.
+    last_warning: Option<extern "C" fn(Comm) -> *const c_char>,
     _library: Library,
 }
 
@@ -75,6 +78,7 @@ impl Nccl {
                 get_unique_id: *library.get("ncclGetUniqueId")?,
                 comm_init_rank: *library.get("ncclCommInitRank")?,
                 comm_abort: *library.get("ncclCommAbort")?,
+                async_error: *library.get("ncclCommGetAsyncError")?,
                 group_start: *library.get("ncclGroupStart")?,
                 group_end: *library.get("ncclGroupEnd")?,
                 all_reduce: *library.get("ncclAllReduce")?,
@@ -83,6 +87,7 @@ impl Nccl {
                 send: *library.get("ncclSend")?,
                 receive: *library.get("ncclRecv")?,
                 error_string: *library.get("ncclGetErrorString")?,
+                last_warning: library.get("ncclGetLastError").ok().map(|it| *it),
                 _library: library,
             })
         }
@@ -92,8 +97,15 @@ impl Nccl {
         if status == 0 {
             return Ok(());
         }
-        // SAFETY: NCCL has a static C string for every status.
-        let text = unsafe { CStr::from_ptr((self.error_string)(status)) }.to_string_lossy();
-        Err(format!("NCCL failed ({text}). NCCL_DEBUG=WARN shows why"))
+        // SAFETY: both functions return a static C string.
+        let read = |text| unsafe { CStr::from_ptr(text) }.to_string_lossy();
+        let (kind, warning) = (
+            read((self.error_string)(status)),
+            self.last_warning.map(|last| read(last(0))),
+        );
+        Err(match warning.filter(|it| !it.trim().is_empty()) {
+            Some(warning) => format!("NCCL failed ({kind}): {}", warning.trim()),
+            None => format!("NCCL failed ({kind}). NCCL_DEBUG=WARN shows why"),
+        })
     }
 }

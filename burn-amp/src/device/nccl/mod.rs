@@ -7,14 +7,7 @@ pub fn is_switched_off() -> bool {
     std::env::var_os(SWITCH).is_some_and(|value| value == "0")
 }
 
-/// From one buffer to another, among processes.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Transfer {
-    /// Slice r goes to rank r, and comes from there.
-    AllToAll,
-    AllGather,
-    Broadcast(usize),
-}
+pub use route::{Leg, Route, Transfer};
 
 cfg_select! {
     feature = "cuda" => {
@@ -49,7 +42,7 @@ cfg_select! {
                 Err(NO_CUDA.to_owned())
             }
 
-            pub fn transfer(&self, _: Transfer, _: &[Lent; 2], _: usize) -> Result<(), String> {
+            pub fn transfer(&self, _: Transfer, _: &[Lent; 2], _: usize, _: usize) -> Result<(), String> {
                 match *self {}
             }
 
@@ -76,3 +69,4 @@ mod communicator;
 mod library;
 #[cfg(feature = "cuda")]
 mod processes;
+mod route;

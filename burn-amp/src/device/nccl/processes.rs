@@ -37,31 +37,22 @@ impl Communicator {
         Ok(Self::with(nccl, vec![own]))
     }
 
-    /// Among `size` ranks, all of which call it with buffers of the same lengths.
+    /// As this `rank` of `size`, all of which call it with slices of the same length.
     pub fn transfer(
         &self,
         transfer: Transfer,
         [from, to]: &[Lent; 2],
+        rank: usize,
         size: usize,
     ) -> Result<(), String> {
-        let (nccl, each) = (self.nccl, from.bytes / size);
-        assert_eq!(
-            to.bytes,
-            from.bytes
-                * if transfer == Transfer::AllGather {
-                    size
-                } else {
-                    1
-                }
-        );
-        log::trace!(
-            "sending {} bytes",
-            if transfer == Transfer::AllGather {
-                to.bytes - from.bytes
-            } else {
-                from.bytes - each
-            }
-        );
+        assert_eq!(to.bytes, transfer.size_after(from.bytes, size));
+        let sent = match transfer {
+            Transfer::Along(route) => route.sent_by(rank, from.bytes),
+            Transfer::AllGather => to.bytes - from.bytes,
+            Transfer::Broadcast(_) => from.bytes,
+        };
+        log::trace!("sending {sent} bytes");
+        let nccl = self.nccl;
         self.in_group(|ranks| {
             let (comm, stream) = (ranks[0].comm, ranks[0].stream);
             // SAFETY: the buffers are on this rank's GPU and have those lengths. No other work is queued on them, and they
@@ -80,20 +71,23 @@ impl Communicator {
                         comm,
                         stream,
                     )],
-                    // That is how NCCL spells it before release 2.28.
-                    Transfer::AllToAll => (0..size)
-                        .flat_map(|peer| [(nccl.send, from, peer), (nccl.receive, to, peer)])
-                        .map(|(call, it, peer)| {
+                    Transfer::Along(route) => {
+                        let slice = route.slice_of(from.bytes);
+                        let sends = route.sends.iter().map(|leg| (nccl.send, from, leg));
+                        let receives = route.receives.iter().map(|leg| (nccl.receive, to, leg));
+                        let calls = sends.chain(receives).map(|(call, buffer, leg)| {
+                            let start = buffer.at + (leg.slices.start * slice) as u64;
                             call(
-                                it.at + (peer * each) as u64,
-                                each,
+                                start,
+                                leg.slices.len() * slice,
                                 BYTE,
-                                peer as c_int,
+                                leg.peer as c_int,
                                 comm,
                                 stream,
                             )
-                        })
-                        .collect(),
+                        });
+                        calls.collect()
+                    }
                 }
             }
         })

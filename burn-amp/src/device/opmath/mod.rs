@@ -53,7 +53,7 @@ pub enum Obstacle {
 static IS_REGISTERED: OnceLock<bool> = OnceLock::new();
 
 /// Makes every GPU of this process compute in f32 on half tensors: temporaries and sums are f32, and only what is kept is rounded.
-/// Code without a half tensor runs as it did.
+/// Code without a half tensor runs as it did. With the feature `autotune`, it also has compiled kernels kept between runs.
 ///
 /// [`DeviceSet::find`](crate::DeviceSet::find) calls it. A program that opens its own device calls it at the start of `main`.
 /// Further calls give the same answer, and it does nothing in a build without a GPU feature.
@@ -73,6 +73,8 @@ static IS_REGISTERED: OnceLock<bool> = OnceLock::new();
 #[doc(alias = "opmath")]
 pub fn install() -> Result<(), DeviceError> {
     let register = || {
+        #[cfg(feature = "kernels")]
+        super::speed::cache_kernels();
         cfg_select! {
             feature = "kernels" => provider::register().is_ok(),
             _ => true,

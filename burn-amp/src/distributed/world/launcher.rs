@@ -7,15 +7,15 @@ use crate::device::{BackendChoice, DeviceSet};
 use crate::error::{Error, Result};
 
 /// The variables in which launchers announce the number of processes, and what to do if MPI has not heard of it.
-const LAUNCHERS: [(&str, &str); 5] = [
+const LAUNCHERS: [(&str, &str); 4] = [
     (
         "WORLD_SIZE",
         "torchrun and its like do not start MPI. Use mpirun or srun",
     ),
     ("OMPI_COMM_WORLD_SIZE", OTHER_MPI),
     ("PMI_SIZE", OTHER_MPI),
+    // SLURM_NTASKS would describe the whole allocation, in which one process may run by itself.
     ("SLURM_STEP_NUM_TASKS", SLURM),
-    ("SLURM_NTASKS", SLURM),
 ];
 const OTHER_MPI: &str = "Use the launcher of the MPI that this program was built with";
 const SLURM: &str =
@@ -43,7 +43,7 @@ pub fn check_alone() -> Result<()> {
 #[derive(Serialize, Deserialize)]
 pub struct Claim {
     /// The lowest rank on its machine.
-    machine: usize,
+    pub machine: usize,
     backend: String,
     /// Tells the real GPUs of a machine apart, whichever of them a process is shown.
     gpu: Option<String>,
@@ -88,6 +88,12 @@ pub fn check_claims(claims: &[Claim], may_share: bool) -> Result<bool> {
         }
     }
     Ok(false)
+}
+
+/// Whether some rank cannot see the GPUs of the others on its machine.
+pub fn hides_peers(claims: &[Claim]) -> bool {
+    let ranks_on = |machine| claims.iter().filter(|it| it.machine == machine).count();
+    claims.iter().any(|it| it.visible < ranks_on(it.machine))
 }
 
 pub fn find(backend: BackendChoice) -> Result<DeviceSet> {

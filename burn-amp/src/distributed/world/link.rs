@@ -17,6 +17,8 @@ use mpi::raw::AsRaw;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, Root};
 
+use crate::device::nccl::{Leg, Route};
+
 /// A rank that has been silent for this long is taken to be gone.
 const SILENCE: Duration = Duration::from_secs(30);
 /// Silence is counted in these and not by the clock, so that a job which is suspended as a whole can go on.
@@ -61,12 +63,36 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+const SUCCESS: c_int = ffi::MPI_SUCCESS as c_int;
+
+/// MPI's own words for a `status` other than success. The caller holds the lock on MPI.
+fn check(status: c_int) -> Linked<()> {
+    if status == SUCCESS {
+        return Ok(());
+    }
+    let (mut text, mut len) = ([0u8; ffi::MPI_MAX_ERROR_STRING as usize], 0);
+    // SAFETY: the buffer has the size that MPI asks for.
+    unsafe { ffi::MPI_Error_string(status, text.as_mut_ptr().cast(), &mut len) };
+    Err(format!(
+        "MPI failed: {}",
+        String::from_utf8_lossy(&text[..len as usize])
+    ))
+}
+
+/// A copy of `all` whose calls return their errors. By default MPI would end the process.
+fn returning_errors(all: &SimpleCommunicator) -> SimpleCommunicator {
+    let copy = all.duplicate();
+    // SAFETY: both handles are alive.
+    unsafe { ffi::MPI_Comm_set_errhandler(copy.as_raw(), ffi::RSMPI_ERRORS_RETURN) };
+    copy
+}
+
 impl Shared {
     /// Starts a collective on `buffers`, and polls it. `pause` is called in between, and may give up.
     fn run<B>(
         &self,
         buffers: B,
-        start: impl FnOnce(&Mpi, &mut B, &mut MPI_Request),
+        start: impl FnOnce(&Mpi, &mut B, &mut MPI_Request) -> c_int,
         mut pause: impl FnMut() -> Linked<()>,
     ) -> Linked<B> {
         let sound = || self.failure.get().cloned().map_or(Ok(()), Err);
@@ -74,20 +100,24 @@ impl Shared {
         // SAFETY: it is a constant of the library's.
         let (mut buffers, mut request, mut done) =
             (Box::new(buffers), unsafe { ffi::RSMPI_REQUEST_NULL }, 0);
-        start(
+        let mut status = start(
             lock(&self.mpi).as_ref().ok_or("MPI has ended")?,
             &mut buffers,
             &mut request,
         );
         loop {
             let turn = lock(&self.mpi);
-            // SAFETY: the request has been started, and its buffers are alive.
-            unsafe { ffi::MPI_Test(&mut request, &mut done, ffi::RSMPI_STATUS_IGNORE) };
+            if status == SUCCESS {
+                // SAFETY: the request has been started, and its buffers are alive.
+                status =
+                    unsafe { ffi::MPI_Test(&mut request, &mut done, ffi::RSMPI_STATUS_IGNORE) };
+            }
+            let checked = check(status);
             drop(turn);
-            if done != 0 {
+            if done != 0 && checked.is_ok() {
                 return Ok(*buffers);
             }
-            if let Err(problem) = sound().and_then(|()| pause()) {
+            if let Err(problem) = checked.and_then(|()| sound()).and_then(|()| pause()) {
                 // A collective cannot be cancelled, so another rank may still write there.
                 std::mem::forget(buffers);
                 return Err(self.failure.get_or_init(|| problem).clone());
@@ -112,7 +142,7 @@ impl Shared {
                     ffi::RSMPI_MAX,
                     on(mpi),
                     request,
-                );
+                )
             }
         };
         Ok(self.run([own; 2], start, pause)?[1])
@@ -195,8 +225,8 @@ impl Link {
                     (lowest as usize, local.rank() as usize),
                 );
                 *lock(&shared.mpi) = Some(Mpi {
-                    data: all.duplicate(),
-                    heartbeats: all.duplicate(),
+                    data: returning_errors(&all),
+                    heartbeats: returning_errors(&all),
                     _universe: universe,
                 });
                 Ok(found)
@@ -255,7 +285,7 @@ impl Link {
         &self,
         buffers: B,
         sent: usize,
-        start: impl FnOnce(MPI_Comm, &mut B, &mut MPI_Request),
+        start: impl FnOnce(MPI_Comm, &mut B, &mut MPI_Request) -> c_int,
     ) -> Linked<B> {
         log::trace!("sending {sent} bytes");
         let started = Instant::now();
@@ -270,31 +300,63 @@ impl Link {
         )
     }
 
-    /// Sends slice r of `from` to rank r, and puts what comes from there into slice r of `to`.
-    pub fn all_to_all<B: AsMut<[u8]>>(&self, mut from: B, mut to: B) -> Linked<[B; 2]> {
-        assert_eq!(from.as_mut().len(), to.as_mut().len());
-        let (words, sent) = self.slices(from.as_mut())?;
-        self.transfer([from, to], sent, |comm, [from, to], request| {
-            // SAFETY: both have that many words for each rank.
-            unsafe {
-                ffi::MPI_Ialltoall(
-                    address(from),
-                    words,
-                    ffi::RSMPI_UINT32_T,
-                    address(to),
-                    words,
-                    ffi::RSMPI_UINT32_T,
-                    comm,
-                    request,
-                )
-            };
-        })
+    /// Sends the slices of `from` along `route`, and puts those that come into `to`.
+    pub fn exchange<B: AsMut<[u8]>>(
+        &self,
+        route: &Route,
+        mut from: B,
+        mut to: B,
+    ) -> Linked<[B; 2]> {
+        let bytes = from.as_mut().len();
+        assert_eq!(to.as_mut().len(), route.size_after(bytes));
+        let slice = route.slice_of(bytes);
+        let (sends, receives) = (
+            self.spans(&route.sends, slice)?,
+            self.spans(&route.receives, slice)?,
+        );
+        let buffers = ([from, to], [sends, receives]);
+        let moved = self.transfer(
+            buffers,
+            route.sent_by(self.rank, bytes),
+            |comm, ([from, to], [sends, receives]), request| {
+                // SAFETY: the spans lie within their buffers, have an entry for each rank, and live as long as the buffers.
+                unsafe {
+                    ffi::MPI_Ialltoallv(
+                        address(from),
+                        sends.lens.as_ptr(),
+                        sends.starts.as_ptr(),
+                        ffi::RSMPI_UINT32_T,
+                        address(to),
+                        receives.lens.as_ptr(),
+                        receives.starts.as_ptr(),
+                        ffi::RSMPI_UINT32_T,
+                        comm,
+                        request,
+                    )
+                }
+            },
+        );
+        Ok(moved?.0)
+    }
+
+    /// For slices of so many bytes.
+    fn spans(&self, legs: &[Leg], slice: usize) -> Linked<Spans> {
+        let mut spans = Spans {
+            starts: vec![0; self.size],
+            lens: vec![0; self.size],
+        };
+        for leg in legs {
+            spans.starts[leg.peer] = words_in(leg.slices.start * slice)?;
+            spans.lens[leg.peer] = words_in(leg.slices.len() * slice)?;
+        }
+        Ok(spans)
     }
 
     /// Puts what rank r has as its `own` into slice r of `all`.
     pub fn all_gather<B: AsMut<[u8]>>(&self, mut own: B, mut all: B) -> Linked<[B; 2]> {
         assert_eq!(own.as_mut().len() * self.size, all.as_mut().len());
-        let (words, sent) = self.slices(all.as_mut())?;
+        let bytes = own.as_mut().len();
+        let (words, sent) = (words_in(bytes)?, bytes * (self.size - 1));
         self.transfer([own, all], sent, |comm, [own, all], request| {
             // SAFETY: `own` has that many words, and `all` as many for each rank.
             unsafe {
@@ -308,7 +370,7 @@ impl Link {
                     comm,
                     request,
                 )
-            };
+            }
         })
     }
 
@@ -326,16 +388,15 @@ impl Link {
                     comm,
                     request,
                 )
-            };
+            }
         })
     }
+}
 
-    /// The words in each rank's slice, and the bytes of the others' slices.
-    fn slices(&self, bytes: &[u8]) -> Linked<(c_int, usize)> {
-        assert!(bytes.len().is_multiple_of(self.size));
-        let each = bytes.len() / self.size;
-        Ok((words_in(each)?, bytes.len() - each))
-    }
+/// The words of a buffer that go to each rank, or come from it.
+struct Spans {
+    starts: Vec<c_int>,
+    lens: Vec<c_int>,
 }
 
 fn address(buffer: &mut impl AsMut<[u8]>) -> *mut c_void {

@@ -6,6 +6,7 @@ mod launcher;
 mod link;
 mod meeting;
 mod norms;
+mod routes;
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -26,6 +27,7 @@ use crate::step::portable::Array;
 use link::Link;
 use meeting::{Members, Met};
 use norms::Norms;
+use routes::Routes;
 
 /// How a process joins its job.
 #[derive(Clone, Debug)]
@@ -58,7 +60,7 @@ impl WorldOptions {
     ///
     /// # Errors
     ///
-    /// On every rank, if any has no device, two would share a GPU, their backends differ, or CUDA lacks NCCL. Also if a
+    /// On every rank, if any has no device, two would share a GPU, their backends differ, or NCCL is missing or fails a trial on CUDA. Also if a
     /// launcher announces more processes than MPI sees, MPI has been started before, or the feature `mpi` is off.
     pub fn init(self) -> Result<World> {
         checked("time_limit", self.time_limit, "more than zero", |it| {
@@ -79,18 +81,23 @@ impl WorldOptions {
         at_start(&members, device.clone().map(drop))?;
 
         let (device, backend) = (device?, found.backend());
+        let advised = |error| with_nccl_advice(error, launcher::hides_peers(&claims));
         let nccl = match backend == BackendChoice::Cuda && size > 1 {
-            true => connect(&members, &device, shares_gpus)?,
+            true => connect(&members, &device, shares_gpus).map_err(advised)?,
             false => None,
         };
-        Ok(World(Arc::new(Inner {
+        let machine_of: Vec<_> = claims.iter().map(|claim| claim.machine).collect();
+        let world = World(Arc::new(Inner {
             device,
             backend,
             nccl,
+            routes: Routes::new(&machine_of, members.0.rank),
             spare: Mutex::default(),
             norms: Norms::default(),
             members,
-        })))
+        }));
+        world.try_transfers().map_err(advised)?;
+        Ok(world)
     }
 }
 
@@ -114,20 +121,32 @@ fn connect(members: &Members, device: &Device, shares_gpus: bool) -> Result<Opti
         ));
         return Ok(None);
     }
-    let advised = |problem| {
-        Error::job(format!(
-            "{problem}. With BURN_AMP_NCCL=0, tensors go through the host instead"
-        ))
-    };
     let id = at_start(
         members,
-        Communicator::invitation(device, link.rank == 0).map_err(advised),
+        Communicator::invitation(device, link.rank == 0).map_err(Error::job),
     )?
     .remove(0);
     let joined = link.blocking("NCCL's set-up", || {
         Communicator::join(device, &id, link.rank, link.size)
     });
-    joined.map(Some).map_err(advised)
+    joined.map(Some).map_err(Error::job)
+}
+
+/// Adds what to try to a failure of this rank's NCCL.
+fn with_nccl_advice(error: Error, peers_are_hidden: bool) -> Error {
+    let Error::Job { problem } = &error else {
+        return error;
+    };
+    let hidden = match peers_are_hidden {
+        true => {
+            " Each rank is shown only some of its machine's GPUs, which can hide the others from NCCL: under Slurm, ask with \
+                 --gpus-per-node, and not with --gpus-per-task."
+        }
+        false => "",
+    };
+    Error::job(format!(
+        "{problem}.{hidden} With BURN_AMP_NCCL=0, tensors go through the host instead"
+    ))
 }
 
 /// This process's place in a job that `mpirun` or `srun` has started, with one process for each device. It needs the
@@ -144,7 +163,8 @@ struct Inner {
     /// Without it, tensors go through the host.
     nccl: Option<Communicator>,
     /// Buffers for that, which are kept since fresh memory takes longer to touch than to send.
-    spare: Mutex<[Option<Array>; 2]>,
+    spare: Mutex<Vec<Array>>,
+    routes: Routes,
     norms: Norms,
     members: Members,
 }
@@ -195,6 +215,11 @@ impl World {
     /// [`Error::Job`] if a rank has left, is gone, or makes another call.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
         self.agree(Call::Values, Ok(value))
+    }
+
+    /// The slice of each bucket that this rank sums, and keeps if the state is sharded.
+    pub(super) fn slice(&self) -> usize {
+        self.0.routes.slice
     }
 
     fn link(&self) -> &Link {

@@ -3,6 +3,8 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use crate::device::nccl::Route;
+
 type Linked<T> = Result<T, String>;
 
 pub struct Link {
@@ -25,7 +27,7 @@ impl Link {
         match self.never {}
     }
 
-    pub fn all_to_all<B>(&self, _: B, _: B) -> Linked<[B; 2]> {
+    pub fn exchange<B>(&self, _: &Route, _: B, _: B) -> Linked<[B; 2]> {
         match self.never {}
     }
 

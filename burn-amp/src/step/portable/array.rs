@@ -123,6 +123,11 @@ impl Array {
         copy
     }
 
+    /// The bytes of its memory, which may hold more than its values.
+    pub fn capacity(&self) -> usize {
+        self.bytes.len()
+    }
+
     /// A vector with any values, in the memory of `old` if that is enough.
     pub fn recycled(old: Option<Self>, len: usize, dtype: DType) -> Self {
         let shape = Shape::new([len]);

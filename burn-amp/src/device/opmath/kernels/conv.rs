@@ -370,7 +370,7 @@ fn tile_of(channels: usize) -> usize {
 }
 
 /// The kernels check no bounds, and Burn does not compare all of these shapes before it queues a convolution.
-fn check_shapes(wide: &[usize], weight: &[usize], narrow: &[usize], groups: usize) {
+pub fn check_shapes(wide: &[usize], weight: &[usize], narrow: &[usize], groups: usize) {
     let fits = wide[0] == narrow[0]
         && wide[1] == weight[1] * groups
         && narrow[1] == weight[0]

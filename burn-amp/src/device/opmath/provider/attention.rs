@@ -2,7 +2,7 @@
 
 use burn::backend::ops::BoolTensorOps;
 use burn::backend::ops::attention::attention_fallback;
-use burn::tensor::Shape;
+use burn::tensor::{DType, Shape};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::attention::flash_attention;
 use burn_cubecl::kernel::{cast, into_contiguous};
@@ -11,7 +11,8 @@ use burn_ir::AttentionOpIr;
 use cubek::attention::forward::launch::{BlueprintStrategy::Inferred, Strategy};
 use cubek::attention::forward::routines::blackbox_accelerated::BlackboxAcceleratedStrategy;
 
-use super::products::{has_tensor_cores, widened};
+use super::products::widened;
+use crate::device::speed::has_tensor_cores;
 
 /// The most elements in a vector, and the width of a tensor core's tile.
 const WIDEST: usize = 16;
@@ -50,21 +51,43 @@ fn flash(
     if !is_plain || key[..2] != query[..2] || value[..2] != query[..2] {
         return None;
     }
-    let strategy = match has_tensor_cores(&operands[0]) {
-        // It would leave the columns past the last whole tile unwritten. The other kernel would leave the tensor cores idle.
-        true if !value[3].is_multiple_of(WIDEST) => return None,
-        true => Strategy::BlackboxAccelerated(Inferred(BlackboxAcceleratedStrategy {
-            num_planes: 4,
+    let accelerated = |num_planes| {
+        Strategy::BlackboxAccelerated(Inferred(BlackboxAcceleratedStrategy {
+            num_planes,
             seq_q: 1,
             seq_kv: 1,
-        })),
-        // A thread holds eight rows of queries and of sums. For wider heads that is far slower than plain products.
-        false if query[3].max(value[3]) > WIDEST => return None,
-        false => Strategy::Unit(Inferred(())),
+        }))
     };
+    let mut strategies = Vec::new();
+    // Its tiles are f16 for any input, which would lose bf16's range. It would leave the columns past the last whole tile unwritten.
+    if operands[0].dtype == DType::F16
+        && has_tensor_cores(&operands[0].client, DType::F16)
+        && value[3].is_multiple_of(WIDEST)
+    {
+        // Each plane takes a tile of queries, and it refuses a number of queries that would leave one short.
+        strategies.extend([4, 2, 1].map(accelerated));
+    }
+    // A thread holds eight rows of queries and of sums. For wider heads that is far slower than plain products.
+    if query[3].max(value[3]) <= WIDEST {
+        strategies.push(Strategy::Unit(Inferred(())));
+    }
+    if strategies.is_empty() {
+        return None;
+    }
     let scores = Shape::new([query[0], query[1], query[2], key[2]]);
     let mask = mask.map(|it| with_dense_rows(CubeBackend::bool_expand(it.clone(), scores)));
     let [query, key, value] = operands.clone().map(with_dense_rows);
-    let options = op.options.clone().into();
-    flash_attention(query, key, value, mask, None, options, strategy).ok()
+    strategies.into_iter().find_map(|strategy| {
+        let options = op.options.clone().into();
+        flash_attention(
+            query.clone(),
+            key.clone(),
+            value.clone(),
+            mask.clone(),
+            None,
+            options,
+            strategy,
+        )
+        .ok()
+    })
 }

@@ -2,7 +2,7 @@
 //!
 //! A segment begins with an operation on a half tensor, and ends before the next product or custom operation. So where it
 //! ends follows from the program alone, and the layers of a model share their plans. Operations between segments go to Burn's
-//! own fusers.
+//! own fusers. The one exception is a convolution's gradient in f32, where autotune could choose a faulty kernel for it.
 //!
 //! Burn keeps a copy of the fuser for each group of related operations, and searches on while any fuser of any group is
 //! open. At a sync it runs whatever no fuser has taken, in half. So this one holds Burn's five, which are out of the registry, and
@@ -17,8 +17,9 @@ use burn_ir::{OperationIr as Op, TensorId};
 
 use super::checked::Checked;
 use super::fusers::{Fuser, Fusers};
-use super::kinds::{Kind, has_half, kind, place};
+use super::kinds::{Kind, has_half, is_dense_conv_gradient, kind, place};
 use super::segment::{Operations, Segment};
+use crate::device::speed::{has_tf32, is_tuned};
 
 /// A stretch without a product is cut after this many operations, or this many uploads, which take memory while they wait.
 const MOST_OPERATIONS: usize = 256;
@@ -50,11 +51,15 @@ impl Search {
     }
 
     /// Whether `op` belongs to this search. Burn offers an operation again whenever it merges two groups.
-    fn admits(&mut self, op: &Op) -> bool {
+    fn admits(&mut self, op: &Op, needs_mending: bool) -> bool {
         let kind = kind(op);
         let computes_in_half = has_half(op) && !matches!(kind, Kind::Bookkeeping | Kind::Opaque);
         match self.owner {
             Owner::Nobody if computes_in_half => self.owner = Owner::Us,
+            Owner::Nobody if needs_mending => {
+                (self.owner, self.has_ended) = (Owner::Us, true);
+                return true;
+            }
             // It runs alone, but through us, so that the twins of what it consumes are freed.
             Owner::Nobody if has_half(op) && matches!(op, Op::Drop(_) | Op::Custom(_)) => {
                 (self.owner, self.has_ended) = (Owner::Us, true);
@@ -62,8 +67,9 @@ impl Search {
             }
             Owner::Nobody | Owner::Burn => {
                 self.owner = Owner::Burn;
-                self.has_ended |= computes_in_half;
-                return !computes_in_half;
+                let is_ours = computes_in_half || needs_mending;
+                self.has_ended |= is_ours;
+                return !is_ours;
             }
             Owner::Us if self.has_ended => return false,
             Owner::Us if kind != Kind::Opaque && place(op) <= self.places.last().copied() => {
@@ -126,7 +132,9 @@ impl Collector {
 
 impl OperationFuser<CubeOptimization> for Collector {
     fn fuse(&mut self, op: &Op) {
-        self.has_refused = self.has_refused || !self.search().admits(op);
+        let needs_mending =
+            is_tuned() && is_dense_conv_gradient(op) && has_tf32(&self.device.client());
+        self.has_refused = self.has_refused || !self.search().admits(op, needs_mending);
         if self.has_refused {
             return;
         }

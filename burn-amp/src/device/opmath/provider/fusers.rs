@@ -2,7 +2,6 @@
 
 use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::CubeOptimization;
-use burn_cubecl::kernel::conv::ConvStrategy;
 use burn_cubecl_fusion::optim::elemwise::ElementWiseFuser;
 use burn_cubecl_fusion::optim::matmul::MatmulFuser;
 use burn_cubecl_fusion::optim::nhwc_relayout::NHWCRelayoutFuser;
@@ -60,9 +59,4 @@ pub fn having_taken(fuser: &Fuser, ops: &[Op]) -> Option<Fuser> {
         }
     }
     Some(fuser)
-}
-
-/// Whether Burn was built with its feature `autotune`.
-pub fn is_tuned() -> bool {
-    !matches!(ConvStrategy::default(), ConvStrategy::Direct)
 }

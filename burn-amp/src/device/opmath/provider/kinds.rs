@@ -39,6 +39,21 @@ pub fn has_half(op: &Op) -> bool {
     op.inputs().chain(op.outputs()).any(is_half)
 }
 
+/// Whether it is the gradient of a convolution's input or weight, without groups. On tensor cores Burn's kernels for those can be wrong.
+pub fn is_dense_conv_gradient(op: &Op) -> bool {
+    use Layer::*;
+    let groups = match op {
+        Op::Module(Conv1dXBackward(it)) => it.options.groups,
+        Op::Module(Conv2dXBackward(it)) => it.options.groups,
+        Op::Module(Conv3dXBackward(it)) => it.options.groups,
+        Op::Module(Conv1dWeightBackward(it)) => it.options.groups,
+        Op::Module(Conv2dWeightBackward(it)) => it.options.groups,
+        Op::Module(Conv3dWeightBackward(it)) => it.options.groups,
+        _ => return false,
+    };
+    groups == 1
+}
+
 /// The tensors that `op` is the last to read.
 pub fn consumed(op: &Op) -> impl Iterator<Item = TensorId> {
     let last = op

@@ -7,6 +7,7 @@ mod attention;
 mod checked;
 mod collector;
 mod fusers;
+mod gemm;
 mod kinds;
 mod ledger;
 mod plan;

@@ -1,19 +1,19 @@
 //! Chooses a kernel for a product in half that sums in f32.
 //!
 //! Burn's matrix products all do. Some of its convolutions and its plain attention do not, and autotune would choose by time alone.
+//! The gradients of an f32 convolution come here too where some of autotune's candidates are wrong.
 
-use burn::backend::cubecl::dtype_to_storage_type;
 use burn::backend::ops::{ConvOptions, ConvTransposeOptions};
 use burn::tensor::{DType, Shape};
 use burn_cubecl::kernel::cast;
-use burn_cubecl::kernel::conv::{self, ConvStrategy::ImplicitGemm};
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{ModuleOperationIr as Layer, OperationIr as Op};
 
-use super::attention;
 use super::tensors::Context;
+use super::{attention, gemm};
 use crate::device::extension::launch::{fits, is_software};
 use crate::device::opmath::kernels::conv::{Window, convolve, weight_gradient};
+use crate::device::speed::{has_tensor_cores, is_tuned};
 
 /// `burns` runs the operation as Burn would, on the tensors that it is given.
 pub fn run(
@@ -23,15 +23,25 @@ pub fn run(
     burns: impl Fn(Vec<CubeTensor>, &mut Context) -> Vec<CubeTensor>,
 ) -> Vec<CubeTensor> {
     let Op::Module(layer) = op else {
-        return burns(inputs, context);
+        return match lacks_shared_memory(&inputs[0]) {
+            true => burns(inputs.into_iter().map(widened).collect(), context),
+            false => burns(inputs, context),
+        };
     };
+    let is_to_input = matches!(
+        layer,
+        Layer::Conv1dXBackward(_) | Layer::Conv2dXBackward(_) | Layer::Conv3dXBackward(_)
+    );
+    if inputs[0].dtype == DType::F32 && is_to_input && gemm::has_whole_channels(&inputs[2]) {
+        return burns(inputs, context);
+    }
     let outputs = op.outputs().map(|it| context.tensors[&it.id].shape.clone());
     let shape = outputs.last().expect("a product has a result");
     let hardware = &inputs[0].client.properties().hardware;
     let is_usual = |it: &Shape| it.num_elements() > 0 && fits(hardware, it);
     let is_usual = is_usual(&shape) && inputs.iter().all(|it| is_usual(it.meta.shape()));
     let is_usual = is_usual && !(is_software(hardware) && is_too_long(layer, &inputs));
-    if let Some(output) = is_usual.then(|| in_half(layer, &inputs, shape)).flatten() {
+    if let Some(output) = is_usual.then(|| chosen(layer, &inputs, shape)).flatten() {
         return vec![output];
     }
     burns(inputs.into_iter().map(widened).collect(), context)
@@ -51,7 +61,7 @@ pub fn widened(tensor: CubeTensor) -> CubeTensor {
     }
 }
 
-fn in_half(layer: &Layer, inputs: &[CubeTensor], shape: Shape) -> Option<CubeTensor> {
+fn chosen(layer: &Layer, inputs: &[CubeTensor], shape: Shape) -> Option<CubeTensor> {
     use Layer::*;
     Some(match layer {
         Conv1d(it) => forward::<1>(inputs, it.options.clone().into(), shape),
@@ -71,16 +81,14 @@ fn in_half(layer: &Layer, inputs: &[CubeTensor], shape: Shape) -> Option<CubeTen
     })
 }
 
-/// Whether the device has tensor cores that take this tensor's type and sum in f32.
-pub fn has_tensor_cores(tensor: &CubeTensor) -> bool {
-    let [operand, sum] = [tensor.dtype, DType::F32].map(dtype_to_storage_type);
-    let mut shapes = tensor.client.properties().features.matmul.cmma.iter();
-    shapes.any(|it| it.a_type == operand && it.b_type == operand && it.cd_type == sum)
-}
-
-/// For any other convolution, Burn's implicit GEMM passes the work to a kernel that sums in half.
-fn takes_gemm<const N: usize>(tensor: &CubeTensor, options: &ConvOptions<N>) -> bool {
-    options.groups == 1 && !options.is_asymmetric() && has_tensor_cores(tensor)
+/// Without tensor cores and autotune, Burn's matrix product takes tiles as wide as a vector. With 8 halves that needs more shared
+/// memory than a T4 or a GTX has, and with 4 floats it fits.
+fn lacks_shared_memory(operand: &CubeTensor) -> bool {
+    const NEEDED: usize = 69_632;
+    let hardware = &operand.client.properties().hardware;
+    hardware.max_vector_size >= 8
+        && hardware.max_shared_memory_size < NEEDED
+        && !(is_tuned() || has_tensor_cores(&operand.client, operand.dtype))
 }
 
 fn window<const N: usize>(options: &ConvOptions<N>) -> Window {
@@ -94,18 +102,8 @@ fn forward<const N: usize>(
     shape: Shape,
 ) -> CubeTensor {
     let (x, weight, bias, window) = (&inputs[0], &inputs[1], inputs.get(2), window(&options));
-    let gemm = takes_gemm(x, &options).then(|| {
-        conv::conv_forward(
-            x.clone(),
-            weight.clone(),
-            bias.cloned(),
-            options,
-            ImplicitGemm,
-        )
-        .ok()
-    });
-    let own = || convolve(x, weight, bias, window, shape, false);
-    gemm.flatten().unwrap_or_else(own)
+    gemm::forward(x, weight, bias, options, &shape)
+        .unwrap_or_else(|| convolve(x, weight, bias, window, shape, false))
 }
 
 fn to_input<const N: usize>(
@@ -114,20 +112,8 @@ fn to_input<const N: usize>(
     shape: Shape,
 ) -> CubeTensor {
     let (weight, grad, window) = (&inputs[1], &inputs[2], window(&options));
-    // It pads the output's channels to a multiple of 8, and does not always check its reads there.
-    let is_whole = grad.meta.shape()[1].is_multiple_of(8);
-    let gemm = (takes_gemm(grad, &options) && options.stride == [1; N] && is_whole).then(|| {
-        conv::conv_data_backward(
-            grad.clone(),
-            weight.clone(),
-            shape.clone(),
-            options,
-            ImplicitGemm,
-        )
-        .ok()
-    });
-    let own = || convolve(grad, weight, None, window, shape, true);
-    gemm.flatten().unwrap_or_else(own)
+    gemm::to_input(grad, weight, options, &shape)
+        .unwrap_or_else(|| convolve(grad, weight, None, window, shape, true))
 }
 
 fn to_weight<const N: usize>(
@@ -136,18 +122,8 @@ fn to_weight<const N: usize>(
     shape: Shape,
 ) -> CubeTensor {
     let (x, grad, window) = (&inputs[0], &inputs[2], window(&options));
-    let gemm = takes_gemm(x, &options).then(|| {
-        conv::conv_weight_backward(
-            x.clone(),
-            grad.clone(),
-            shape.clone(),
-            options,
-            ImplicitGemm,
-        )
-        .ok()
-    });
-    let own = || weight_gradient(x, grad, window, shape);
-    gemm.flatten().unwrap_or_else(own)
+    gemm::to_weight(x, grad, options, &shape)
+        .unwrap_or_else(|| weight_gradient(x, grad, window, shape))
 }
 
 fn transposed<const N: usize>(

@@ -9,7 +9,7 @@ use burn_ir::{
     ScalarOpIr, TensorId, TensorIr, TensorStatus, UnaryOpIr,
 };
 
-use super::kinds::{Kind, ONE, has_half, is_half, kind};
+use super::kinds::{Kind, ONE, has_half, is_dense_conv_gradient, is_half, kind};
 use super::rounding::{Circumstances, Rounding};
 
 /// Ids from here on are ours, among the relative ids and among the real ones.
@@ -181,7 +181,7 @@ impl Rewriter {
 
     /// Adds the operation with the index `at`.
     pub fn add(&mut self, at: usize, op: &Op, rounding: &Rounding, given: &Circumstances) {
-        if !has_half(op) {
+        if !has_half(op) && !is_dense_conv_gradient(op) {
             return self.push(op.clone(), Work::Burns(at));
         }
         if let Op::NumericFloat(_, Numeric::Mul(it)) = op

@@ -13,9 +13,10 @@ use burn_ir::{
     OperationIr as Op, TensorId, TensorIr, TensorStatus,
 };
 
-use super::fusers::{Fuser, Fusers, having_taken, is_tuned};
+use super::fusers::{Fuser, Fusers, having_taken};
 use super::kinds::{Kind, ONE, kind};
 use super::rewrite::{EachTensor, Node, Work};
+use crate::device::speed::is_tuned;
 
 /// How many later nodes a kernel tries to take in.
 const WINDOW: usize = 48;
