@@ -12,6 +12,8 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -154,30 +156,151 @@ class Transformer(nn.Module):
         return F.cross_entropy(self.head(x).flatten(0, 1), self.targets)
 
 
-def time_training(case: str, amp: bool) -> tuple[float, int | None]:
+def normalized(into: int, out: int, size: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(into, out, size, stride, size // 2, bias=False), nn.BatchNorm2d(out))
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, into: int, inner: int, stride: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(
+            normalized(into, inner, 1),
+            nn.ReLU(inplace=True),
+            normalized(inner, inner, 3, stride),
+            nn.ReLU(inplace=True),
+            normalized(inner, 4 * inner, 1),
+        )
+        self.shortcut = nn.Identity() if into == 4 * inner else normalized(into, 4 * inner, 1, stride)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.branch(x).add_(self.shortcut(x)).relu_()
+
+
+class ResNet(nn.Module):
+    """Channels-last, which suits cuDNN's tensor cores."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        batch, side, classes = (64, 224, 1000) if GPU else (4, 16, 16)
+        width, stages = (64, [3, 4, 6, 3]) if GPU else (8, [1, 1])
+        self.images = torch.randn(batch, side, side, 3, device=DEVICE).permute(0, 3, 1, 2)
+        self.targets = torch.randint(classes, [batch], device=DEVICE)
+        self.layers = nn.Sequential(normalized(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1))
+        channels = width
+        for stage, count in enumerate(stages):
+            for block in range(count):
+                self.layers.append(Bottleneck(channels, width << stage, 2 if stage and not block else 1))
+                channels = 4 * width << stage
+        self.layers.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)])
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self) -> torch.Tensor:
+        return F.cross_entropy(self.layers(self.images), self.targets)
+
+
+class Gpt2Block(nn.Module):
+    """With PyTorch's fused attention."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.merge = nn.Sequential(nn.Linear(width, width), nn.Dropout(0.1))
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width),
+            nn.GELU("tanh"),
+            nn.Linear(4 * width, width),
+            nn.Dropout(0.1),
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        query, key, value = self.project(x).unflatten(2, [3, self.heads, -1]).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=0.1, is_causal=True)
+        x = x + self.merge(mixed.transpose(1, 2).flatten(2))
+        return x + self.feed_forward(x)
+
+
+class Gpt2(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        batch, length, vocabulary = (8, 1024, 50_257) if GPU else (2, 32, 257)
+        width, heads, layers = (768, 12, 12) if GPU else (32, 2, 2)
+        self.text = torch.randint(vocabulary, [batch, length], device=DEVICE)
+        self.targets = torch.randint(vocabulary, [batch * length], device=DEVICE)
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.positions = nn.Embedding(length, width)
+        blocks = [Gpt2Block(width, heads) for _ in range(layers)]
+        self.layers = nn.Sequential(nn.Dropout(0.1), *blocks, nn.LayerNorm(width))
+        for matrix in (it for it in self.parameters() if it.dim() == 2):
+            nn.init.normal_(matrix, std=0.02)
+
+    def forward(self) -> torch.Tensor:
+        hidden = self.layers(self.tokens(self.text) + self.positions.weight)
+        return F.cross_entropy(F.linear(hidden.flatten(0, 1), self.tokens.weight), self.targets)
+
+
+@dataclass
+class Trainer:
+    """Autocast, GradScaler for f16, and fused AdamW. The network gives its own loss, on a fixed batch."""
+
+    net: nn.Module
+    dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        params = self.net.to(DEVICE).parameters()
+        self.optimizer = torch.optim.AdamW(params, lr=1e-4, eps=1e-5, weight_decay=1e-4, fused=True)
+        self.scaler = torch.amp.GradScaler(DEVICE, init_scale=SCALE, enabled=self.dtype == torch.float16)
+
+    def loss(self) -> torch.Tensor:
+        with torch.autocast(DEVICE, self.dtype) if self.dtype != torch.float32 else nullcontext():
+            return self.net()
+
+    def step(self) -> None:
+        self.scaler.scale(self.loss()).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+
+def time_training(case: str, dtype: torch.dtype) -> tuple[float, int | None]:
     """Milliseconds per step, and bytes in use after a forward pass."""
     before = torch.cuda.memory_allocated()
     is_cnn = case.startswith("cnn")
-    net = (Cnn(case == "cnn-groupnorm") if is_cnn else Transformer(case == "transformer-fused")).to(DEVICE)
-    optimizer = torch.optim.AdamW(net.parameters(), lr=1e-4, eps=1e-5, weight_decay=1e-4, fused=True)
-    scaler = torch.amp.GradScaler(DEVICE, init_scale=SCALE, enabled=amp)
-
-    def forward() -> torch.Tensor:
-        with torch.autocast(DEVICE, torch.float16, enabled=amp):
-            return net()
-
-    def step() -> None:
-        scaler.scale(forward()).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-
-    ms = milliseconds(step)
-    loss = forward()
+    net = Cnn(case == "cnn-groupnorm") if is_cnn else Transformer(case == "transformer-fused")
+    trainer = Trainer(net, dtype)
+    ms = milliseconds(trainer.step)
+    loss = trainer.loss()
     in_use = torch.cuda.memory_allocated() - before
     if not loss.isfinite():
         raise ArithmeticError(f"the loss of {case} is {loss.item()}")
     return ms, in_use if GPU else None
+
+
+REAL_MODELS = {"resnet50": ResNet, "gpt2": Gpt2}
+DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+
+
+def time_real_model(model: str, precision: str) -> Figures:
+    """The peak comes after cuDNN's trials. It includes the batch, the weights and the optimizer's state."""
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_allocated()
+    trainer = Trainer(REAL_MODELS[model](), DTYPES[precision])
+    first_loss = trainer.loss().item()
+    trainer.step()
+    torch.cuda.empty_cache()
+    if GPU:
+        torch.cuda.reset_peak_memory_stats()
+    figures: Figures = {
+        "ms": milliseconds(trainer.step),
+        "peak_bytes": torch.cuda.max_memory_allocated() - before if GPU else None,
+        "reserved_bytes": torch.cuda.max_memory_reserved() if GPU else None,
+        "parameters": sum(it.numel() for it in trainer.net.parameters()),
+    }
+    last_loss = trainer.loss().item()
+    if not last_loss < first_loss:
+        raise ArithmeticError(f"the loss of {model} went from {first_loss} to {last_loss}")
+    return figures | {"first_loss": round(first_loss, 3), "last_loss": round(last_loss, 3)}
 
 
 def time_cross_entropy() -> Figures:
@@ -197,7 +320,10 @@ def time_cross_entropy() -> Figures:
 def time_train(case: str) -> Figures:
     if case == "cross-entropy":
         return time_cross_entropy()
-    (ms, in_use), (f32_ms, f32_in_use) = time_training(case, True), time_training(case, False)
+    if (model := case.split("-")[0]) in REAL_MODELS:
+        return time_real_model(model, case.removeprefix(f"{model}-"))
+    ms, in_use = time_training(case, torch.float16)
+    f32_ms, f32_in_use = time_training(case, torch.float32)
     return {"ms": ms, "f32_ms": f32_ms, "bytes": in_use, "f32_bytes": f32_in_use}
 
 
@@ -240,7 +366,7 @@ BENCHMARKS: dict[str, tuple[Callable[[str], Figures], list[str]]] = {
 NAMED = {
     "step": [],
     "norm": [case + suffix for suffix in ["", "-f16"] for case in ROW_NORMS],
-    "train": ["transformer-fused", "cross-entropy"],
+    "train": ["transformer-fused", "cross-entropy", *(f"{a}-{b}" for a in REAL_MODELS for b in DTYPES)],
 }
 
 
@@ -256,6 +382,8 @@ def main() -> None:
 
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
+    # Burn's f32 products are TF32 wherever the GPU has that.
+    torch.backends.cuda.matmul.allow_tf32 = True
     about = {"adapter": ADAPTER, "pytorch": torch.__version__}
     for case in args.cases or cases:
         print(json.dumps({"case": case} | measure(case) | about), flush=True)

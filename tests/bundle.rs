@@ -27,17 +27,18 @@ mod step;
 #[path = "../benches/train/main.rs"]
 mod train;
 
+use std::ffi::{c_char, c_int};
 use std::path::Path;
 use std::process::ExitCode;
 
-// The test harness owns `main`, so the choice is made before it.
-// SAFETY: the loader calls each pointer in this section once, after the C library has started and
-// after the standard library's own entry has stored the arguments.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static BEFORE_MAIN: extern "C" fn() = choose;
+unsafe extern "C" {
+    fn __real_main(count: c_int, arguments: *const *const c_char) -> c_int;
+}
 
-extern "C" fn choose() {
+/// The test harness owns `main`, so the script has the linker put this in its place. An entry in `.init_array` would not do: it
+/// could run before LLVM's own.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn __wrap_main(count: c_int, arguments: *const *const c_char) -> c_int {
     let args: Vec<_> = std::env::args_os().collect();
     let name = args.first().and_then(|path| Path::new(path).file_name());
     let run = match name.and_then(|name| name.to_str()) {
@@ -50,7 +51,11 @@ extern "C" fn choose() {
         Some("serve") => serve::run,
         Some("step") => step::run,
         Some("train") => train::run,
-        _ => return,
+        // SAFETY: these are the arguments of `main`.
+        _ => return unsafe { __real_main(count, arguments) },
     };
+    // Rust's own `main` would do this.
+    // SAFETY: ignoring a signal runs no code.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
     std::process::exit((run(args) != ExitCode::SUCCESS).into());
 }

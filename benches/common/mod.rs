@@ -45,6 +45,9 @@ struct Args<Own: clap::Args> {
     /// Prints each case as one line of JSON
     #[arg(long)]
     json: bool,
+    /// Takes the sizes that suit a software adapter, also on a GPU
+    #[arg(long)]
+    small: bool,
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
@@ -54,6 +57,8 @@ pub struct Bench {
     /// With autodiff.
     pub device: Device,
     pub is_gpu: bool,
+    /// Whether the cases have their sizes for a real GPU.
+    pub large: bool,
     pub backend: BackendChoice,
     pub rounds: usize,
     /// An autocast device that runs on `device`, once a case has asked for one.
@@ -90,12 +95,13 @@ pub fn run_with<Own: clap::Args>(
                 names.join(", ")
             );
         }
-        let bench = Bench::open(args.backend, args.rounds.get())?;
+        let mut bench = Bench::open(args.backend, args.rounds.get())?;
+        bench.large &= !args.small;
         let adapter = DeviceSet::name_of(&bench.device);
         eprintln!("backend {} on {adapter}", bench.backend);
 
         for (name, when) in cases {
-            let due = *when == When::Always || *when == When::OnRealGpu && bench.is_gpu;
+            let due = *when == When::Always || *when == When::OnRealGpu && bench.large;
             let by_default = args.cases.is_empty() && due;
             if !by_default && !args.cases.iter().any(|it| it == name) {
                 continue;
@@ -160,6 +166,7 @@ impl Bench {
         Ok(Self {
             device: devices.first()?.autodiff(),
             is_gpu: devices.is_gpu(),
+            large: devices.is_gpu(),
             backend: devices.backend(),
             rounds,
             hosted: OnceLock::new(),
@@ -304,10 +311,15 @@ impl Bench {
 
     /// Bytes read plus bytes written by an elementwise kernel on 256 MiB, more than any GPU caches.
     pub fn copy_bytes_per_ms(&self) -> Result<f64> {
-        const ELEMENTS: usize = 1 << 24;
+        // With `--small` on a GPU, a run is only a trial of the program.
+        let elements: usize = if self.is_gpu && !self.large {
+            1 << 16
+        } else {
+            1 << 24
+        };
         let device = self.device.clone().inner();
         let sources =
-            [(); 4].map(|()| Tensor::<1>::random([ELEMENTS], Distribution::Default, &device));
+            [(); 4].map(|()| Tensor::<1>::random([elements], Distribution::Default, &device));
         let mut copies = Vec::new();
         let mut copy = || {
             copies.clear();
@@ -316,7 +328,7 @@ impl Bench {
             Ok(device.flush()?)
         };
         let [timings] = self.alternate([&mut copy])?;
-        Ok((sources.len() * ELEMENTS * 2 * size_of::<f32>()) as f64 / timings.ms())
+        Ok((sources.len() * elements * 2 * size_of::<f32>()) as f64 / timings.ms())
     }
 
     /// `None` on the CPU backend, which has no pool.

@@ -22,7 +22,7 @@ pub fn rms_norm(bench: &Bench, dtype: DType) -> Result<Value> {
 }
 
 fn measure(bench: &Bench, ours: Layer<3>, burns: Layer<3>, dtype: DType) -> Result<Value> {
-    let shape = if bench.is_gpu {
+    let shape = if bench.large {
         [32, 512, WIDTH]
     } else {
         [8, 256, WIDTH]

@@ -81,7 +81,7 @@ fn compare(bench: &Bench, case: &str, with_pytorch: bool) -> Result<Value> {
         bench.device.clone().inner(),
         case.ends_with("channels-last"),
     );
-    let pytorch = with_pytorch.then(|| PyTorch::start(&shapes, channels_last, bench.is_gpu));
+    let pytorch = with_pytorch.then(|| PyTorch::start(&shapes, channels_last, bench.large));
     let mut pytorch = pytorch.transpose()?;
     let [scaled, wide] = [DType::F16, DType::F32].map(|dtype| {
         let grads = Tensors::random(&shapes, 1, dtype, &inner);

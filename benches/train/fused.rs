@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::Trainer;
 use super::common::{Bench, rounded};
 use super::encoder::Encoder;
-use super::models::{Text, Workload};
+use super::models::{Movable, Text, Workload};
 
 /// It has the records of the one from Burn's layers.
 #[derive(Module, Debug)]
@@ -26,10 +26,6 @@ struct Fused(Text);
 
 impl Workload for Fused {
     type Net = Net;
-
-    fn on(&self, device: &Device) -> Self {
-        Self(self.0.on(device))
-    }
 
     fn build(&self, device: &Device) -> Net {
         let (text, width) = (&self.0, self.0.config.d_model);
@@ -70,7 +66,7 @@ fn activations<W: Workload>(
 }
 
 pub fn measure(bench: &Bench) -> Result<Value> {
-    let (sizes, [width, heads, layers]) = match bench.is_gpu {
+    let (sizes, [width, heads, layers]) = match bench.large {
         true => ([8, 512, 50_257], [768, 12, 6]),
         false => ([2, 256, 4096], [128, 4, 2]),
     };

@@ -11,7 +11,7 @@ const SCALE: f32 = 1024.0;
 
 pub fn measure(bench: &Bench) -> Result<Value> {
     let device = &bench.device;
-    let [rows, classes] = if bench.is_gpu {
+    let [rows, classes] = if bench.large {
         [4096, 50_257]
     } else {
         [512, 4096]

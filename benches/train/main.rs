@@ -10,9 +10,13 @@ mod deep;
 #[path = "../../examples/language/encoder.rs"]
 mod encoder;
 mod fused;
+#[path = "../../examples/gpt2/net.rs"]
+mod gpt2;
 mod loss;
 mod models;
 mod passes;
+mod real;
+mod resnet;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -28,7 +32,7 @@ use burn_amp::{
 use serde_json::{Value, json};
 
 use common::{Bench, Cast, When, rounded};
-use models::{Images, Text, Workload};
+use models::{Images, Movable, Text, Workload};
 
 const LEARNING_RATE: f64 = 1e-4;
 
@@ -40,9 +44,10 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
     let usual = ["transformer", "cnn", "cnn-groupnorm", "soak"].map(|name| (name, When::Always));
     let named = ["deep", "transformer-fused", "cross-entropy"].map(|name| (name, When::Named));
     let passes = passes::CASES.map(|name| (name, When::Named));
-    let cases = [&usual[..], &named, &passes].concat();
+    let real = real::CASES.map(|name| (name, When::OnRealGpu));
+    let cases = [&usual[..], &named, &passes, &real].concat();
     common::run(args, &cases, |bench, case| {
-        let (large, device) = (bench.is_gpu, &bench.device);
+        let (large, device) = (bench.large, &bench.device);
         device.seed(0);
         match case {
             "transformer" => compare(bench, &Text::new(large, device)),
@@ -50,6 +55,7 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
             "transformer-fused" => fused::measure(bench),
             "cross-entropy" => loss::measure(bench),
             _ if passes::CASES.contains(&case) => passes::measure(bench, case),
+            _ if real::CASES.contains(&case) => real::measure(bench, case),
             "soak" => soak(bench, &Images::new(false, false, device)),
             _ => compare(bench, &Images::new(large, case == "cnn-groupnorm", device)),
         }
@@ -68,9 +74,13 @@ impl<N: Module> Trainer<N> {
     }
 
     fn mixed(net: N) -> Result<Self> {
+        Self::mixed_in(Precision::F16, net)
+    }
+
+    fn mixed_in(precision: Precision, net: N) -> Result<Self> {
         // A scale that no step overflows at, so that no step is cheaper than the others.
         let scaler = LossScalerConfig::new().with_init_scale(1024.0);
-        let config = MixedPrecisionConfig::new(Precision::F16).with_scaler(scaler);
+        let config = MixedPrecisionConfig::new(precision).with_scaler(scaler);
         let model = config.init(net)?;
         let dtype = model
             .cast(Tensor::<1>::zeros([1], &model.devices()[0]))
@@ -102,6 +112,23 @@ impl<N: Module> Trainer<N> {
         self.update(self.loss(work))
     }
 
+    /// Takes a step, and returns its loss.
+    fn step_with_loss(&mut self, work: &impl Workload<Net = N>) -> Result<f64> {
+        let loss = self.loss(work);
+        self.update(loss.clone())?;
+        Ok(loss.try_into_scalar()?)
+    }
+
+    fn check_no_step_was_skipped(&self) -> Result<()> {
+        if let Self::Mixed(model, ..) = self {
+            ensure!(
+                model.report()?.skipped_steps() == 0,
+                "a timed step was skipped"
+            );
+        }
+        Ok(())
+    }
+
     /// Takes a step, and returns the bytes in use after its forward pass beyond `before`.
     fn measured_step(
         &mut self,
@@ -116,7 +143,7 @@ impl<N: Module> Trainer<N> {
     }
 }
 
-fn compare<W: Workload>(bench: &Bench, work: &W) -> Result<Value> {
+fn compare<W: Workload + Movable>(bench: &Bench, work: &W) -> Result<Value> {
     // `initial` outlives the readings of memory, so that freeing it does not lower one.
     let initial = work.build(&bench.device);
     let record = initial.clone().into_record();
@@ -151,22 +178,14 @@ fn compare<W: Workload>(bench: &Bench, work: &W) -> Result<Value> {
     ];
     for (trainer, work) in sides {
         launches.push(bench.launches(&mut || trainer.step(work))?);
-        let loss = trainer.loss(work);
-        losses.push(loss.clone().try_into_scalar::<f64>()?);
-        // A graph that is never differentiated is freed later, in the middle of the next case.
-        trainer.update(loss)?;
+        losses.push(trainer.step_with_loss(work)?);
     }
 
     // Plain f16 is here for its speed. It is not expected to learn as well.
     for (trainer, loss) in [(&ours, losses[0]), (&cast, losses[3])] {
         let agree = (loss - losses[2]).abs() <= 0.02 * losses[2];
         ensure!(agree, "our loss is {loss}, and in f32 it is {}", losses[2]);
-        if let Trainer::Mixed(model, ..) = trainer {
-            ensure!(
-                model.report()?.skipped_steps() == 0,
-                "a timed step was skipped"
-            );
-        }
+        trainer.check_no_step_was_skipped()?;
     }
     let share = |bytes: Option<u64>| Some(rounded(bytes? as f64 / full_bytes? as f64));
     Ok(json!({

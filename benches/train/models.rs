@@ -17,8 +17,6 @@ use burn::tensor::{DType, Device, Distribution, Int, Tensor};
 pub trait Workload {
     type Net: Module;
     fn build(&self, device: &Device) -> Self::Net;
-    /// The same batch on another device.
-    fn on(&self, device: &Device) -> Self;
     /// `dtype` is that of the weights.
     fn logits(&self, net: &Self::Net, dtype: DType) -> Tensor<2>;
     fn targets(&self) -> Tensor<1, Int>;
@@ -28,6 +26,11 @@ pub trait Workload {
         let cross_entropy = CrossEntropyLossConfig::new().init(&logits.device());
         cross_entropy.forward(logits.cast(dtype), self.targets())
     }
+}
+
+pub trait Movable {
+    /// The same batch on another device.
+    fn on(&self, device: &Device) -> Self;
 }
 
 pub fn random_ints<const D: usize>(
@@ -77,9 +80,7 @@ impl Images {
     }
 }
 
-impl Workload for Images {
-    type Net = Cnn;
-
+impl Movable for Images {
     fn on(&self, device: &Device) -> Self {
         Self {
             images: Tensor::from_data(self.images.to_data(), device),
@@ -87,6 +88,10 @@ impl Workload for Images {
             ..*self
         }
     }
+}
+
+impl Workload for Images {
+    type Net = Cnn;
 
     fn build(&self, device: &Device) -> Cnn {
         let conv = |input| {
@@ -161,9 +166,7 @@ impl Text {
     }
 }
 
-impl Workload for Text {
-    type Net = Transformer;
-
+impl Movable for Text {
     fn on(&self, device: &Device) -> Self {
         Self {
             tokens: Tensor::from_data(self.tokens.to_data(), device),
@@ -172,6 +175,10 @@ impl Workload for Text {
             config: self.config.clone(),
         }
     }
+}
+
+impl Workload for Text {
+    type Net = Transformer;
 
     fn build(&self, device: &Device) -> Transformer {
         let ([_, length], width) = (self.tokens.dims(), self.config.d_model);
