@@ -72,6 +72,16 @@ impl Warp<'_> {
 #[derive(Clone)]
 struct Paths(Vec<(usize, Mask)>);
 
+/// Why a warp has stopped running.
+#[derive(Clone, Copy)]
+enum Stop {
+    Ended,
+    /// The barrier, and the threads that reached it.
+    Barrier(usize, Mask),
+    /// For other warps, at this instruction.
+    Waits(usize),
+}
+
 impl Paths {
     fn add(&mut self, next: usize, mask: Mask) {
         match self.0.binary_search_by(|other| next.cmp(&other.0)) {
@@ -81,8 +91,8 @@ impl Paths {
         }
     }
 
-    /// Returns the barrier and the threads that reached it, or `None` once all have ended.
-    fn run(&mut self, kernel: &Kernel, warp: &mut Warp) -> Result<Option<(usize, Mask)>> {
+    /// Sets `has_passed` if a wait has come to its end.
+    fn run(&mut self, kernel: &Kernel, warp: &mut Warp, has_passed: &mut bool) -> Result<Stop> {
         while let Some((mut at, mut mask)) = self.0.pop() {
             let others = self.0.last().map_or(usize::MAX, |(next, _)| *next);
             while at < others {
@@ -105,7 +115,16 @@ impl Paths {
                     }
                     Effect::Barrier => {
                         self.add(at + 1, mask);
-                        return Ok(Some((at, active)));
+                        return Ok(Stop::Barrier(at, active));
+                    }
+                    Effect::Wait(test, over) => {
+                        test(warp, active).map_err(fault)?;
+                        if warp.holds(*over) & active != active {
+                            self.add(at, mask);
+                            return Ok(Stop::Waits(at));
+                        }
+                        (at, *has_passed) = (at + 1, true);
+                        continue;
                     }
                     Effect::Exit => {}
                     Effect::Jump(None, targets) => self.add(targets[0], active),
@@ -122,7 +141,7 @@ impl Paths {
             }
             self.add(at, mask);
         }
-        Ok(None)
+        Ok(Stop::Ended)
     }
 }
 
@@ -221,11 +240,16 @@ impl Launch {
         let mut shared = vec![POISON; kernel.shared + self.shared];
         let mut local = vec![POISON; kernel.local * warps * WARP];
         let place = position(block, self.grid).map(|it| [it; WARP]);
+        // A warp that has none has not run since the last barrier.
+        let mut stops = vec![None; warps];
         loop {
-            let mut stops = Vec::with_capacity(warps);
+            let mut has_moved = stops.iter().any(Option::is_none);
             for turn in 0..warps {
                 // A missing barrier may hide under one order of the warps, but seldom under both.
                 let warp = [turn, warps - 1 - turn][block as usize % 2];
+                if matches!(stops[warp], Some(Stop::Ended | Stop::Barrier(..))) {
+                    continue;
+                }
                 let registers = &mut machine.registers[warp * kernel.registers..];
                 registers[6..9].copy_from_slice(&place);
                 let mut reach = Warp {
@@ -238,16 +262,27 @@ impl Launch {
                     tables,
                     traffic: machine.traffic.as_mut(),
                 };
-                stops.extend(paths[warp].run(kernel, &mut reach)?);
+                stops[warp] = Some(paths[warp].run(kernel, &mut reach, &mut has_moved)?);
             }
-            let Some(&(barrier, _)) = stops.first() else {
-                return Ok(());
-            };
-            let there = stops.iter().filter(|(at, _)| *at == barrier);
-            let arrived: u32 = there.map(|(_, mask)| mask.count_ones()).sum();
-            if arrived as usize != threads {
-                let problem = format!("only {arrived} of {threads} threads reach a barrier");
-                return Err(kernel.fault(barrier, problem));
+            let (mut waiting, mut barrier, mut arrived) = (None, None, 0);
+            for stop in stops.iter().flatten() {
+                match *stop {
+                    Stop::Waits(at) => waiting = Some(at),
+                    Stop::Barrier(at, mask) if *barrier.get_or_insert(at) == at => {
+                        arrived += mask.count_ones() as usize;
+                    }
+                    _ => {}
+                }
+            }
+            match (waiting, barrier) {
+                (Some(_), _) if has_moved => {}
+                (Some(at), _) => return Err(kernel.fault(at, "a wait never ends".into())),
+                (None, None) => return Ok(()),
+                (None, Some(_)) if arrived == threads => stops.fill(None),
+                (None, Some(at)) => {
+                    let problem = format!("only {arrived} of {threads} threads reach a barrier");
+                    return Err(kernel.fault(at, problem));
+                }
             }
         }
     }

@@ -9,6 +9,7 @@ mod float;
 mod integer;
 mod matrix;
 mod rounding;
+mod staging;
 mod warp;
 
 use crate::Result;
@@ -115,6 +116,7 @@ pub fn decode(opcode: &str, operands: &[Operand]) -> Result<Action> {
         ("shfl" | "vote" | "activemask" | "bar" | "trap", _) => warp::decode(&mut it),
         ("mov" | "selp" | "cvt", _) => convert::decode(&mut it),
         ("wmma" | "mma" | "ldmatrix" | "stmatrix", _) => matrix::decode(&mut it),
+        ("cp" | "mbarrier" | "nanosleep", _) => staging::decode(&mut it),
         (_, Some(Type::Float(format))) => float::decode(&mut it, format, false),
         (_, Some(Type::Pair(format))) => float::decode(&mut it, format, true),
         _ => integer::decode(&mut it),

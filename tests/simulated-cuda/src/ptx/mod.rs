@@ -46,6 +46,8 @@ pub enum Effect {
     /// To the only target, or to the one that the register picks.
     Jump(Option<Register>, Vec<usize>),
     Barrier,
+    /// A test that code repeats until it sets this predicate. Other warps run meanwhile.
+    Wait(Action, Register),
     Exit,
 }
 

@@ -48,8 +48,11 @@ impl<'a> Variable<'a> {
         }
         let mut contents = Vec::new();
         if tokens.eat("=") {
-            tokens.expect("{")?;
-            for value in tokens.list("}", Tokens::number)? {
+            let values = match tokens.eat("{") {
+                true => tokens.list("}", Tokens::number)?,
+                false => vec![tokens.number()?],
+            };
+            for value in values {
                 contents.extend(&value.to_le_bytes()[..element]);
             }
         }
@@ -280,7 +283,12 @@ impl<'a> Entry<'a> {
             }
             _ => {
                 let operands = tokens.list(";", |tokens| self.operand(tokens))?;
-                Effect::Compute(isa::decode(opcode, &operands)?)
+                match (isa::decode(opcode, &operands)?, operands.first()) {
+                    (test, Some(Operand::Register(over))) if opcode.contains(".test_wait") => {
+                        Effect::Wait(test, *over)
+                    }
+                    (action, _) => Effect::Compute(action),
+                }
             }
         };
         self.push(guard, effect, tokens);
@@ -337,6 +345,7 @@ impl<'a> Entry<'a> {
                 self.constant(self.kernel.shared.next_multiple_of(16) as u64)
             }
             None if name == "WARP_SZ" => self.constant(32),
+            None if name == "%globaltimer" => self.constant(0),
             None if name == "_" => self.unused_register(),
             None => return Err(format!("it does not know `{name}`")),
         })

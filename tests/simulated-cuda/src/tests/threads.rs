@@ -64,6 +64,27 @@ fn a_barrier_lets_warps_exchange_values_and_without_it_they_read_poison() {
 }
 
 #[test]
+fn a_warp_waits_for_the_copies_of_a_later_one_and_a_wait_without_end_is_a_fault() {
+    // Each thread stages 2 of the 4 bytes that it has written, and reads those of a thread in the other warp.
+    let staged = |arrivals: u32| {
+        format!(
+            "setp.eq.u32 %p0, %id, 0; @%p0 mbarrier.init.shared.b64 [common], {arrivals}; bar.sync 0;
+            or.b32 %r0, %id, 0x70000; st.global.u32 [%own], %r0;
+            mov.u32 %r1, common; mad.lo.u32 %r2, %id, 4, %r1;
+            cp.async.ca.shared::cta.global [%r2+8], [%own], 4, 2;
+            cp.async.mbarrier.arrive.shared::cta.b64 [common];
+            mbarrier.arrive.shared.b64 %d1, [common];
+            SPIN: mbarrier.test_wait.shared.b64 %p1, [common], %d1; @!%p1 bra SPIN;
+            xor.b32 %r2, %id, 32; mad.lo.u32 %r2, %r2, 4, %r1; ld.shared.u32 %r0, [%r2+8];"
+        )
+    };
+    let expected: Vec<_> = (0..64).map(|id| id ^ 32).collect();
+    assert_eq!(results(&staged(64), 64), expected);
+    let fault = run(&staged(65), 64).unwrap_err();
+    assert!(fault.contains("a wait never ends"), "{fault}");
+}
+
+#[test]
 fn each_thread_has_its_own_local_memory_and_its_own_turn_at_an_atomic() {
     let local = ".local .align 4 .b8 depot[8]; mov.u64 %d1, depot; cvta.local.u64 %d2, %d1;
         st.u32 [%d2+4], %id; ld.local.u32 %r0, [%d1+4];";
