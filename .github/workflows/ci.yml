@@ -43,7 +43,7 @@ jobs:
             ~/.cache/burn-amp
           key: cargo-${{ matrix.compiler }}-${{ hashFiles('Cargo.lock', '**/Cargo.toml') }}
       - if: matrix.compiler == 'llvm'
-        run: scripts/simulate-cuda test && scripts/check-cuda --llvm
+        run: scripts/simulate-cuda test && scripts/simulate-cuda --tf32 test && scripts/check-cuda --llvm
       - if: matrix.compiler == 'nvrtc'
         run: scripts/simulate-cuda --nvrtc test
 

@@ -54,7 +54,10 @@
 //! None is on by default. `cuda`, `wgpu`, `vulkan` and `metal` turn on Burn's backend of that name
 //! and this crate's kernels; `flex` turns on Burn's CPU backend. `serve` adds autocast devices, the server,
 //! and the replays that diagnose and audit a batch, `train` the support for `Learner`, and `mpi` the [`World`] of several processes.
-//! The GPU features turn on Burn's `fusion`, where half tensors get their f32 arithmetic. Autotune follows what the application chose in Burn.
+//! The GPU features turn on Burn's `fusion`, where half tensors get their f32 arithmetic.
+//!
+//! On a real GPU add `autotune`, which chooses kernels by timing them, and keeps kernels and choices between runs. On an NVIDIA GPU take
+//! `nvrtc`, which is `cuda` with NVIDIA's own compiler.
 
 #![warn(missing_docs)]
 
