@@ -268,10 +268,12 @@ impl Launch {
             for stop in stops.iter().flatten() {
                 match *stop {
                     Stop::Waits(at) => waiting = Some(at),
-                    Stop::Barrier(at, mask) if *barrier.get_or_insert(at) == at => {
+                    // Warps that have different jobs meet at different instructions.
+                    Stop::Barrier(at, mask) => {
+                        barrier = Some(at);
                         arrived += mask.count_ones() as usize;
                     }
-                    _ => {}
+                    Stop::Ended => {}
                 }
             }
             match (waiting, barrier) {

@@ -25,8 +25,8 @@ fn each_mistake_of_a_kernel_is_a_fault_that_names_it_and_its_line() {
         ("setp.lt.u32 %p0, %id, 40; @%p0 bar.sync 0;", partial),
         ("setp.ge.u32 %p0, %id, 40; @%p0 ret; bar.sync 0;", partial),
         (
-            "setp.lt.u32 %p0, %id, 32; @%p0 bar.sync 0; @!%p0 bar.sync 0;",
-            "only 32 of 64",
+            "setp.lt.u32 %p0, %id, 40; @%p0 bar.sync 0; @!%p0 bar.sync 0;",
+            partial,
         ),
         (
             "shfl.sync.idx.b32 %r0, %id, 0, 31, 1;",

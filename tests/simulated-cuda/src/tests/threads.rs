@@ -60,6 +60,8 @@ fn a_barrier_lets_warps_exchange_values_and_without_it_they_read_poison() {
         [found[1], found[33]]
     };
     assert_eq!(exchange("bar.sync 0;"), [33, 1]);
+    let apart = "setp.lt.u32 %p0, %id, 32; @%p0 bar.sync 0; @!%p0 bar.sync 0;";
+    assert_eq!(exchange(apart), [33, 1]);
     assert_eq!(exchange(""), [0xffff_ffff, 1]);
 }
 
