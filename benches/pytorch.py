@@ -384,7 +384,7 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     # Burn's f32 products are TF32 wherever the GPU has that.
     torch.backends.cuda.matmul.allow_tf32 = True
-    about = {"adapter": ADAPTER, "pytorch": torch.__version__}
+    about = {"adapter": ADAPTER, "pytorch": torch.__version__, "large": GPU}
     for case in args.cases or cases:
         print(json.dumps({"case": case} | measure(case) | about), flush=True)
 

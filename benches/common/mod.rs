@@ -114,6 +114,7 @@ pub fn run_with<Own: clap::Args>(
             if args.json {
                 line.insert("backend".into(), json!(bench.backend.to_string()));
                 line.insert("adapter".into(), json!(adapter));
+                line.insert("large".into(), json!(bench.large));
                 println!("{}", Value::Object(line));
             } else {
                 line.remove("case");

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use hf_hub::progress::{ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFRepository, RepoTypeModel};
+use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
 
 use super::say;
 
@@ -26,7 +26,12 @@ pub fn download(model: &str, files: &[&str]) -> Result<PathBuf> {
             "HF_HUB_OFFLINE is set, and it is not in {cache}. Run `hf download {model}` where there is a network"
         );
         say(format_args!("downloading {model} from {} to {cache}", client.endpoint()));
-        fetch(&repository, files, false).await
+        fetch(&repository, files, false).await?;
+        match fetch(&repository, files, true).await {
+            Ok(folder) => Ok(folder),
+            // A file that was cached under an older commit joins the new one only at a second request.
+            Err(_) => fetch(&repository, files, false).await,
+        }
     })
 }
 
@@ -50,11 +55,17 @@ async fn fetch(
     let seconds = seconds.context("HF_HUB_DOWNLOAD_TIMEOUT is not a whole number of seconds")?;
     let (arrivals, mut path) = (Arc::new(Arrivals::default()), PathBuf::new());
     for file in files {
-        let request = repository
-            .download_file()
-            .filename(*file)
-            .local_files_only(cached);
-        let mut download = pin!(request.progress(arrivals.clone()).send());
+        let mut download = pin!(async {
+            loop {
+                let request = repository.download_file().filename(*file);
+                let request = request.local_files_only(cached).progress(arrivals.clone());
+                match request.send().await {
+                    // Another process is downloading it.
+                    Err(HFError::CacheLockTimeout { .. }) => {}
+                    result => break result,
+                }
+            }
+        });
         path = loop {
             arrivals.0.store(false, Ordering::Relaxed);
             match tokio::time::timeout(Duration::from_secs(seconds), &mut download).await {

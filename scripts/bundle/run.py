@@ -92,6 +92,7 @@ class Run:
         with self.lock:
             if result.status != "ok" or " test " not in job.name:
                 print(f"{job.name}: {result.status} after {result.seconds} s", flush=True)
+            result.figures[:0] = self.report["results"][job.name]["figures"]
             self.report["results"][job.name] = asdict(result)
             self.save()
 

@@ -27,6 +27,11 @@ def ratio(above: float | None, below: float | None, suffix: str = "") -> str:
     return f"{above / below:.2f}{suffix}" if above and below else ""
 
 
+def rival(own: Figures, other: Figures) -> Figures:
+    """Each side takes the large sizes only if it has found a GPU, and unlike sizes do not compare."""
+    return other if not own or own["large"] == other.get("large") else {}
+
+
 def table(head: Row, labels: int, rows: list[Row]) -> str:
     """The first `labels` columns are text."""
     rule = "|" + "---|" * labels + "--:|" * (len(head) - labels)
@@ -49,6 +54,7 @@ class Report:
         times, peaks = [], []
         for model, precision in ((model, precision) for model in MODELS for precision in PRECISIONS):
             own, other = (side.get(f"{model}-{precision}", {}) for side in [ours, theirs])
+            other = rival(own, other)
             full, label = ours.get(f"{model}-f32", {}), [f"`{model}`", precision]
             ms, peak = own.get("ours_ms"), own.get("peak_bytes")
             speedups = [ratio(other.get("ms"), ms, "×"), ratio(full.get("ours_ms"), ms, "×")]
@@ -81,7 +87,7 @@ class Report:
         for part in ["update", "norms", "loss"]:
             theirs = self.cases(f"pytorch {part}")
             for case, own in self.cases(f"{backend} {part}").items():
-                other = own.get("pytorch_ms") or theirs.get(case, {}).get("ms")
+                other = own.get("pytorch_ms") or rival(own, theirs.get(case, {})).get("ms")
                 times = [number(it) for it in [own["ours_ms"], other, own["baseline_ms"]]]
                 speedup = ratio(other, own["ours_ms"], "×")
                 rows.append([part, f"`{case}`", *times, speedup, number(own.get("bandwidth_fraction"))])

@@ -92,6 +92,27 @@ fn a_download_goes_into_the_standard_cache_which_then_serves_without_a_request()
 }
 
 #[test]
+fn a_run_waits_while_another_process_downloads_the_same_file() {
+    let (home, (url, requests)) = (tempfile::tempdir().unwrap(), hub());
+    let locks = home
+        .path()
+        .join("shared/.locks/models--distilbert--distilgpt2");
+    std::fs::create_dir_all(&locks).unwrap();
+    let config = std::fs::metadata("tests/fixtures/pytorch/gpt2/config.json").unwrap();
+    let lock = std::fs::File::create(locks.join(format!("{}.lock", config.len()))).unwrap();
+    lock.lock().unwrap();
+    // The third request comes when hf-hub has given up on the lock.
+    let holder = std::thread::spawn(move || {
+        let third = requests.iter().nth(2).unwrap();
+        drop(lock);
+        third
+    });
+    gpt2(home.path(), &url, &[]).report();
+    let third = holder.join().unwrap();
+    assert!(third.starts_with("HEAD") && third.contains("config.json"));
+}
+
+#[test]
 fn a_hub_that_never_answers_is_an_error_at_the_time_limit() {
     let (home, silent) = (
         tempfile::tempdir().unwrap(),

@@ -30,6 +30,11 @@ pub fn has_tf32(client: &Client) -> bool {
         .supports_type(ElemType::Float(FloatKind::TF32))
 }
 
+/// Whether Burn's products of this type can run on tensor cores there.
+pub fn accelerates(client: &Client, dtype: DType) -> bool {
+    has_tensor_cores(client, dtype) || dtype == DType::F32 && has_tf32(client)
+}
+
 /// CubeCL's configuration with `compilation.cache` on. That field exists only if some crate of the program has turned on Burn's
 /// feature `persistence`, so we reach it through serde.
 fn caching(config: &CubeClRuntimeConfig) -> Option<CubeClRuntimeConfig> {
@@ -143,6 +148,14 @@ pub fn warn_if_slow(device: &Device, precision: Precision) {
         return;
     };
     let client = cube.client();
+    #[cfg(feature = "autotune")]
+    if cubecl_environment::persistence::Database::open_active().is_none() {
+        warn_once(format!(
+            "every run tunes and compiles its kernels anew, because their cache {} cannot be opened. It must be writable and on a \
+             local disk. Name such a folder in cubecl.toml, as `environment.path.directory = \"folder\"`",
+            cubecl_environment::environment::path().display()
+        ));
+    }
     // Subgroups as narrow as a processor's vectors mean a software adapter.
     if client.properties().hardware.plane_size_max <= 8 {
         return;

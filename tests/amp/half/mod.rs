@@ -31,7 +31,7 @@ fn half_precisions(device: &Device) -> impl Iterator<Item = Precision> + use<> {
 }
 
 /// Mostly small, and the same in every precision.
-fn draw(len: usize, largest: f32, seed: u64) -> Vec<f32> {
+pub fn draw(len: usize, largest: f32, seed: u64) -> Vec<f32> {
     let mut rng = StdRng::seed_from_u64(seed);
     let rounded = |value| half::f16::from_f32(half::bf16::from_f32(value).to_f32()).to_f32();
     let one = |_| rounded(rng.random_range(-1.0f32..1.0).powi(3) * largest);
@@ -44,7 +44,7 @@ fn norm(values: impl IntoIterator<Item = f32>) -> f64 {
 }
 
 /// Relative to the norm of `expected`, or to `floor` if that is larger. It is infinite if a value is not finite.
-fn error(actual: &[f32], expected: &[f32], floor: f64) -> f64 {
+pub fn error(actual: &[f32], expected: &[f32], floor: f64) -> f64 {
     assert_eq!(actual.len(), expected.len());
     let gap = norm(actual.iter().zip(expected).map(|(a, b)| a - b));
     match gap / norm(expected.iter().copied()).max(floor).max(1e-30) {

@@ -183,6 +183,25 @@ fn a_resnets_convolutions_agree_with_the_cpu_also_where_they_take_many_tiles() {
 }
 
 #[test]
+fn in_f32_a_convolutions_gradients_agree_with_the_cpu_whatever_autotune_would_choose() {
+    // Burn's kernels on tensor cores are wrong for the first one's weight, and for the second one's input.
+    for (inputs, outputs) in [(64, 64), (8, 6)] {
+        let shapes = [[2, inputs, 6, 7], [outputs, inputs, 3, 3]];
+        let options = ConvOptions::new([1; 2], [1; 2], [1; 2], 1);
+        let [actual, expected] = [gpu(), cpu()].map(|device| {
+            both_passes((shapes, outputs, true), (device, DType::F32), |x, w, b| {
+                conv2d(x, w, b, options.clone())
+            })
+        });
+        let errors = [0, 1, 2, 3].map(|at| error(&actual[at], &expected[at], 0.0));
+        assert!(
+            errors.iter().all(|it| *it <= 2e-3),
+            "{shapes:?}: {errors:?}"
+        );
+    }
+}
+
+#[test]
 fn attention_on_whole_tiles_agrees_with_the_cpu_and_keeps_the_range_of_bf16() {
     for precision in half_precisions(&gpu()) {
         let size = if precision == Precision::Bf16 {

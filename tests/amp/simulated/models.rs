@@ -1,9 +1,12 @@
 //! What differs between the GPUs that the driver stands in for.
 
 use burn::nn::LinearConfig;
-use burn::tensor::DType;
+use burn::tensor::module::conv2d_weight_backward;
+use burn::tensor::ops::ConvOptions;
+use burn::tensor::{DType, Device};
 use burn_amp::*;
 
+use super::super::half::{draw, error};
 use super::super::harness::{alone, assert_says, stderr_of};
 use super::super::support::*;
 
@@ -60,4 +63,21 @@ fn a_slow_build_says_once_which_features_it_lacks() {
             "{said}"
         );
     }
+}
+
+#[test]
+fn a_weights_gradient_over_one_large_image_is_summed_in_bands_of_rows() {
+    alone(&[("SIMULATED_CUDA_MODEL", "A100")], || {
+        let shapes = [[1, 8, 751, 749], [8, 8, 9, 7], [1, 8, 375, 375]];
+        let run = |device: Device, dtype| {
+            let [x, weight, grad] = shapes.map(|shape| {
+                let drawn = draw(shape.iter().product(), 1.0, shape[2] as u64);
+                typed(&drawn, shape, dtype, &device.clone().inner())
+            });
+            let options = ConvOptions::new([2; 2], [3; 2], [1; 2], 1);
+            values(conv2d_weight_backward(x, weight, grad, options))
+        };
+        let error = error(&run(gpu(), DType::F16), &run(cpu(), DType::F32), 0.0);
+        assert!(error <= 1e-3, "{error}");
+    });
 }

@@ -53,7 +53,8 @@ pub enum Obstacle {
 static IS_REGISTERED: OnceLock<bool> = OnceLock::new();
 
 /// Makes every GPU of this process compute in f32 on half tensors: temporaries and sums are f32, and only what is kept is rounded.
-/// Code without a half tensor runs as it did. With the feature `autotune`, it also has compiled kernels kept between runs.
+/// With the feature `autotune`, it also has compiled kernels kept between runs, and replaces Burn's faulty kernels for the gradients
+/// of f32 convolutions on tensor cores. All other code without a half tensor runs as it did.
 ///
 /// [`DeviceSet::find`](crate::DeviceSet::find) calls it. A program that opens its own device calls it at the start of `main`.
 /// Further calls give the same answer, and it does nothing in a build without a GPU feature.

@@ -10,6 +10,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use burn::tensor::DType;
 use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::{CubeOptimization, FusedOperation};
 use burn_fusion::{FuserProperties, FuserStatus, OperationFuser};
@@ -19,7 +20,7 @@ use super::checked::Checked;
 use super::fusers::{Fuser, Fusers};
 use super::kinds::{Kind, has_half, is_dense_conv_gradient, kind, place};
 use super::segment::{Operations, Segment};
-use crate::device::speed::{has_tf32, is_tuned};
+use crate::device::speed::{accelerates, is_tuned};
 
 /// A stretch without a product is cut after this many operations, or this many uploads, which take memory while they wait.
 const MOST_OPERATIONS: usize = 256;
@@ -132,8 +133,9 @@ impl Collector {
 
 impl OperationFuser<CubeOptimization> for Collector {
     fn fuse(&mut self, op: &Op) {
-        let needs_mending =
-            is_tuned() && is_dense_conv_gradient(op) && has_tf32(&self.device.client());
+        let needs_mending = is_tuned()
+            && is_dense_conv_gradient(op)
+            && accelerates(&self.device.client(), DType::F32);
         self.has_refused = self.has_refused || !self.search().admits(op, needs_mending);
         if self.has_refused {
             return;

@@ -1,5 +1,7 @@
 //! Convolutions on tensor cores, as Burn's matrix products. Each function gives `None` for a case that it does not serve.
 
+use std::ops::Range;
+
 use burn::backend::Slice;
 use burn::backend::ops::{ConvOptions, FloatTensorOps};
 use burn::tensor::{DType, Shape};
@@ -16,22 +18,18 @@ use cubecl::zspace::metadata::Metadata;
 
 use crate::device::opmath::kernels::conv::check_shapes;
 use crate::device::opmath::kernels::sum::sum;
-use crate::device::speed::{has_tensor_cores, has_tf32};
+use crate::device::speed::accelerates;
 
 /// A product needs about this many results to occupy every multiprocessor of a large GPU.
 const RESULTS_TO_FILL: usize = 1 << 21;
 /// A shorter sum is not worth a piece of its own.
 const LEAST_TERMS: usize = 512;
-/// The most elements of unrolled windows that exist at a time, unless one sample has more.
+/// The most elements of unrolled windows that exist at a time, unless one row of a sample has more.
 const MOST_UNROLLED: usize = 1 << 26;
 
 /// For any other convolution, Burn's implicit GEMM passes the work to a kernel that sums in half.
 fn is_served<const N: usize>(tensor: &CubeTensor, options: &ConvOptions<N>) -> bool {
-    let is_accelerated = match tensor.dtype {
-        DType::F32 => has_tf32(&tensor.client),
-        half => has_tensor_cores(&tensor.client, half),
-    };
-    options.groups == 1 && !options.is_asymmetric() && is_accelerated
+    options.groups == 1 && !options.is_asymmetric() && accelerates(&tensor.client, tensor.dtype)
 }
 
 pub fn forward<const N: usize>(
@@ -110,31 +108,21 @@ pub fn to_weight<const N: usize>(
     if !is_served(x, &options) {
         return None;
     }
-    let (batch, outputs, weights) = (x.meta.shape()[0], shape[0], shape.num_elements());
-    let (positions, window) = (
-        grad.meta.num_elements() / (batch * outputs),
-        weights / outputs,
-    );
     let [x, grad] = [x, grad].map(|it| permute_nchw_to_nhwc(untile(it.clone())));
-    let step = batch.div_ceil((batch * positions * window).div_ceil(MOST_UNROLLED));
+    let (batch, height) = (grad.meta.shape()[0], grad.meta.shape()[1]);
+    let (outputs, window) = (shape[0], shape.num_elements() / shape[0]);
+    let unrolled = grad.meta.num_elements() / outputs * window;
     let mut partial_sums = Vec::new();
-    for first in (0..batch).step_by(step) {
-        let [x, grad] = [&x, &grad].map(|it| samples(it, first..batch.min(first + step)));
-        let terms = x.meta.shape()[0] * positions;
-        let most_pieces = (terms / LEAST_TERMS).min(RESULTS_TO_FILL / weights);
-        let pieces = (1..=most_pieces)
-            .rfind(|it| terms.is_multiple_of(*it))
-            .unwrap_or(1);
-        let in_pieces =
-            |tensor, width| reshape(tensor, Shape::new([pieces, terms / pieces, width]));
-        let windows = in_pieces(windows(x, grad.meta.shape(), shape, &options), window);
-        let grad = permute(in_pieces(grad, outputs), &[0, 2, 1]);
-        let dtype = if pieces == 1 && step == batch {
-            grad.dtype
-        } else {
-            DType::F32
-        };
-        partial_sums.push(matmul(grad, windows, None, MatmulStrategy::default(), dtype).ok()?);
+    for samples in cut(batch, unrolled) {
+        let x = padded(part(&x, 0, samples.clone()), options.padding_begin());
+        let grad = part(&grad, 0, samples);
+        for rows in cut(height, unrolled / batch) {
+            let [skipped, left] = [rows.start, height - rows.end].map(|it| it * options.stride[0]);
+            let x = part(&x, 1, skipped..x.meta.shape()[1] - left);
+            let grad = part(&grad, 1, rows);
+            let windows = windows(x, grad.meta.shape(), shape, &options);
+            partial_sums.push(summed_products(grad, windows, unrolled <= MOST_UNROLLED)?);
+        }
     }
     let mut total = match partial_sums.len() {
         1 => partial_sums.remove(0),
@@ -155,9 +143,40 @@ pub fn to_weight<const N: usize>(
     )))
 }
 
-fn samples(tensor: &CubeTensor, range: std::ops::Range<usize>) -> CubeTensor {
+/// `[pieces, outputs, window]`. It is f32, unless it is one piece and the `only` one.
+fn summed_products(grad: CubeTensor, windows: CubeTensor, only: bool) -> Option<CubeTensor> {
+    let outputs = *grad.meta.shape().last()?;
+    let terms = grad.meta.num_elements() / outputs;
+    let window = windows.meta.num_elements() / terms;
+    let most_pieces = (terms / LEAST_TERMS).min(RESULTS_TO_FILL / (outputs * window));
+    let pieces = (1..=most_pieces)
+        .rfind(|it| terms.is_multiple_of(*it))
+        .unwrap_or(1);
+    let dtype = if pieces == 1 && only {
+        grad.dtype
+    } else {
+        DType::F32
+    };
+    let in_pieces = |tensor, width| reshape(tensor, Shape::new([pieces, terms / pieces, width]));
+    let grad = permute(in_pieces(grad, outputs), &[0, 2, 1]);
+    let windows = in_pieces(windows, window);
+    matmul(grad, windows, None, MatmulStrategy::default(), dtype).ok()
+}
+
+/// Cuts an axis whose windows have `unrolled` elements into ranges that have about [`MOST_UNROLLED`] at most.
+fn cut(len: usize, unrolled: usize) -> impl Iterator<Item = Range<usize>> {
+    let step = len.div_ceil(unrolled.div_ceil(MOST_UNROLLED));
+    (0..len)
+        .step_by(step)
+        .map(move |first| first..len.min(first + step))
+}
+
+fn part(tensor: &CubeTensor, axis: usize, range: Range<usize>) -> CubeTensor {
     let mut ranges: Vec<_> = tensor.meta.shape().iter().map(|len| 0..*len).collect();
-    ranges[0] = range;
+    if ranges[axis] == range {
+        return tensor.clone();
+    }
+    ranges[axis] = range;
     slice(tensor.clone(), &ranges)
 }
 
@@ -186,19 +205,23 @@ fn among_zeros<const N: usize>(
     )
 }
 
-/// What each position of the `output` reads of `x` under a weight of this `shape`: `[batch, positions.., taps.., channels]`. Both `x`
-/// and `output` are channels-last.
+fn padded<const N: usize>(x: CubeTensor, padding: [usize; N]) -> CubeTensor {
+    if padding == [0; N] {
+        return x;
+    }
+    let sizes = std::array::from_fn(|axis| x.meta.shape()[1 + axis] + 2 * padding[axis]);
+    among_zeros(x, sizes, padding, [1; N])
+}
+
+/// What each position of the `output` reads of the padded `x` under a weight of this `shape`: `[batch, positions.., taps.., channels]`.
+/// Both `x` and `output` are channels-last.
 fn windows<const N: usize>(
     mut x: CubeTensor,
     output: &Shape,
     shape: &Shape,
     options: &ConvOptions<N>,
 ) -> CubeTensor {
-    let padding = options.padding_begin();
-    if padding != [0; N] {
-        let sizes = std::array::from_fn(|axis| x.meta.shape()[1 + axis] + 2 * padding[axis]);
-        x = among_zeros(x, sizes, padding, [1; N]);
-    } else if shape[2..] == [1; N] && options.stride == [1; N] {
+    if shape[2..] == [1; N] && options.stride == [1; N] {
         return x;
     }
     let (sizes, strides) = (x.meta.shape(), x.meta.strides());

@@ -39,7 +39,8 @@ pub fn has_half(op: &Op) -> bool {
     op.inputs().chain(op.outputs()).any(is_half)
 }
 
-/// Whether it is the gradient of a convolution's input or weight, without groups. On tensor cores Burn's kernels for those can be wrong.
+/// Whether it is the gradient of a convolution's input or weight, without groups and not in f64. On tensor cores Burn's kernels for those
+/// can be wrong.
 pub fn is_dense_conv_gradient(op: &Op) -> bool {
     use Layer::*;
     let groups = match op {
@@ -51,7 +52,7 @@ pub fn is_dense_conv_gradient(op: &Op) -> bool {
         Op::Module(Conv3dWeightBackward(it)) => it.options.groups,
         _ => return false,
     };
-    groups == 1
+    groups == 1 && op.outputs().all(|it| it.dtype != DType::F64)
 }
 
 /// The tensors that `op` is the last to read.
