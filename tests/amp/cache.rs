@@ -15,6 +15,7 @@ fn a_second_run_neither_tunes_nor_compiles_unless_the_program_turns_the_cache_of
     let env = [
         (FOLDER, folder.path().to_str().unwrap()),
         ("CUBECL_DEBUG_LOG", "stderr"),
+        ("RUST_TEST_NOCAPTURE", "1"),
     ];
     let multiply = || {
         std::env::set_current_dir(std::env::var(FOLDER).unwrap()).unwrap();
