@@ -142,7 +142,9 @@ pub fn measure(bench: &Bench, case: &str) -> Result<Value> {
         Some("bf16") => Precision::Bf16,
         _ => Precision::F32,
     };
-    if !Precision::supported_by(&bench.device).contains(&precision) {
+    // Most adapters of wgpu lack bf16. Without f16 there is nothing to measure, and the wrapper says so.
+    if precision == Precision::Bf16 && !Precision::supported_by(&bench.device).contains(&precision)
+    {
         return Ok(json!({ "unsupported": precision }));
     }
     let before = bench.bytes_in_use()?;
