@@ -202,10 +202,14 @@ impl Launch {
         Err(format!("{what} is past the limits for `{}`", kernel.name))
     }
 
+    /// Autotune's probes of peak speed have no result but their time, and one stores a matrix from a single thread.
+    pub fn is_probe(&self) -> bool {
+        self.kernel.name.contains("_throughput_")
+    }
+
     pub fn run(mut self, machine: &mut Machine) -> Result<()> {
         let kernel = self.kernel;
-        // Autotune's probes of peak speed have no result but their time, and one stores a matrix from a single thread.
-        if kernel.name.contains("_throughput_") {
+        if self.is_probe() {
             std::thread::sleep(PROBE_TIME);
             return Ok(());
         }

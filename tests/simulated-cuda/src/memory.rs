@@ -36,7 +36,8 @@ pub struct Heap(Vec<Option<Allocation>>);
 impl Heap {
     pub fn allocate(&mut self, device: usize, len: usize) -> u64 {
         let address = ((FIRST_ALLOCATION + self.0.len()) as u64) << OFFSET_BITS;
-        let bytes = vec![SETTINGS.most_blocks.map_or(POISON, |_| 0); len];
+        // Zeros take no room until they are written.
+        let bytes = vec![if SETTINGS.empty_launches { 0 } else { POISON }; len];
         self.0.push(Some(Allocation { device, bytes }));
         address
     }

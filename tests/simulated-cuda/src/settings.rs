@@ -17,8 +17,6 @@ pub struct Settings {
     pub count_traffic: bool,
     /// Launches do nothing and the host reads zeros, which leaves what a step costs the host.
     pub empty_launches: bool,
-    /// A launch of more blocks than this does nothing, and fresh memory is zeros that take no room. A model of any size then runs.
-    pub most_blocks: Option<u64>,
     pub nccl: Nccl,
 }
 
@@ -102,7 +100,6 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
         finite_math: variable("FINITE_MATH").unwrap_or(false),
         count_traffic: variable("TRAFFIC").unwrap_or(false),
         empty_launches: variable("EMPTY_LAUNCHES").unwrap_or(false),
-        most_blocks: variable("MOST_BLOCKS"),
         nccl: variable("NCCL").unwrap_or(Nccl::Works),
     }
 });

@@ -506,8 +506,7 @@ pub unsafe extern "C" fn cuLaunchKernel(
             return Err("the kernel was loaded on another device".into());
         }
         launch.check(function.most_shared)?;
-        let blocks: u64 = launch.grid.map(u64::from).iter().product();
-        if SETTINGS.empty_launches || SETTINGS.most_blocks.is_some_and(|most| blocks > most) {
+        if SETTINGS.empty_launches && !launch.is_probe() {
             return Ok(());
         }
         driver.enqueue(stream, launch.device, Work::Launch(launch))
