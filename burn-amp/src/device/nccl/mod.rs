@@ -69,4 +69,5 @@ mod communicator;
 mod library;
 #[cfg(feature = "cuda")]
 mod processes;
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 mod route;
