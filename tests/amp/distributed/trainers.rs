@@ -83,23 +83,39 @@ fn sharded_ranks_train_in_half_with_every_option_through_an_epochs_short_last_st
     }
 }
 
+fn errors_with(run: &Run, part: &str) -> usize {
+    let is_one = |it: &&str| it.starts_with("error") && it.contains(part);
+    run.err.lines().filter(is_one).count()
+}
+
 #[track_caller]
 fn assert_all_fail(run: &Run, ranks: usize, part: &str) {
-    let errors = run
-        .err
-        .lines()
-        .filter(|it| it.starts_with("error") && it.contains(part));
     assert!(
-        run.code != Some(0) && errors.count() == ranks,
+        run.code != Some(0) && errors_with(run, part) == ranks,
         "{}",
         run.err
     );
 }
 
+/// Ranks that get no `World` cannot wait for each other. So `mpirun` is told to let each say its error, where it would end
+/// the job with the first. It then exits with 0.
+#[track_caller]
+fn refused_on_all(job: &mut std::process::Command, ranks: usize, part: &str) -> Run {
+    let run = Run::of(
+        job.env("OMPI_MCA_orte_abort_on_non_zero_status", "0")
+            .env("OMPI_MCA_orte_allowed_exit_without_sync", "1"),
+    );
+    assert_eq!(errors_with(&run, part), ranks, "{}", run.err);
+    run
+}
+
 #[test]
 fn no_device_other_flags_and_a_divergence_are_errors_on_every_rank() {
-    let run = Run::of(classify_on(&["--backend cpu", "--backend gpu"]).envs(NO_ADAPTER));
-    assert_all_fail(&run, 2, "found no device for backend `gpu`");
+    refused_on_all(
+        classify_on(&["--backend cpu", "--backend gpu"]).envs(NO_ADAPTER),
+        2,
+        "found no device for backend `gpu`",
+    );
     assert_all_fail(
         &Run::of(&mut classify_on(&[
             "--backend cpu",
@@ -239,10 +255,13 @@ fn a_rank_that_is_killed_or_stopped_ends_the_job() {
 #[test]
 fn on_cuda_each_rank_needs_a_gpu_of_its_own_and_nccl() {
     let flags = "--backend cuda --steps 1 --batch-size 1";
-    let run = Run::of(classify_on(&[flags; 3]).env("SIMULATED_CUDA_DEVICES", "2"));
-    assert_all_fail(&run, 3, "more ranks than GPUs: ranks 0 and 2");
-    assert_all_fail(
-        &Run::of(classify_on(&[flags; 2]).env("CUDA_VISIBLE_DEVICES", "")),
+    refused_on_all(
+        classify_on(&[flags; 3]).env("SIMULATED_CUDA_DEVICES", "2"),
+        3,
+        "more ranks than GPUs: ranks 0 and 2",
+    );
+    refused_on_all(
+        classify_on(&[flags; 2]).env("CUDA_VISIBLE_DEVICES", ""),
         2,
         "found no device",
     );
@@ -256,8 +275,8 @@ fn on_cuda_each_rank_needs_a_gpu_of_its_own_and_nccl() {
         hiding.path().display(),
         std::env::var("LD_LIBRARY_PATH").unwrap()
     );
-    assert_all_fail(
-        &Run::of(classify_on(&[flags; 2]).env("LD_LIBRARY_PATH", &path)),
+    refused_on_all(
+        classify_on(&[flags; 2]).env("LD_LIBRARY_PATH", &path),
         2,
         "NCCL was not found",
     );
@@ -279,8 +298,8 @@ fn on_cuda_each_rank_needs_a_gpu_of_its_own_and_nccl() {
         "{}",
         run.err
     );
-    assert_all_fail(
-        &Run::of(apart().env("SIMULATED_CUDA_NCCL", "refuses")),
+    refused_on_all(
+        apart().env("SIMULATED_CUDA_NCCL", "refuses"),
         2,
         "--gpus-per-task",
     );
@@ -290,10 +309,11 @@ fn on_cuda_each_rank_needs_a_gpu_of_its_own_and_nccl() {
 #[test]
 fn a_network_that_nccl_cannot_use_is_an_error_before_the_model_is_built() {
     for (fault, said) in [("refuses", "system error"), ("breaks", "network error")] {
-        let run = Run::of(
+        let run = refused_on_all(
             classify_on(&["--backend cuda --steps 1"; 2]).env("SIMULATED_CUDA_NCCL", fault),
+            2,
+            said,
         );
-        assert_all_fail(&run, 2, said);
         assert_says(&run.err, &["BURN_AMP_NCCL=0"]);
         assert!(
             !["training on", "--gpus-per-task", "did not finish"]
