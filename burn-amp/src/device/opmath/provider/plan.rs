@@ -12,7 +12,7 @@ use burn_ir::{OperationIr as Op, ScalarIr, TensorError, TensorId, TensorIr};
 use super::fusers::Fusers;
 use super::kinds::{Kind, consumed, is_half, kind, place};
 use super::ledger::Ledger;
-use super::rewrite::{NAN, NEARLY_INFINITE, OwnTensor, Rewriter};
+use super::rewrite::{NAN, NEARLY_INFINITE, OwnTensor, Rewriter, UNITY};
 use super::rounding::{Circumstances, Legacy, Rounding};
 use super::schedule::{Launch, schedule};
 use super::segment::Operations;
@@ -68,7 +68,12 @@ impl Plan {
         let mut survivors: HashSet<_> = tensors.keys().copied().collect();
         survivors.retain(|id| !freed.contains(id));
 
-        let mut rewriter = Rewriter::default();
+        // CUDA keeps every rounding. Shader languages allow more precision than was asked for, and Mesa 26 takes that offer.
+        let is_cuda = cfg_select! {
+            feature = "cuda" => matches!(device, CubeDevice::Cuda(_)),
+            _ => false,
+        };
+        let mut rewriter = Rewriter::new(!is_cuda);
         let twinned = given.legacies.iter().filter(|it| it.1.has_twin());
         let twin = |(id, _): &(TensorId, _)| (*id, rewriter.make_wide(tensors[id]).id);
         let twins: Vec<_> = twinned.map(twin).collect();
@@ -145,7 +150,7 @@ impl Plan {
             let tensor = TensorIr::uninit(*id, shape, *dtype);
             context.tensors.insert(*id, tensor);
         }
-        for (value, scalar) in [NEARLY_INFINITE, NAN] {
+        for (value, scalar) in [NEARLY_INFINITE, NAN, UNITY] {
             let scalar = ScalarIr::Float(scalar);
             context.scalars.insert(ScalarId { value }, scalar);
         }

@@ -17,6 +17,8 @@ const FIRST_OWN_ID: u64 = 1 << 62;
 /// The relative ids and the values of the scalars that guard a divisor. A compiler may drop a test for infinity itself.
 pub const NEARLY_INFINITE: (u64, f64) = (FIRST_OWN_ID, 1e38);
 pub const NAN: (u64, f64) = (FIRST_OWN_ID + 1, f64::NAN);
+/// A factor that the compiler cannot know.
+pub const UNITY: (u64, f64) = (FIRST_OWN_ID + 2, 1.0);
 
 /// How a node runs when no fused kernel has it.
 #[derive(Clone, Debug)]
@@ -27,12 +29,10 @@ pub enum Work {
     BurnsInHalf(usize),
     /// The product with this index, through a kernel that sums in f32.
     Product(usize),
+    /// Its input, in the type of its output.
     Cast,
     /// Its inputs are the terms, or their two factors. Its outputs are the result in f32 and in half.
-    Sum {
-        axes: Vec<usize>,
-        is_mean: bool,
-    },
+    Sum { axes: Vec<usize>, is_mean: bool },
     /// It is always fused.
     Guard,
 }
@@ -81,9 +81,20 @@ pub struct Rewriter {
     /// The factors of each wide product of two tensors of one shape. Its sum, as in the gradient of a norm's gain, needs no copy of it.
     factors: HashMap<TensorId, Vec<TensorIr>>,
     nodes: Vec<Node>,
+    /// Whether the device's compiler may drop a cast to half that a cast back follows.
+    drops_roundings: bool,
+    /// The results of the nodes so far.
+    written: HashSet<TensorId>,
 }
 
 impl Rewriter {
+    pub fn new(drops_roundings: bool) -> Self {
+        Self {
+            drops_roundings,
+            ..Self::default()
+        }
+    }
+
     fn fresh(&mut self, like: &TensorIr, dtype: DType) -> TensorIr {
         let id = TensorId::new(FIRST_OWN_ID + self.own.len() as u64);
         let tensor = TensorIr::uninit(id, like.shape.clone(), dtype);
@@ -126,11 +137,29 @@ impl Rewriter {
     }
 
     fn push(&mut self, op: Op, work: Work) {
+        self.written.extend(op.outputs().map(|it| it.id));
         self.nodes.push(Node { op, work });
     }
 
+    /// `half` times one, in its own type. A kernel must round it for that, also while it is in a register.
+    fn pinned(&mut self, half: &TensorIr) -> TensorIr {
+        let out = self.fresh(half, half.dtype);
+        let product = Numeric::MulScalar(ScalarOpIr {
+            lhs: as_input(half),
+            rhs: ScalarIr::UInt(UNITY.0),
+            out: out.clone(),
+        });
+        self.push(Op::NumericFloat(half.dtype, product), Work::Cast);
+        out
+    }
+
     fn cast(&mut self, input: &TensorIr, out: &TensorIr) {
-        let (input, out) = (as_input(input), as_output(out));
+        let comes_back = is_half(input) && !is_half(out) && self.written.contains(&input.id);
+        let input = match comes_back && self.drops_roundings {
+            true => self.pinned(input),
+            false => input.clone(),
+        };
+        let (input, out) = (as_input(&input), as_output(out));
         self.push(
             Op::BaseFloat(Base::Cast(CastOpIr { input, out })),
             Work::Cast,
