@@ -68,7 +68,7 @@ impl Plan {
         let mut survivors: HashSet<_> = tensors.keys().copied().collect();
         survivors.retain(|id| !freed.contains(id));
 
-        // CUDA keeps every rounding. Shader languages allow more precision than was asked for, and Mesa 26 takes that offer.
+        // CUDA keeps every rounding. A shader compiler may drop a cast to half that a cast back follows, as Mesa 26 does.
         let is_cuda = cfg_select! {
             feature = "cuda" => matches!(device, CubeDevice::Cuda(_)),
             _ => false,

@@ -17,7 +17,7 @@ const FIRST_OWN_ID: u64 = 1 << 62;
 /// The relative ids and the values of the scalars that guard a divisor. A compiler may drop a test for infinity itself.
 pub const NEARLY_INFINITE: (u64, f64) = (FIRST_OWN_ID, 1e38);
 pub const NAN: (u64, f64) = (FIRST_OWN_ID + 1, f64::NAN);
-/// A factor that the compiler cannot know.
+/// The relative id and the value of a factor of one. It is given at run time, so that the compiler cannot drop the multiplication.
 pub const UNITY: (u64, f64) = (FIRST_OWN_ID + 2, 1.0);
 
 /// How a node runs when no fused kernel has it.
@@ -141,7 +141,8 @@ impl Rewriter {
         self.nodes.push(Node { op, work });
     }
 
-    /// `half` times one, in its own type. A kernel must round it for that, also while it is in a register.
+    /// `half` times one, in its own type. This makes a kernel round a value that it has just computed, before it casts it back to f32.
+    /// Outside a fused kernel the value is in memory and so rounded already, and the node only passes it on.
     fn pinned(&mut self, half: &TensorIr) -> TensorIr {
         let out = self.fresh(half, half.dtype);
         let product = Numeric::MulScalar(ScalarOpIr {
