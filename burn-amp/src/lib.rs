@@ -39,10 +39,10 @@
 //! | For | See |
 //! |---|---|
 //! | a model that cannot run wholly in half | `Autocast`, which puts the [`Amp`] backend behind a device |
+//! | one loop for one process or many | [`World`] and [`Distributed`] |
 //! | several devices in one process | [`DataParallel`] |
-//! | one process for each GPU, on any number of machines | [`Distributed`] |
 //! | devices of another machine | `Server` and `connect` |
-//! | Burn's `Learner` | `LossStep` |
+//! | Burn's `Learner` | `MixedPrecision::stopping` |
 //! | a program that opens its own GPU | [`install`] |
 //! | layers that keep less for the backward pass than Burn's | [`CrossEntropyLoss`], [`Embedding`] and [`activations`] |
 //! | saving a run | [`MixedPrecision::save_checkpoint`], or for any run [`CheckpointWriter`] |
@@ -53,7 +53,7 @@
 //!
 //! None is on by default. `cuda`, `wgpu`, `vulkan` and `metal` turn on Burn's backend of that name
 //! and this crate's kernels; `flex` turns on Burn's CPU backend. `serve` adds autocast devices, the server,
-//! and the replays that diagnose and audit a batch, `train` the support for `Learner`, and `mpi` the [`World`] of several processes.
+//! and the replays that diagnose and audit a batch, `train` the support for `Learner`, and `mpi` a [`World`] of more than one process.
 //! The GPU features turn on Burn's `fusion`, where half tensors get their f32 arithmetic.
 //!
 //! On a real GPU add `autotune`, which chooses kernels by timing them, and keeps kernels and choices between runs. On an NVIDIA GPU take
@@ -65,9 +65,13 @@
 #[cfg(feature = "train")]
 mod learner;
 
+mod parallel;
+
 mod distributed;
 
-mod parallel;
+mod checkpoint;
+
+mod world;
 
 #[cfg(feature = "serve")]
 mod replay;
@@ -81,7 +85,15 @@ mod autocast;
 
 mod layers;
 
+mod scaler;
+
 mod step;
+
+mod gradients;
+
+mod buckets;
+
+mod ops;
 
 mod optim;
 
@@ -93,19 +105,17 @@ mod params;
 
 mod device;
 
-mod checkpoint;
-
 mod settings;
 
 mod error;
 
 mod dtype;
 mod notice;
-mod sealed;
 
 #[cfg(feature = "serve")]
 pub use autocast::region::{enter_f32, leave_f32};
 pub use autocast::{Amp, AmpDevice, AmpTensor};
+pub use checkpoint::{CheckpointPart, CheckpointReader, CheckpointWriter};
 pub use device::opmath::install;
 pub use device::{BackendChoice, DeviceError, DeviceSet};
 pub use diagnose::Warning;
@@ -115,28 +125,24 @@ pub use diagnose::{
     diagnosis::{Diagnosis, Origin},
     note::Pass,
 };
-pub use distributed::{Distributed, World, WorldOptions};
+pub use distributed::Distributed;
 pub use dtype::Precision;
 pub use error::{Cause, Divergence, Error};
+pub use gradients::{ScaledGradients, UnscaledGradients};
 pub use layers::{
     CrossEntropyLoss, CrossEntropyLossConfig, Embedding, EmbeddingConfig, activations,
 };
 #[cfg(feature = "train")]
-pub use learner::{FiniteLossMetric, LossStep, ScalerMetric, Supervised};
+pub use learner::{FiniteLossMetric, LossStep, ScalerMetric, Supervised, scaled};
 pub use optim::FusedOptimizer;
-pub use optim::average::Averaged;
+pub use optim::any::{AmpOptimizer, Averaged};
 pub use optim::configs::*;
 pub use parallel::{DataParallel, Replica};
-pub use precision::{
-    CheckpointPart, CheckpointReader, CheckpointWriter, KeepF32, MixedPrecision,
-    MixedPrecisionConfig, Wrapped, backward_shared,
-};
+pub use precision::{KeepF32, MixedPrecision, MixedPrecisionConfig, Wrapped, backward_shared};
 #[cfg(feature = "serve")]
 pub use remote::{Autocast, Server, connect};
 pub use scale::{
     AmpLearningRate, LossScalerConfig, LossScalerRecord, Outcome, ScaleRule, Schedule, StepReport,
 };
-pub use step::rank::RankGradients;
-pub use step::{
-    AmpOptimizer, GradientRange, LossScaler, RangeReport, ScaledGradients, UnscaledGradients,
-};
+pub use scaler::{GradientRange, LossScaler, RangeReport};
+pub use world::{World, WorldConfig};

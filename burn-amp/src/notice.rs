@@ -1,24 +1,18 @@
 //! Warnings that a user must see.
 
-use std::io::Write;
-use std::sync::{Mutex, PoisonError};
+use burn_amp_core::Library;
 
-/// Logs `text`. Where no logger takes warnings, it goes to standard error.
+pub const LIBRARY: Library = Library {
+    name: "burn-amp",
+    has_kernels: cfg!(feature = "kernels"),
+};
+
 pub fn warn(text: &str) {
-    match log::log_enabled!(log::Level::Warn) {
-        true => log::warn!("{text}"),
-        false => _ = writeln!(std::io::stderr(), "burn-amp: {text}"),
-    }
+    LIBRARY.warn(text);
 }
 
-/// As [`warn`], unless this process has said it before.
 pub fn warn_once(text: String) {
-    static SAID: Mutex<Vec<String>> = Mutex::new(Vec::new());
-    let mut said = SAID.lock().unwrap_or_else(PoisonError::into_inner);
-    if !said.contains(&text) {
-        warn(&text);
-        said.push(text);
-    }
+    LIBRARY.warn_once(text);
 }
 
 /// The items, or of a long list the first and the last few.

@@ -6,8 +6,6 @@ use burn::backend::{DispatchTensor, RemoteDevice, TensorMetadata};
 use burn::module::Module;
 use burn::tensor::{DType, Device, Shape, Tensor};
 
-use crate::device::extension::remote::send;
-use crate::device::extension::{Tensors, spec};
 use crate::device::host::{Command, WATCH, as_remote};
 use crate::device::tensor::{from_floats, read_words};
 use crate::diagnose::audit::Audit;
@@ -15,10 +13,12 @@ use crate::diagnose::diagnosis::Diagnosis;
 use crate::diagnose::note::{Account, Event, Note, SUMMARY_WORDS, Summary, tolerance};
 use crate::dtype::Precision;
 use crate::error::{Error, Result, panic_text};
-use crate::params::norm_signal::OwnNormCounts;
+use crate::gradients::ScaledLoss;
 use crate::params::{Values, walk};
 use crate::precision::MixedPrecision;
-use crate::step::{ScaledLoss, WithMasters};
+use burn_amp_core::extension::remote::send;
+use burn_amp_core::extension::{Tensors, spec};
+use burn_amp_core::norms::{self, Request};
 
 impl<M: Module> MixedPrecision<M> {
     /// Replays one batch, and finds the first operation that made the loss or a gradient not finite. `None` if all are finite.
@@ -53,7 +53,10 @@ impl<M: Module> MixedPrecision<M> {
         &self,
         mut loss_of: impl FnMut(&Self) -> Tensor<D>,
     ) -> Result<Option<Diagnosis>> {
-        let mut seen = self.replay(self.scaler().scaler.settings.min_scale, &mut loss_of)?;
+        let mut seen = self.replay(
+            self.scaler().stepper.scaler.settings.min_scale,
+            &mut loss_of,
+        )?;
         let mut faults = std::mem::take(&mut seen.summaries)
             .into_iter()
             .map(|it| it.fault);
@@ -96,7 +99,7 @@ impl<M: Module> MixedPrecision<M> {
     ) -> Result<Audit> {
         let (mut scale, floor) = (
             self.report()?.scale(),
-            self.scaler().scaler.settings.min_scale,
+            self.scaler().stepper.scaler.settings.min_scale,
         );
         loop {
             let seen = self.replay(scale, &mut loss_of)?;
@@ -144,9 +147,8 @@ impl<M: Module> MixedPrecision<M> {
         };
         let watch =
             Watch(as_remote(&device).ok_or_else(|| cannot_replay("the device is not served"))?);
-        let seen = catch_unwind(AssertUnwindSafe(|| {
-            self.replay_on((&device, &watch), scale, loss_of)
-        }));
+        let replay = AssertUnwindSafe(|| self.replay_on(&device, &watch, scale, loss_of));
+        let seen = norms::unshared(|| catch_unwind(replay));
         let ended = watch.tell(Command::End, 0);
         let seen = seen.map_err(|panic| {
             cannot_replay(format!(
@@ -160,16 +162,20 @@ impl<M: Module> MixedPrecision<M> {
 
     fn replay_on<const D: usize>(
         &self,
-        (device, watch): (&Device, &Watch),
+        device: &Device,
+        watch: &Watch,
         scale: f32,
         loss_of: &mut dyn FnMut(&Self) -> Tensor<D>,
     ) -> Result<Seen> {
-        let mut module = walk::with_own_states(&self.masters()).map(&mut OwnNormCounts);
+        let mut module = norms::request(
+            walk::with_own_states(&self.masters()),
+            Request::SeparateCounts,
+        );
         if device != self.scaler().device() {
             let context = module.devices().remove(0);
             module = module.fork(&device.clone().with_autodiff_context_from(&context));
         }
-        let scaler = self.scaler().scaler.moved_to(device)?;
+        let scaler = self.scaler().stepper.scaler.moved_to(device)?;
 
         watch.tell(Command::Begin, tolerance(self.precision()).to_bits().into())?;
         let (mut labelled, mut parameters) = (Values::new(), Vec::new());
@@ -201,11 +207,10 @@ impl<M: Module> MixedPrecision<M> {
         let loss = ScaledLoss::new(loss, Tensor::from_dispatch(scale))?;
         // Without the loss as an input, Fusion could move this ahead of the forward pass.
         watch.ask(Command::Backward, 0, tensors.clone(), 1)?;
-        let grads = loss.collect(
-            &*model,
-            &mut WithMasters(&mut loss.backward(), model.leaves()),
-        );
-        let (gradients, grads): (_, Tensors) = grads.into_named()?.unzip();
+        let grads = loss.gradients(&*model, model.leaves());
+        grads.check_fault()?;
+        let gradients = grads.reached().map(|it| it.path().to_owned()).collect();
+        let grads: Tensors = grads.entries.into_iter().filter_map(|it| it.grad).collect();
         if is_tracked && grads.is_empty() {
             return Err(cannot_replay(
                 "the loss reaches no parameter of the closure's model. Compute it with that model",

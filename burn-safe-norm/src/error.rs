@@ -1,4 +1,5 @@
 use burn::tensor::{DType, Shape};
+use burn_amp_core::norms::Fault;
 
 /// Why a layer cannot be built or applied. Nothing has changed when one of these is returned.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -88,9 +89,8 @@ pub enum Error {
     },
 }
 
-impl Error {
-    pub(crate) fn replica(rank: usize, problem: impl Into<String>) -> Self {
-        let problem = problem.into();
+impl From<Fault> for Error {
+    fn from(Fault { rank, problem }: Fault) -> Self {
         Self::Replica { rank, problem }
     }
 }

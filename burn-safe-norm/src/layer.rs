@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use burn::module::{Flag, Module, ModuleMapper, Param, RunningState};
 use burn::tensor::{DType, Tensor};
+use burn_amp_core::norms::{Exchange, Layer, exchange_for};
 
-use crate::Error;
-use crate::config::{KIND, check_settings};
+use crate::error::Error;
 use crate::history::History;
 use crate::module::{KeepF32, joining};
 use crate::ops::{self, Forward, Running};
-use crate::sync::Batch;
+use crate::settings::{BATCH_NORM, check_settings};
 
 /// Batch normalization over every axis but the second. Build it with
 /// [`BatchNormConfig`](crate::BatchNormConfig), or convert Burn's layer with `from`.
@@ -29,6 +29,7 @@ use crate::sync::Batch;
 // burn-store recognizes the layer by the name of this struct.
 #[derive(Module, Debug)]
 #[module(custom_display)]
+#[doc(alias = "BatchNorm1d", alias = "BatchNorm2d")]
 pub struct BatchNorm {
     /// The learned scale of each channel.
     pub gamma: Param<Tensor<1>>,
@@ -78,8 +79,8 @@ impl BatchNorm {
     pub fn try_forward<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>, Error> {
         let values = self.values_per_channel(&input)?;
         let training = input.is_autodiff() && self.training.is_enabled();
-        if training && let Some(batch) = Batch::begin(&self.gamma) {
-            return Ok(self.in_group(batch, input, values));
+        if training && let Some(exchange) = exchange_for(self.gamma.id) {
+            return Ok(self.in_group(exchange, input, values));
         }
         Ok(if !training || values == 0 {
             self.with_running_statistics(input)
@@ -138,12 +139,12 @@ impl BatchNorm {
             ("running_var", self.running_var.value_sync().dims()),
         ] {
             let value = format_args!("{len} long where `gamma` is {channels}");
-            KIND.check(field, value, len == channels, "as long as `gamma`")?;
+            BATCH_NORM.check(field, value, len == channels, "as long as `gamma`")?;
         }
         if shape.get(1) != Some(&channels) {
             return Err(Error::Shape { channels, shape });
         }
-        KIND.check_input(input, &self.gamma)?;
+        BATCH_NORM.check_input(input, &self.gamma)?;
         Ok(shape.num_elements() / channels)
     }
 
@@ -213,14 +214,18 @@ impl BatchNorm {
     /// The same rule, on the values of the whole group.
     fn in_group<const D: usize>(
         &self,
-        mut batch: Batch,
+        exchange: Arc<dyn Exchange>,
         input: Tensor<D>,
         own: usize,
     ) -> Tensor<D> {
         // All replicas read before they meet and write after, so shared statistics move only once.
         let held = self.statistics(&input);
         let [mean, variance] = held.clone();
-        let Some(totals) = batch.forward(ops::totals(&input), own) else {
+        let layer = Layer {
+            id: self.gamma.id,
+            address: std::ptr::from_ref::<Tensor<1>>(&self.gamma).addr(),
+        };
+        let Some(batch) = exchange.clone().forward(layer, own, ops::totals(&input)) else {
             return self.spoiled(input);
         };
         if batch.values < self.min_values {
@@ -238,30 +243,33 @@ impl BatchNorm {
             rejected: before.clone(),
         };
         let settings = self.settings(batch.values);
-        let (statistics, running) = ops::merge(settings, totals, batch.values, running);
+        let (statistics, running) = ops::merge(settings, batch.totals, batch.values, running);
         store(&self.running_mean, running.mean);
         store(&self.running_var, running.variance);
-        history.rejected.push(if batch.leads {
+        let rejected = if batch.leads {
             running.rejected
         } else {
             before
-        });
+        };
+        history.rejected.push(rejected);
         drop(history);
         if own == 0 {
             return self.with_running_statistics(input);
         }
 
-        let (batch, parameters) = (Arc::new(batch), self.parameters(&input));
-        let group = batch.clone();
-        let exchange = move |totals| group.backward(totals);
-        ops::normalize(
+        let parameters = self.parameters(&input);
+        let backward = move |own: Tensor<1>| {
+            (batch.backward)(own.clone()).unwrap_or_else(|| own.full_like(f32::NAN))
+        };
+        let output = ops::normalize(
             input.clone(),
             parameters,
-            (statistics, batch.values),
-            exchange,
-        )
-        .unwrap_or_else(|| {
-            batch.fail("is on a backend whose feature burn-safe-norm was built without");
+            statistics,
+            batch.values,
+            backward,
+        );
+        output.unwrap_or_else(|| {
+            exchange.fail("is on a backend whose feature burn-safe-norm was built without");
             self.spoiled(input)
         })
     }

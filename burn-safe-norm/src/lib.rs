@@ -32,20 +32,20 @@
 #![warn(missing_docs)]
 
 mod config;
+mod drop_in;
 mod error;
+mod group;
 mod history;
 mod layer;
 mod module;
 mod ops;
 mod row_norms;
 mod settings;
-mod signal;
-mod sync;
 
 pub use config::BatchNormConfig;
 pub use error::Error;
+pub use group::{SyncGroup, SyncGuard};
 pub use layer::BatchNorm;
 #[cfg(feature = "serve")]
 pub use ops::remote;
 pub use row_norms::{LayerNorm, LayerNormConfig, RmsNorm, RmsNormConfig};
-pub use sync::{SyncGroup, SyncGuard};

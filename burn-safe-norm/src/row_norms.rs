@@ -2,47 +2,36 @@
 
 use burn::module::{Content, DisplaySettings, Module, ModuleDisplay, Param};
 use burn::tensor::{DType, Device, Tensor};
-use serde::{Deserialize, Serialize};
+use burn_amp_core::config;
 
-use crate::Error;
+use crate::error::Error;
 use crate::module::{KeepF32, joining};
 use crate::ops::rows::{self, RowForward};
-use crate::settings::{Kind, epsilon, known_version, saved_as_json, version};
+use crate::settings::Kind;
 
 const LAYER_NORM: Kind = Kind("LayerNorm");
 const RMS_NORM: Kind = Kind("RmsNorm");
 
-/// Settings of a [`LayerNorm`], as Burn's config has them.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct LayerNormConfig {
-    #[serde(default = "version", deserialize_with = "known_version")]
-    version: u64,
-    /// The length of the last axis.
-    pub d_model: usize,
-    /// See [`with_epsilon`](Self::with_epsilon).
-    #[serde(default = "epsilon")]
-    pub epsilon: f64,
-    /// See [`with_bias`](Self::with_bias).
-    #[serde(default = "bias")]
-    pub bias: bool,
+config! {
+    /// Settings of a [`LayerNorm`], as Burn's config has them.
+    LayerNormConfig(d_model: usize) version 1 {
+        /// The length of the last axis.
+        pub d_model: usize,
+        /// Added to the variance before its root is taken. Default: 1e-5.
+        pub epsilon: f64 = 1e-5 => with_epsilon,
+        /// Whether the layer has an offset. Default: on.
+        pub bias: bool = true => with_bias,
+    }
 }
 
-fn bias() -> bool {
-    true
-}
-
-/// Settings of an [`RmsNorm`], as Burn's config has them.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct RmsNormConfig {
-    #[serde(default = "version", deserialize_with = "known_version")]
-    version: u64,
-    /// The length of the last axis.
-    pub d_model: usize,
-    /// See [`with_epsilon`](Self::with_epsilon).
-    #[serde(default = "epsilon")]
-    pub epsilon: f64,
+config! {
+    /// Settings of an [`RmsNorm`], as Burn's config has them.
+    RmsNormConfig(d_model: usize) version 1 {
+        /// The length of the last axis.
+        pub d_model: usize,
+        /// Added to the mean square before its root is taken. Default: 1e-5.
+        pub epsilon: f64 = 1e-5 => with_epsilon,
+    }
 }
 
 /// Brings each row, along the last axis, to a mean of 0 and a variance of 1, and then scales and shifts it.
@@ -78,22 +67,6 @@ pub struct RmsNorm {
 }
 
 impl LayerNormConfig {
-    /// The default settings for rows of `d_model` values.
-    pub fn new(d_model: usize) -> Self {
-        Self {
-            version: version(),
-            d_model,
-            epsilon: epsilon(),
-            bias: bias(),
-        }
-    }
-
-    /// Whether the layer has an offset. Default: on.
-    #[must_use]
-    pub fn with_bias(self, bias: bool) -> Self {
-        Self { bias, ..self }
-    }
-
     /// As [`init`](Self::init), for settings that come from a file or a user.
     ///
     /// # Errors
@@ -111,15 +84,6 @@ impl LayerNormConfig {
 }
 
 impl RmsNormConfig {
-    /// The default settings for rows of `d_model` values.
-    pub fn new(d_model: usize) -> Self {
-        Self {
-            version: version(),
-            d_model,
-            epsilon: epsilon(),
-        }
-    }
-
     /// As [`init`](Self::init), for settings that come from a file or a user.
     ///
     /// # Errors
@@ -225,16 +189,8 @@ impl Parts<'_> {
 }
 
 macro_rules! alike {
-    ($($layer:ident, $config:ident: $spread:literal;)+) => {$(
-        saved_as_json!($config);
-
+    ($($layer:ident, $config:ident;)+) => {$(
         impl $config {
-            #[doc = concat!("Added to the ", $spread, " before its root is taken. Default: 1e-5.")]
-            #[must_use]
-            pub fn with_epsilon(self, epsilon: f64) -> Self {
-                Self { epsilon, ..self }
-            }
-
             /// A layer with f32 parameters, whatever the default type of `device` is.
             ///
             /// # Panics
@@ -287,6 +243,6 @@ macro_rules! alike {
 }
 
 alike! {
-    LayerNorm, LayerNormConfig: "variance";
-    RmsNorm, RmsNormConfig: "mean square";
+    LayerNorm, LayerNormConfig;
+    RmsNorm, RmsNormConfig;
 }

@@ -1,65 +1,20 @@
-//! What the layers' configs and checks have in common.
+//! The checks that the layers have in common.
 
 use std::fmt::Debug;
-use std::path::Path;
 
-use burn::config::{Config, ConfigError};
 use burn::tensor::{DType, Tensor};
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
+use burn_amp_core::Library;
 
 use crate::Error;
 
-/// The format version of a saved config. A config that Burn saved has none, and loads too.
-const VERSION: u64 = 1;
+pub const LIBRARY: Library = Library {
+    name: "burn-safe-norm",
+    has_kernels: cfg!(feature = "kernels"),
+};
 
-/// Implements Burn's `Config`, and prints as JSON like Burn's configs.
-macro_rules! saved_as_json {
-    ($name:ident) => {
-        impl burn::config::Config for $name {
-            fn load<P: AsRef<std::path::Path>>(file: P) -> Result<Self, burn::config::ConfigError> {
-                $crate::settings::load(file.as_ref())
-            }
-        }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.write_str(&burn::config::config_to_json(self))
-            }
-        }
-    };
-}
-pub(crate) use saved_as_json;
-
-/// Burn's own refuses a byte order mark, and calls a file in another encoding missing.
-pub fn load<C: Config>(file: &Path) -> Result<C, ConfigError> {
-    let (name, bytes) = (file.display(), std::fs::read(file));
-    let bytes = bytes.map_err(|error| ConfigError::FileNotFound(format!("{name}: {error}")))?;
-    match encoding_rs::UTF_8.decode_with_bom_removal(&bytes) {
-        (text, false) => C::load_binary(text.as_bytes()),
-        _ => Err(ConfigError::InvalidFormat(format!(
-            "{name} is not in utf-8"
-        ))),
-    }
-}
-
-pub fn version() -> u64 {
-    VERSION
-}
-
-pub fn epsilon() -> f64 {
-    1e-5
-}
-
-pub fn known_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
-    match u64::deserialize(deserializer)? {
-        VERSION => Ok(VERSION),
-        other => Err(D::Error::custom(format!(
-            "it has format version {other}, and this release of burn-safe-norm reads version \
-             {VERSION}"
-        ))),
-    }
-}
+pub const BATCH_NORM: Kind = Kind("BatchNorm");
+/// The fewest values that have a variance.
+pub const MIN_VALUES: usize = 2;
 
 /// The type of a layer, as its errors name it.
 #[derive(Clone, Copy)]
@@ -107,4 +62,13 @@ impl Kind {
         }
         Ok(())
     }
+}
+
+/// The settings of a BatchNorm that can also be changed on the layer.
+pub fn check_settings(epsilon: f64, momentum: f64, min_values: usize) -> Result<(), Error> {
+    BATCH_NORM.check_epsilon(epsilon)?;
+    let share = (0.0..=1.0).contains(&momentum);
+    BATCH_NORM.check("momentum", momentum, share, "from 0 to 1")?;
+    let expected = "at least 2, since one value has no variance";
+    BATCH_NORM.check("min_values", min_values, min_values >= MIN_VALUES, expected)
 }

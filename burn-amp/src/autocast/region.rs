@@ -5,8 +5,8 @@
 
 use burn::tensor::Tensor;
 
-use crate::device::extension::autodiff::attach;
 use crate::device::host::Crossing;
+use burn_amp_core::extension::autodiff::attach;
 
 /// Starts a region that runs in f32, forward and backward, on an autocast device. It holds all that is
 /// computed from the result, up to [`leave_f32`]. On any other device both do nothing.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use burn_pack::Writer;
 
-use super::Problem;
+pub type Problem = Box<dyn std::error::Error>;
 
 pub fn replace(path: &Path, writer: Writer) -> Result<(), Problem> {
     let path = target_of(path)?;

@@ -1,213 +1,328 @@
-//! A whole run in one file.
-//!
-//! The file is one of Burn's records. A run is a list of named parts, each with tensors, a record and a text, or some of
-//! these. The tensors of the part `model` stand under their bare paths, so Burn loads them with `allow_unused`.
-//!
-//! | Entry | Kind | Holds |
-//! |---|---|---|
-//! | `burn_amp.checkpoint` | scalar | the format version |
-//! | `burn_amp.crc32` | scalar | a checksum of the tensors and the metadata |
-//! | `burn_amp.state.N` | byte tensors | the caller's state as CBOR, which unlike JSON holds NaN and infinity |
-//! | `burn_amp.parts` | metadata | each part's name and kind, as JSON. Version 1 has just `model` and `optimizer` |
-//!
-//! [`entries`] has the names of the rest.
+//! Saving a run, and going on from it.
 
 mod file;
+mod format;
+mod parts;
 
-use std::collections::BTreeMap;
+use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
-use burn::tensor::{Bytes, DType};
-use burn_pack::{Reader, Scalar, Tensor, Writer};
-use serde::{Deserialize, Serialize};
+use burn::module::Module;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use crate::settings::accept_version;
+pub use file::Problem;
+#[cfg_attr(not(feature = "train"), allow(unused_imports))]
+pub use format::{Checkpoint, Kind, Named, PIECE_BYTES, Part};
+pub use parts::CheckpointPart;
 
-const NEWEST: u64 = 2;
-const VERSION: &str = "burn_amp.checkpoint";
-const CHECKSUM: &str = "burn_amp.crc32";
-const PARTS: &str = "burn_amp.parts";
-const STATE: &str = "burn_amp.state.";
-pub const MODEL: &str = "model";
-pub const OPTIMIZER: &str = "optimizer";
-/// Burn refuses to read a tensor above a limit, which an optimizer's whole record can pass.
-const PIECE_BYTES: usize = 1 << 30;
+use crate::error::{Error, Result, panic_text};
+use crate::optim::any::AmpOptimizer;
+use crate::precision::MixedPrecision;
+use crate::world::{Call, World};
+use format::{MODEL, OPTIMIZER};
 
-pub type Problem = Box<dyn std::error::Error>;
+/// Takes whether this process writes the file.
+type Save<'a> = Box<dyn FnOnce(bool) -> Result<Part, Problem> + 'a>;
+/// Does all that can fail, and returns the rest.
+type Load<'a> = Box<dyn FnOnce(Part) -> Result<Box<dyn FnOnce() + 'a>, Problem> + 'a>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    MixedPrecision,
-    Module,
-    LossScaler,
-    FusedOptimizer,
-    ModuleOptimizer,
-    AveragedFusedOptimizer,
-    AveragedModuleOptimizer,
-    Schedule,
+/// A part that is yet to be saved or loaded.
+struct Pending<T> {
+    name: String,
+    kind: Kind,
+    work: T,
 }
 
+/// Saves the parts of any run in one file, each under a name of your choice. [`CheckpointReader`] loads them.
+///
+/// If a part is a [`Distributed`](crate::Distributed) model, every rank must make the same call, and rank 0 writes.
+///
+/// ```
+/// # use burn::lr_scheduler::constant::ConstantLr;
+/// # use burn::nn::LinearConfig;
+/// # use burn::optim::AdamConfig;
+/// # use burn_amp::*;
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
+/// # let mut critic = LinearConfig::new(2, 1).init(&device);
+/// # let mut generator = MixedPrecisionConfig::new(Precision::F16).init(LinearConfig::new(2, 2).init(&device))?;
+/// # let (mut fused, mut adam) = (FusedAdamWConfig::new().init(), AdamConfig::new().init());
+/// # let (mut scaler, mut schedule) = (LossScalerConfig::new().init(&device)?, Schedule::new(ConstantLr::new(0.1)));
+/// # let path = std::env::temp_dir().join(format!("gan-{}.bpk", std::process::id()));
+/// CheckpointWriter::new()
+///     .part("generator", &generator)
+///     .part("its optimizer", &fused)
+///     .part("schedule", &schedule)
+///     .module("critic", &critic) // a plain module, with a bare scaler
+///     .part("critic's optimizer", &adam)
+///     .part("critic's scaler", &scaler)
+///     .save(&path, &100)?;
+///
+/// let step: u64 = CheckpointReader::new()
+///     .part("generator", &mut generator)
+///     .part("its optimizer", &mut fused)
+///     .part("schedule", &mut schedule)
+///     .module("critic", &mut critic)
+///     .part("critic's optimizer", &mut adam)
+///     .part("critic's scaler", &mut scaler)
+///     .load(&path)?;
+/// assert_eq!(step, 100);
+/// # Ok(std::fs::remove_file(path)?)
+/// # }
+/// ```
 #[derive(Default)]
-pub struct Part {
-    /// A module's weights, or their averages.
-    pub tensors: Vec<Tensor>,
-    /// An optimizer's.
-    pub record: Vec<u8>,
-    /// A scaler's record as JSON, a fused optimizer's number of moments, or a schedule's position.
-    pub text: String,
+#[must_use = "nothing is written until `save`"]
+pub struct CheckpointWriter<'a> {
+    parts: Vec<Pending<Save<'a>>>,
+    world: Option<&'a World>,
 }
 
-pub struct Checkpoint {
-    pub parts: Vec<(String, Kind, Part)>,
-    pub state: Vec<u8>,
-}
-
-/// The prefixes of a part's tensors and of its record's pieces, and the key of its text.
-fn entries(index: usize, name: &str) -> [String; 3] {
-    match name {
-        MODEL => ["", "burn_amp.model.", "burn_amp.scaler"].map(String::from),
-        OPTIMIZER => [
-            "burn_amp.average.",
-            "burn_amp.optimizer.",
-            "burn_amp.moments",
-        ]
-        .map(String::from),
-        _ => ["tensor.", "record.", "text"].map(|entry| format!("burn_amp.{index}.{entry}")),
-    }
-}
-
-impl Checkpoint {
-    pub fn write(self, path: &Path) -> Result<(), Problem> {
-        let list: Vec<_> = self
-            .parts
-            .iter()
-            .map(|(name, kind, _)| (name, kind))
-            .collect();
-        let mut metadata = BTreeMap::from([(PARTS.to_owned(), serde_json::to_string(&list)?)]);
-        let mut tensors: Vec<_> = pieces(STATE, &self.state).collect();
-        for (index, (name, _, part)) in self.parts.into_iter().enumerate() {
-            let [prefix, record, text] = entries(index, &name);
-            for mut tensor in part.tensors {
-                tensor.name.insert_str(0, &prefix);
-                tensors.push(tensor);
-            }
-            tensors.extend(pieces(&record, &part.record));
-            metadata.insert(text, part.text);
-        }
-
-        let checksum = checksum(&tensors, &metadata)?;
-        let mut writer = Writer::new(tensors)
-            .auto_extension(false)
-            .overwrite(true)
-            .with_scalar(VERSION, Scalar::UInt(NEWEST))
-            .with_scalar(CHECKSUM, Scalar::UInt(checksum));
-        for (key, value) in &metadata {
-            writer = writer.with_metadata(key, value);
-        }
-        file::replace(path, writer)
+impl<'a> CheckpointWriter<'a> {
+    /// With no parts.
+    pub fn new() -> Self {
+        Self::default()
     }
 
-    pub fn read(path: &Path) -> Result<Self, Problem> {
-        let (mut metadata, mut all) = verified(path)?;
-        let list: Vec<(String, Kind)> = match metadata.get(PARTS) {
-            Some(list) => serde_json::from_str(list)?,
-            None => vec![
-                (MODEL.into(), Kind::MixedPrecision),
-                (OPTIMIZER.into(), Kind::FusedOptimizer),
-            ],
-        };
-        let (state, mut parts) = (take_joined(STATE, &mut all)?, Vec::new());
-        for (index, (name, kind)) in list.into_iter().enumerate() {
-            let [prefix, record, text] = entries(index, &name);
-            let is_own = |it: &mut Tensor| {
-                it.name
-                    .strip_prefix(&prefix)
-                    .is_some_and(|rest| !rest.starts_with("burn_amp."))
+    /// Adds a model under any driver with its scaler, a bare scaler, an optimizer with any average, or a schedule.
+    pub fn part<P: CheckpointPart>(mut self, name: &str, part: &'a P) -> Self {
+        self.world = self.world.or(part.world());
+        self.with(name, part.kind(), Box::new(|writes| part.to_part(writes)))
+    }
+
+    /// Adds a module's weights and running statistics.
+    pub fn module(self, name: &str, module: &'a impl Module) -> Self {
+        self.with(name, Kind::Module, Box::new(|_| parts::of_module(module)))
+    }
+
+    fn with(mut self, name: &str, kind: Kind, work: Save<'a>) -> Self {
+        let name = name.to_owned();
+        self.parts.push(Pending { name, kind, work });
+        self
+    }
+
+    /// Writes the parts and `state`, which is anything else that the run needs to go on, such as its place in the data. Waits for the device.
+    ///
+    /// The file is replaced in one step, so a crash leaves either the old one or the new. A symbolic link
+    /// stays, and its target is replaced.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Checkpoint`] if two parts have one name, an optimizer has stepped none of the models, the file cannot be written, or
+    /// the device has failed. An earlier file is then as it was.
+    pub fn save(self, path: impl AsRef<Path>, state: &impl Serialize) -> Result<()> {
+        let (path, writes) = (path.as_ref(), self.world.is_none_or(|it| it.rank() == 0));
+        let saved = guarded("write", path, || {
+            distinct(&self.parts)?;
+            let save = |Pending { name, kind, work }: Pending<Save>| {
+                work(writes).map(|part| Named { name, kind, part })
             };
-            let mut tensors: Vec<_> = all.extract_if(.., is_own).collect();
-            tensors
-                .iter_mut()
-                .for_each(|it| it.name.replace_range(..prefix.len(), ""));
-            let (record, text) = (
-                take_joined(&record, &mut all)?,
-                metadata.remove(&text).unwrap_or_default(),
-            );
-            parts.push((
-                name,
-                kind,
-                Part {
-                    tensors,
-                    record,
-                    text,
-                },
-            ));
+            // The other ranks go through every part, so this one must too, even after an error.
+            let parts: Vec<_> = self.parts.into_iter().map(save).collect();
+            let parts = parts.into_iter().collect::<Result<Vec<_>, _>>()?;
+            if !writes {
+                return Ok(());
+            }
+            parts::check_owners(&parts)?;
+            let mut checkpoint = Checkpoint {
+                parts,
+                state: Vec::new(),
+            };
+            ciborium::into_writer(state, &mut checkpoint.state)?;
+            file::replace(path, checkpoint.into_writer()?)
+        });
+        match self.world {
+            Some(world) => world.agree(Call::Values, saved).map(drop),
+            None => saved,
         }
-        Ok(Self { parts, state })
     }
 }
 
-fn pieces(prefix: &str, bytes: &[u8]) -> impl Iterator<Item = Tensor> {
-    let piece = move |(at, piece): (usize, &[u8])| {
-        let (name, bytes) = (
-            format!("{prefix}{at:04}"),
-            Bytes::from_elems(piece.to_vec()),
-        );
-        Tensor::new(name, DType::U8, [piece.len()], None, bytes)
+/// Loads what a [`CheckpointWriter`] has saved into the parts of the same names. The file of
+/// [`MixedPrecision::save_checkpoint`] has the parts `model` and `optimizer`.
+#[derive(Default)]
+#[must_use = "nothing is loaded until `load`"]
+pub struct CheckpointReader<'a> {
+    parts: Vec<Pending<Load<'a>>>,
+    allow_unused: bool,
+}
+
+impl<'a> CheckpointReader<'a> {
+    /// With no parts.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds what [`CheckpointWriter::part`] takes. Its settings, and a schedule's scheduler, stay its own.
+    pub fn part<P: CheckpointPart>(self, name: &str, part: &'a mut P) -> Self {
+        self.with(name, part.kind(), part, P::with_part)
+    }
+
+    /// Adds a module.
+    pub fn module(self, name: &str, module: &'a mut impl Module) -> Self {
+        self.with(name, Kind::Module, module, parts::with_weights)
+    }
+
+    fn with<T>(
+        mut self,
+        name: &str,
+        kind: Kind,
+        target: &'a mut T,
+        loaded: fn(&T, Part) -> Result<T, Problem>,
+    ) -> Self {
+        let work: Load<'a> = Box::new(move |part| {
+            let loaded = loaded(target, part)?;
+            Ok(Box::new(move || *target = loaded))
+        });
+        let name = name.to_owned();
+        self.parts.push(Pending { name, kind, work });
+        self
+    }
+
+    /// Lets the file have parts that are not loaded, as when only the model is wanted.
+    pub fn allow_unused(mut self) -> Self {
+        self.allow_unused = true;
+        self
+    }
+
+    /// Loads every part or none, and returns the `state` that was saved.
+    ///
+    /// # Errors
+    ///
+    /// As [`MixedPrecision::load_checkpoint`], or if the file's parts have other names or kinds than these.
+    pub fn load<S: DeserializeOwned>(self, path: impl AsRef<Path>) -> Result<S> {
+        let path = path.as_ref();
+        guarded("load", path, || {
+            distinct(&self.parts)?;
+            let Checkpoint { mut parts, state } = Checkpoint::read(path)?;
+            let (all, mut commits) = (names(&parts), Vec::new());
+            for Pending { name, kind, work } in self.parts {
+                let found = parts.extract_if(.., |saved| saved.name == name).next();
+                let missing = || format!("it has no part `{name}`, but only these: {all}");
+                let Named {
+                    kind: saved, part, ..
+                } = found.ok_or_else(missing)?;
+                if saved != kind {
+                    let problem =
+                        format!("its part `{name}` is of the kind {saved:?}, and not {kind:?}");
+                    return Err(problem.into());
+                }
+                let placed = |problem| format!("{problem} (in its part `{name}`)");
+                commits.push(work(part).map_err(placed)?);
+            }
+            if !parts.is_empty() && !self.allow_unused {
+                let unused = names(&parts);
+                return Err(format!("it also has {unused}. Give a `CheckpointReader` each part, or call its `allow_unused`").into());
+            }
+            let state = ciborium::from_reader(&*state)
+                .map_err(|error| format!("it is from another program: {error}"))?;
+            commits.into_iter().for_each(|commit| commit());
+            Ok(state)
+        })
+    }
+}
+
+fn names(parts: &[Named]) -> String {
+    let names: Vec<_> = parts.iter().map(|it| format!("`{}`", it.name)).collect();
+    names.join(", ")
+}
+
+fn distinct<T>(parts: &[Pending<T>]) -> Result<(), String> {
+    let mut names = HashSet::new();
+    let repeated = parts.iter().find(|it| !names.insert(&it.name));
+    repeated.map_or(Ok(()), |it| {
+        Err(format!("two parts are named `{}`", it.name))
+    })
+}
+
+/// Every driver's `save_checkpoint`.
+pub fn save(
+    model: &impl CheckpointPart,
+    path: &Path,
+    optim: &impl CheckpointPart,
+    state: &impl Serialize,
+) -> Result<()> {
+    let writer = CheckpointWriter::new().part(MODEL, model);
+    writer.part(OPTIMIZER, optim).save(path, state)
+}
+
+/// Every driver's `load_checkpoint`.
+pub fn load<S: DeserializeOwned>(
+    model: &mut impl CheckpointPart,
+    path: &Path,
+    optim: &mut impl CheckpointPart,
+) -> Result<S> {
+    let reader = CheckpointReader::new().part(MODEL, model);
+    reader.part(OPTIMIZER, optim).load(path)
+}
+
+impl<M: Module> MixedPrecision<M> {
+    /// Saves the masters, running statistics, scaler and optimizer in one file. It is short for a [`CheckpointWriter`] with the parts
+    /// `model` and `optimizer`.
+    ///
+    /// ```
+    /// # use burn::nn::LinearConfig;
+    /// # use burn_amp::*;
+    /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
+    /// # let net = LinearConfig::new(2, 1).init(&device);
+    /// # let mut model = MixedPrecisionConfig::new(Precision::F16).init(net)?;
+    /// # let mut optim = FusedAdamWConfig::new().init();
+    /// # let path = std::env::temp_dir().join(format!("run-{}.bpk", std::process::id()));
+    /// model.save_checkpoint(&path, &optim, &100)?;
+    ///
+    /// let step: u64 = model.load_checkpoint(&path, &mut optim)?;
+    /// assert_eq!(step, 100);
+    /// # Ok(std::fs::remove_file(path)?)
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`CheckpointWriter::save`].
+    pub fn save_checkpoint(
+        &self,
+        path: impl AsRef<Path>,
+        optim: &(impl AmpOptimizer + CheckpointPart),
+        state: &impl Serialize,
+    ) -> Result<()> {
+        save(self, path.as_ref(), optim, state)
+    }
+
+    /// Continues from [`save_checkpoint`](Self::save_checkpoint), and returns the `state` that was
+    /// saved. The device and the precision may differ from those of the run that saved it.
+    ///
+    /// Clones of the model and of the optimizer stay as they are.
+    /// The parameters take the saved ids, so make a `ParamGroup` of ids only afterwards.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Checkpoint`] if the file is missing, damaged, from a newer release, or from another
+    /// model, one with other tied weights, or another kind of optimizer. The model and the optimizer are then unchanged.
+    pub fn load_checkpoint<S: DeserializeOwned>(
+        &mut self,
+        path: impl AsRef<Path>,
+        optim: &mut (impl AmpOptimizer + CheckpointPart),
+    ) -> Result<S> {
+        load(self, path.as_ref(), optim)
+    }
+}
+
+/// Burn's records report a device that has failed by panicking.
+fn guarded<T>(
+    action: &'static str,
+    path: &Path,
+    work: impl FnOnce() -> Result<T, Problem>,
+) -> Result<T> {
+    let problem = match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(Ok(value)) => return Ok(value),
+        Ok(Err(problem)) => problem.to_string(),
+        Err(panic) => panic_text(&*panic).to_owned(),
     };
-    bytes.chunks(PIECE_BYTES).enumerate().map(piece)
-}
-
-fn take_joined(prefix: &str, tensors: &mut Vec<Tensor>) -> Result<Vec<u8>, burn_pack::Error> {
-    let mut bytes = Vec::new();
-    for piece in tensors.extract_if(.., |it| it.name.starts_with(prefix)) {
-        bytes.extend_from_slice(&piece.into_bytes()?);
-    }
-    Ok(bytes)
-}
-
-fn verified(path: &Path) -> Result<(BTreeMap<String, String>, Vec<Tensor>), Problem> {
-    if !std::fs::metadata(path)?.is_file() {
-        return Err("it is not a file".into());
-    }
-    let damaged = |error| format!("it is cut short, damaged or not a checkpoint ({error})");
-    // This refuses a foreign file by its header. Its tensors would be read later and by the path, which
-    // may be that of a newer file by then.
-    Reader::from_file_exact(path).map_err(damaged)?;
-    let reader = Reader::from_bytes(Bytes::from_elems(std::fs::read(path)?)).map_err(damaged)?;
-    let number = |name: &str| u64::try_from(*reader.scalars().get(name)?).ok();
-    accept_version(
-        number(VERSION).ok_or("it is one of Burn's records, but not a checkpoint")?,
-        NEWEST,
-    )?;
-
-    let (expected, metadata) = (number(CHECKSUM), reader.metadata().clone());
-    let tensors = reader.into_tensors().map_err(damaged)?;
-    if expected != Some(checksum(&tensors, &metadata).map_err(damaged)?) {
-        return Err("it is damaged: its checksum is wrong".into());
-    }
-    Ok((metadata, tensors))
-}
-
-/// Part of the format, so it must never change.
-fn checksum(
-    tensors: &[Tensor],
-    metadata: &BTreeMap<String, String>,
-) -> Result<u64, burn_pack::Error> {
-    let mut sorted: Vec<_> = tensors.iter().collect();
-    sorted.sort_by_key(|tensor| &tensor.name);
-    let mut hasher = crc32fast::Hasher::new();
-    for tensor in sorted {
-        hasher.update(tensor.name.as_bytes());
-        hasher.update(tensor.dtype.name().as_bytes());
-        let sizes = tensor.shape.iter().map(|size| *size as u64);
-        for number in sizes.chain(tensor.param_id) {
-            hasher.update(&number.to_le_bytes());
-        }
-        hasher.update(&tensor.to_bytes()?);
-    }
-    for text in metadata.iter().flat_map(|(key, value)| [key, value]) {
-        hasher.update(text.as_bytes());
-    }
-    Ok(hasher.finalize().into())
+    Err(Error::Checkpoint {
+        action,
+        path: path.to_owned(),
+        problem,
+    })
 }

@@ -12,7 +12,8 @@ use super::probe::{self, Miss};
 use crate::notice::warn_once;
 
 /// Where to look for devices.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum BackendChoice {
     /// CUDA, then a hardware wgpu adapter, then the CPU.

@@ -3,15 +3,16 @@
 use std::sync::{PoisonError, RwLock};
 
 use burn::backend::ops::IntTensorOps;
-use burn::backend::{Dispatch, DispatchDevice, DispatchTensor, RemoteDevice, read_sync};
+use burn::backend::{Dispatch, DispatchTensor, RemoteDevice, read_sync};
 use burn::tensor::{DType, Device, Shape};
+pub use burn_amp_core::served::as_remote;
 use serde::{Deserialize, Serialize};
 
-use super::extension::remote::send;
-use super::extension::{Fallible, Tensors, spec};
 use super::opmath::Obstacle;
 use super::tensor::device_of;
 use crate::dtype::Precision;
+use burn_amp_core::extension::remote::send;
+use burn_amp_core::extension::{Fallible, Tensors, spec};
 
 /// What a server says about one of its devices.
 #[derive(Clone, Serialize, Deserialize)]
@@ -29,14 +30,6 @@ pub struct Host {
 }
 
 static HOSTS: RwLock<Vec<(RemoteDevice, Host)>> = RwLock::new(Vec::new());
-
-pub fn as_remote(device: &Device) -> Option<RemoteDevice> {
-    #[allow(unreachable_patterns, reason = "the build may have no other backend")]
-    match device.clone().without_autodiff().as_dispatch() {
-        DispatchDevice::Remote(device) => Some(device.clone()),
-        _ => None,
-    }
-}
 
 impl Host {
     pub fn remember(self, device: RemoteDevice) {

@@ -2,7 +2,6 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
-pub mod extension;
 mod find;
 #[cfg(feature = "serve")]
 pub mod host;

@@ -8,8 +8,8 @@ use burn::tensor::Device;
 use burn::{backend::DispatchDevice, tensor::ExecutionError};
 
 #[cfg(feature = "kernels")]
-use super::extension::cube::{self, Buffers};
-use super::extension::{Fallible, Tensors};
+use burn_amp_core::extension::cube::{self, Buffers};
+use burn_amp_core::extension::{Fallible, Tensors};
 
 /// Whether the work that writes these tensors could be queued, which it cannot once memory has run out.
 /// Whatever is computed from a lost tensor is lost too.
@@ -61,7 +61,7 @@ pub fn buffers_of(tensors: Tensors) -> Fallible<Buffers> {
         return Err(ExecutionError::with_context("the tensor is not on a GPU"));
     };
     let (sender, fetched) = std::sync::mpsc::channel();
-    let first = super::extension::spec(&tensors[0]);
+    let first = burn_amp_core::extension::spec(&tensors[0]);
     let fetch = move |buffers: Buffers| {
         let first = buffers[0].clone();
         _ = sender.send(buffers);

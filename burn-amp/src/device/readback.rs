@@ -97,7 +97,7 @@ fn start_read(tensor: DispatchTensor, inbox: Inbox) {
         burn::backend::DispatchTensorKind::Cube(_) => {
             use cubecl::prelude::CubeElement;
 
-            let start = move |mut buffers: super::extension::cube::Buffers| {
+            let start = move |mut buffers: burn_amp_core::extension::cube::Buffers| {
                 let tensor = buffers.remove(0);
                 let (words, mut client) = (tensor.meta.num_elements(), tensor.client);
                 // SAFETY: the copy is queued on the stream that wrote the buffer, after that write, and
@@ -109,7 +109,12 @@ fn start_read(tensor: DispatchTensor, inbox: Inbox) {
                 });
                 Ok(buffers)
             };
-            _ = super::extension::cube::queue("burn_amp::read", vec![tensor], Vec::new(), start);
+            _ = burn_amp_core::extension::cube::queue(
+                "burn_amp::read",
+                vec![tensor],
+                Vec::new(),
+                start,
+            );
         }
         #[cfg(feature = "serve")]
         burn::backend::DispatchTensorKind::Remote(tensor) => {

@@ -1,322 +1,402 @@
 //! A step of all ranks.
 //!
 //! ```text
-//! meet ─► average the gradients ─► update: each rank the whole, or its shard ─► share the running statistics
+//! compare notes ─► average the gradients ─► the ordinary step, on the whole or on a shard ─► share the running statistics
 //! ```
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use burn::backend::DispatchTensor;
-use burn::module::{Module, ParamId};
+use burn::module::Module;
 use burn::tensor::Tensor;
+use burn_amp_core::lock;
 use serde::{Deserialize, Serialize};
 
-use super::Distributed;
-use super::sameness::{self, Arguments, odd_one};
-use super::world::{Call, World};
+use super::checks::{self, Arguments, odd_one};
+use super::layout::Layout;
+use super::model::Distributed;
+use crate::buckets::{Member, Sum};
+use crate::device::tensor::{from_floats, read_floats};
 use crate::error::{Error, Result};
-use crate::params::{Parameter, Table, Values};
-use crate::scale::Rate;
-use crate::step::decision::Found;
-use crate::step::rank::{RankGradients, Share};
-use crate::step::{Parts, ScaledGradients, learning_rates, sharded};
+use crate::gradients::{Count, Entry, Loss, ScaledGradients, mean_loss};
+use crate::ops::decision::Summary;
+use crate::optim::any::{AmpOptimizer, OptimizerMut};
+use crate::params::{Parameter, Table};
+use crate::scale::rule::FINITE_BITS;
+use crate::scale::{AmpLearningRate, Coverage, Rate};
+use crate::step::{Scanned, ShardExchange, Shards, Weights, learning_rates};
+use crate::world::{Call, Ranks};
 
 /// The weights are compared after 1, 2, 4 and so on steps, and from here on at this interval.
 const COMPARE_EVERY: u64 = 1024;
 
-/// What a rank says at the start of a step: its samples, the sum of their losses, its arguments, and the trained
-/// parameters for which it has no gradient.
+/// What a rank says at the start of a step. Parameters go by their index in the model's table.
 #[derive(Serialize, Deserialize)]
-struct Note(usize, f64, Arguments, Vec<usize>);
-
-/// What all ranks know after that.
-struct Agreed {
-    /// Each rank's share of the samples.
-    weights: Vec<f32>,
+struct Note {
+    samples: usize,
+    /// Its gradients are their sum over the samples, divided by this.
+    divisor: usize,
+    /// The mean over its samples.
     loss: f32,
-    /// Some rank has a gradient for these.
-    reached: HashSet<ParamId>,
+    arguments: Arguments,
+    /// The parameters that `split_off` has left out of this step.
+    left_out: Vec<usize>,
+    /// The other trained parameters for which it has no gradient.
+    unreached: Vec<usize>,
+}
+
+/// How a rank's update has ended.
+#[derive(Serialize, Deserialize)]
+struct Ending {
+    error: Option<String>,
+    /// The applied steps, the bits of the scale, and now and then the checksum of the weights.
+    state: Result<[u64; 3], String>,
 }
 
 impl<M: Module> Distributed<M> {
-    pub(super) fn step_together(
+    /// Averages the ranks' gradients by their samples, and updates the model unless the step has to be skipped. Gradients without a
+    /// count weigh as one sample. Among several ranks it waits for the device, and so returns a divergence in the very step.
+    ///
+    /// The running statistics become those of the lowest rank that had samples.
+    ///
+    /// # Errors
+    ///
+    /// As [`MixedPrecision::step`](crate::MixedPrecision::step). If that happens on some ranks only, the others get [`Error::Rank`]. After a
+    /// failed forward or backward pass nothing has changed anywhere, and the next step can go ahead.
+    ///
+    /// [`Error::Job`] if a rank is gone, steps another model, or has another optimizer or learning rate.
+    pub fn step(
         &mut self,
-        mut optim: Parts,
-        mut rate: Rate,
-        grads: RankGradients,
+        optim: &mut impl AmpOptimizer,
+        lr: impl AmpLearningRate,
+        grads: impl Into<ScaledGradients>,
     ) -> Result<()> {
-        let mut share = None;
-        let own = self.prepare(&optim, &mut rate, grads).map(|(note, own)| {
-            share = Some(own);
-            note
-        });
-        let agreed = self
-            .world
-            .agree(Call::Step, own)
-            .and_then(|notes| self.combine(&notes));
-        let averaged = agreed.and_then(|agreed| {
-            let Share {
-                grads, statistics, ..
-            } = share.expect("no rank has failed");
-            Ok(([self.average(grads, &agreed)?, statistics], agreed))
+        let mut grads: ScaledGradients = grads.into();
+        let Some(ranks) = self.world.ranks.clone() else {
+            self.losses.clone_from(&grads.losses);
+            return self.model.step(optim, lr, grads);
+        };
+        self.check_in_sync()?;
+        if self.is_changed {
+            self.join(false)?;
+            self.publish_shard();
+        }
+        let layout = self.layout.clone().expect("the model has joined");
+        let (mut optim, mut rate) = (optim.parts(), lr.into_rate());
+        lock(&ranks.awaiting_step).remove(&self.number);
+        let failure = lock(&ranks.norm_failure).take();
+        let note =
+            failure.map_or_else(|| self.prepare(&layout, &optim, &mut rate, &mut grads), Err);
+        let call = Call::Step { model: self.number };
+        let averaged = ranks.agree(call, note).and_then(|notes| {
+            let coverage = self.average(&ranks, &layout, &notes, &mut grads)?;
+            Ok((notes, coverage))
         });
         // No step follows an error, which would mend what a failed pass has done to the running statistics.
-        let (grads, agreed) =
-            averaged.inspect_err(|_| self.model.scaler().restore_statistics(&*self.model))?;
+        let restore = |_: &Error| self.model.scaler().restore_statistics(&*self.model);
+        let (notes, coverage) = averaged.inspect_err(restore)?;
 
         log::trace!("the gradients are averaged");
         self.steps += 1;
-        self.loss = agreed
-            .weights
-            .iter()
-            .any(|it| *it > 0.0)
-            .then_some(agreed.loss);
+        self.losses.clone_from(&grads.losses);
         let stepped = match self.shard.is_some() {
-            true => self.update_shard(&mut optim, rate, grads, &agreed).map(Ok),
-            false => self.update_whole(optim, rate, grads, agreed.loss),
+            true => self.update_shard(
+                &ranks,
+                &mut optim,
+                rate,
+                grads,
+                &coverage,
+                pooled_loss(&notes),
+            ),
+            false => self.update_whole(&ranks, optim, rate, grads),
         }?;
-        if let Some(root) = agreed
-            .weights
-            .iter()
-            .position(|it| *it > 0.0)
-            .filter(|_| !self.states.is_empty())
-        {
-            let working = self.model.parts_mut().0;
+        let root = notes.iter().position(|note| note.samples > 0);
+        if let Some(root) = root.filter(|_| !layout.states.is_empty()) {
+            let working = self.model.parts_mut().0.module;
             // `valid` takes in the updates that are still pending.
             let _ = working.valid();
-            *working = sameness::broadcast(
-                working.clone(),
-                |it| self.states.contains(&it.id),
-                root,
-                &self.world,
-            )?;
+            let is_state = |it: &Parameter| layout.states.contains(&it.id);
+            *working = checks::broadcast(working.clone(), is_state, root, &ranks)?;
         }
         stepped.and_then(|()| self.model.scaler().check())
     }
 
-    /// All that can fail on one rank alone before anything has changed.
+    /// All that can fail on one rank alone before anything has changed. It brings `grads` to the current scale.
     fn prepare(
         &mut self,
-        optim: &Parts,
+        layout: &Layout,
+        optim: &OptimizerMut,
         rate: &mut Rate,
-        grads: RankGradients,
-    ) -> Result<(Note, Share)> {
-        let scaler = &mut self.model.parts_mut().2.scaler;
+        grads: &mut ScaledGradients,
+    ) -> Result<Note> {
+        let (scaler, params) = (&mut self.model.parts_mut().1.scaler, &layout.table.params);
         scaler.poll()?;
-        let share = grads.into_share(self.steps, scaler.scale())?;
-        if let Some(shard) = &self.shard {
-            shard.check(&optim.0, &self.table)?;
+        grads.check_fault()?;
+        if grads
+            .reached()
+            .any(|it| !layout.ranges.contains_key(&it.id))
+        {
+            let problem = "the gradients are those of another model. Pass each model what its own `backward` gave";
+            return Err(Error::Mismatch(problem.into()));
         }
-        let params = &self.layout.params;
-        let missing: Vec<_> = (0..params.len())
-            .filter(|at| !share.grads.contains_key(&params[*at].id))
-            .collect();
-        if params.len() - missing.len() < share.grads.len() {
-            return Err(Error::untrainable(
-                "the gradients are those of another model. Pass each model what its own `backward` gave",
-            ));
-        }
+        self.shard.iter().try_for_each(|it| it.check(&optim.rule))?;
         let rates = rate.upcoming(scaler.latest())?.rates;
         let arguments = Arguments::of(
             optim,
             params,
             &learning_rates(params, &rates, &scaler.warnings)?,
         )?;
-        let missing = if share.samples == 0 {
-            Vec::new()
-        } else {
-            missing
+        let (left_out, unreached) = (Vec::new(), Vec::new());
+        let mut note = Note {
+            samples: 0,
+            divisor: 0,
+            loss: 0.0,
+            arguments,
+            left_out,
+            unreached,
         };
-        Ok((Note(share.samples, share.loss, arguments, missing), share))
-    }
+        let Some(loss) = mean_loss(&grads.losses, grads.samples()) else {
+            return Ok(note);
+        };
 
-    fn combine(&self, notes: &[Note]) -> Result<Agreed> {
-        Arguments::check(&notes.iter().map(|it| &it.2).collect::<Vec<_>>())?;
-        let total: f64 = notes.iter().map(|it| it.0 as f64).sum();
-        let having = notes.iter().filter(|it| it.0 > 0);
-        let mut lacking = vec![0; self.layout.params.len()];
-        having
-            .clone()
-            .flat_map(|it| &it.3)
-            .for_each(|at| lacking[*at] += 1);
-        let (ranks, counted) = (having.count(), self.layout.params.iter().zip(lacking));
-        Ok(Agreed {
-            weights: notes
-                .iter()
-                .map(|it| (it.0 as f64 / total.max(1.0)) as f32)
-                .collect(),
-            loss: (notes.iter().map(|it| it.1).sum::<f64>() / total.max(1.0)) as f32,
-            reached: counted
-                .filter(|(_, lacking)| *lacking < ranks)
-                .map(|(it, _)| it.id)
-                .collect(),
-        })
-    }
-
-    /// The mean gradient of each parameter that has one, or of this rank's piece of it.
-    fn average(&self, mut own: Values, agreed: &Agreed) -> Result<Values> {
-        let (params, mut means) = (&self.layout.params, Values::new());
-        for (number, bucket) in self.layout.buckets.iter().enumerate() {
-            if !bucket
-                .parts
-                .iter()
-                .any(|(at, ..)| agreed.reached.contains(&params[*at].id))
-            {
-                continue;
-            }
-            let part =
-                |param: &Parameter| own.remove(&param.id).unwrap_or_else(|| zeros_like(param));
-            let packed = bucket.pack(
-                bucket
-                    .parts
-                    .iter()
-                    .map(|(at, ..)| &*params[*at])
-                    .map(part)
-                    .collect(),
-            );
-            let mean = self.world.mean(
-                packed.map_err(Error::from),
-                &agreed.weights,
-                self.shard.is_none(),
-            )?;
-            let parts = self
-                .shard
-                .as_ref()
-                .map_or(bucket, |it| &it.slices[number])
-                .unpack(mean)?;
-            means.extend(
-                parts
-                    .map(|(at, it)| (params[at].id, it))
-                    .filter(|(id, _)| agreed.reached.contains(id)),
-            );
+        let count = grads.count.unwrap_or(Count::new(1, 1));
+        let mut numbers = vec![loss, scaler.scale()];
+        numbers.extend(grads.scale.clone());
+        let numbers = read_floats(Tensor::cat(numbers, 0))?;
+        (note.samples, note.divisor, note.loss) = (count.samples, count.safe_divisor, numbers[0]);
+        keep_bad_originals(grads)?;
+        let factor = count.safe_divisor as f64 / count.divisor as f64 / f64::from(numbers[1]);
+        if count.safe_divisor != count.divisor || numbers.get(2) != Some(&numbers[1]) {
+            grads.divide(factor)?;
         }
-        Ok(means)
+        let mut has_gradient = vec![None; params.len()];
+        for entry in &grads.entries {
+            if let Some(at) = layout.table.index_of(entry.param.id) {
+                has_gradient[at] = Some(entry.grad.is_some());
+            }
+        }
+        for (at, has_gradient) in has_gradient.into_iter().enumerate() {
+            match has_gradient {
+                None => note.left_out.push(at),
+                Some(false) if params[at].trainable => note.unreached.push(at),
+                Some(_) => {}
+            }
+        }
+        Ok(note)
+    }
+
+    /// Makes `grads` those of all ranks: the whole of each gradient, or this rank's piece. Returns the parameters of the step.
+    fn average(
+        &self,
+        ranks: &Ranks,
+        layout: &Layout,
+        notes: &[Note],
+        grads: &mut ScaledGradients,
+    ) -> Result<Vec<Coverage>> {
+        Arguments::compare(&notes.iter().map(|it| it.arguments).collect::<Vec<_>>())?;
+        let (params, device) = (&layout.table.params, self.model.scaler().device());
+        let with_data: Vec<_> = notes.iter().filter(|it| it.samples > 0).collect();
+        if odd_one(&with_data, |it| it.left_out.clone()).is_some() {
+            return Err(Error::job(
+                "the ranks differ: they step different parts of the gradients",
+            ));
+        }
+        // For each parameter of the step, the ranks that have a gradient for it.
+        let all = |trainable| Some(with_data.len() * usize::from(trainable));
+        let mut holders: Vec<_> = params.iter().map(|it| all(it.trainable)).collect();
+        for note in &with_data {
+            note.unreached
+                .iter()
+                .for_each(|at| holders[*at] = holders[*at].map(|it| it - 1));
+            note.left_out.iter().for_each(|at| holders[*at] = None);
+        }
+        let wanted: Vec<_> = holders.iter().map(|it| *it > Some(0)).collect();
+
+        let (mut tensors, mut earlier) = (vec![None; params.len()], grads.take_statistics());
+        for entry in grads.entries.drain(..) {
+            if let Some(at) = layout.table.index_of(entry.param.id) {
+                tensors[at] = entry.grad;
+            }
+        }
+        let weights: Vec<_> = notes.iter().map(|it| it.divisor as f32).collect();
+        let slices = self.shard.as_ref().map(|_| &layout.slices[..]);
+        let sum = Sum {
+            buckets: &layout.buckets,
+            slices,
+            weights: &weights,
+            wanted: &wanted,
+        };
+        let means = sum.run(
+            &*ranks.collective,
+            &mut [Member {
+                device: device.clone(),
+                tensors,
+            }],
+        )?;
+
+        let mut coverage = Vec::new();
+        for (at, grad) in means
+            .into_iter()
+            .enumerate()
+            .filter(|(at, _)| holders[*at].is_some())
+        {
+            let (param, has_gradient) = (params[at].clone(), wanted[at]);
+            let earlier = earlier.remove(&param.id);
+            grads.entries.push(Entry {
+                grad,
+                earlier,
+                ..Entry::new(&param)
+            });
+            coverage.push(Coverage {
+                param,
+                has_gradient,
+            });
+        }
+        let samples = notes.iter().map(|it| it.samples).sum();
+        let value = from_floats(vec![pooled_loss(notes)], device);
+        grads.losses = Vec::from_iter((samples > 0).then_some(Loss { value, samples }));
+        grads.count = Some(Count::new(samples, notes.iter().map(|it| it.divisor).sum()));
+        grads.scale = Some(self.model.scaler().scale());
+        grads.reached_any |= wanted.contains(&true);
+        Ok(coverage)
     }
 
     /// The inner result is the same on all ranks, and leaves them alike.
     fn update_whole(
         &mut self,
-        optim: Parts,
+        ranks: &Ranks,
+        optim: OptimizerMut,
         rate: Rate,
-        grads: [Values; 2],
-        loss: f32,
+        grads: ScaledGradients,
     ) -> Result<Result<()>> {
-        let (working, masters, scaler) = self.model.parts_mut();
-        let grads = ScaledGradients::of(self.table.clone(), grads, scaler.scale(), loss);
-        let stepped = crate::step::step(scaler, optim, rate, (working, masters), grads);
+        let (weights, stepper) = self.model.parts_mut();
+        let stepped = stepper.step(optim, rate, weights, grads, None);
         let is_due = stepped.is_err()
             || self.steps.is_power_of_two()
             || self.steps.is_multiple_of(COMPARE_EVERY);
-        let state = || {
-            let report = self.model.report()?;
-            let weights = is_due
-                .then(|| sameness::digest(&self.model, &self.layout.params))
-                .transpose()?;
-            Ok((report.applied_steps(), report.scale().to_bits(), weights))
+        let state = self.model.report().and_then(|report| {
+            let weights = is_due.then(|| checks::weights_checksum(&self.model));
+            let words = [report.scale().to_bits(), weights.unwrap_or(Ok(0))?];
+            Ok([report.applied_steps(), words[0].into(), words[1].into()])
+        });
+        let own = Ending {
+            error: stepped.as_ref().err().map(Error::to_string),
+            state: state.map_err(|error| error.to_string()),
         };
-        let own = (
-            stepped.as_ref().err().map(Error::to_string),
-            state().map_err(|error: Error| error.to_string()),
-        );
-        let all = self.world.agree(Call::Step, Ok(own))?;
-
-        let failed = all
-            .iter()
-            .enumerate()
-            .find_map(|(rank, it)| Some((rank, it.0.clone().or(it.1.clone().err())?)));
-        match (odd_one(&all, |it| (it.0.is_some(), it.1.clone())), failed) {
-            (None, _) => Ok(stepped),
-            (Some(_), Some((rank, message))) => Err(self.tear(Error::Rank { rank, message })),
-            (Some(rank), None) => Err(self.tear(Error::job(format!(
-                "ranks 0 and {rank} have come to different weights from the same gradients. Their optimizers differ in settings or \
-                 state, or their devices round differently, which does not matter with sharded state"
-            )))),
-        }
+        let all = ranks.agree(Call::Transfer, Ok(own))?;
+        let Some(odd) = odd_one(&all, |it| (it.error.is_some(), it.state.clone())) else {
+            return Ok(stepped);
+        };
+        let failure = |(rank, ending): (usize, Ending)| {
+            let message = ending.error.or(ending.state.err())?;
+            Some(Error::Rank { rank, message })
+        };
+        let cause = all.into_iter().enumerate().find_map(failure);
+        Err(self.lose_sync(cause.unwrap_or_else(|| checks::drifted(odd))))
     }
 
+    /// As [`update_whole`](Self::update_whole).
     fn update_shard(
         &mut self,
-        optim: &mut Parts,
+        ranks: &Ranks,
+        optim: &mut OptimizerMut,
         rate: Rate,
-        [grads, statistics]: [Values; 2],
-        agreed: &Agreed,
-    ) -> Result<()> {
-        let (Some(shard), (working, _, scaler)) = (&mut self.shard, self.model.parts_mut()) else {
-            return Ok(());
-        };
-        let device = scaler.device().clone();
-        scaler.statistics.repair(working, statistics, &device);
-        let has_gradient = |it: &Arc<Parameter>| agreed.reached.contains(&it.id);
-        scaler.scaler.note_gradients(
-            self.table.params.iter().map(|it| (it, has_gradient(it))),
-            !agreed.reached.is_empty(),
-        );
-        if agreed.reached.is_empty() {
-            return scaler.scaler.pass_over();
+        mut grads: ScaledGradients,
+        coverage: &[Coverage],
+        loss: f32,
+    ) -> Result<Result<()>> {
+        let shared = self.shard.as_mut().expect("the state is sharded");
+        ranks.agree(Call::Transfer, shared.cut(optim))?;
+        // With no other holder, the shard is updated in place.
+        let (whole, stepper) = self.model.parts_mut();
+        whole.masters.sharded = None;
+        lock(&ranks.shards).remove(&self.number);
+        let shard = Arc::make_mut(shared);
+
+        let device = stepper.scaler.device.clone();
+        stepper
+            .statistics
+            .repair(whole.module, grads.take_statistics(), &device);
+        let pieces = Table::of(&shard.pieces);
+        for entry in &mut grads.entries {
+            entry.param = pieces
+                .get(entry.param.id)
+                .expect("each has a piece")
+                .clone();
         }
-        self.world
-            .agree(Call::Step, shard.cut(optim, &self.table))?;
-
-        let reached = self
-            .layout
-            .params
-            .iter()
-            .filter(|it| has_gradient(it))
-            .cloned()
-            .collect();
-        let grads = ScaledGradients::of(
-            Table::of(&shard.pieces),
-            [grads, Values::new()],
-            scaler.scale(),
-            agreed.loss,
-        );
-        let mut peers = Peers {
-            world: &self.world,
-            has_updated: false,
+        let (has_begun, has_ended) = (false, false);
+        let mut progress = Progress {
+            ranks,
+            has_begun,
+            has_ended,
         };
-        let optim = (optim.0.reborrow(), optim.1.as_deref_mut());
-        let stepped = sharded::step(
-            scaler,
-            (optim, rate),
-            (&mut shard.pieces, &mut shard.masters),
-            (grads, reached, agreed.loss),
-            &mut peers,
-        );
-        let shared = stepped.and_then(|is_applied| match is_applied {
-            true => shard.share_weights(working, &self.layout, &self.world),
-            false => Ok(()),
-        });
-        let has_updated = peers.has_updated;
-        shared.map_err(|error| if has_updated { self.tear(error) } else { error })
+        let shards = Shards {
+            coverage,
+            loss,
+            exchange: &mut progress,
+        };
+        let weights = Weights {
+            module: &mut shard.pieces,
+            masters: &mut shard.masters,
+        };
+        let stepped = stepper.step(optim.reborrow(), rate, weights, grads, Some(shards));
+        let shared = match (progress.has_begun, progress.has_ended) {
+            (_, true) => shard.share_weights(whole.module, ranks),
+            (true, false) => stepped.clone(),
+            (false, false) => Ok(()),
+        };
+        self.publish_shard();
+        shared
+            .map(|()| stepped)
+            .map_err(|error| self.lose_sync(error))
     }
 
-    /// Takes note that the ranks are no longer alike.
-    fn tear(&mut self, error: Error) -> Error {
-        self.torn = Some(error.to_string());
-        error
-    }
-}
-
-struct Peers<'a> {
-    world: &'a World,
-    has_updated: bool,
-}
-
-impl sharded::Peers for Peers<'_> {
-    fn found(&mut self, own: Result<Vec<(usize, Found)>>) -> Result<Vec<(usize, Found)>> {
-        Ok(self.world.agree(Call::Step, own)?.concat())
-    }
-
-    fn strayed(&mut self, own: Result<Vec<usize>>) -> Result<Vec<usize>> {
-        self.has_updated = true;
-        Ok(self.world.agree(Call::Step, own)?.concat())
+    fn lose_sync(&mut self, cause: Error) -> Error {
+        self.out_of_sync = Some(cause.to_string());
+        cause
     }
 }
 
-/// It takes no memory.
-fn zeros_like(param: &Parameter) -> DispatchTensor {
-    Tensor::<1>::zeros([1], (&param.device, param.dtype))
-        .expand([param.elements()])
-        .into_dispatch()
+fn pooled_loss(notes: &[Note]) -> f32 {
+    let sum: f64 = notes
+        .iter()
+        .map(|it| f64::from(it.loss) * it.samples as f64)
+        .sum();
+    (sum / notes.iter().map(|it| it.samples as f64).sum::<f64>()) as f32
+}
+
+/// Undoes an edit that hides a value which is not finite, so that the mean shows it to all ranks. Waits for the device.
+fn keep_bad_originals(grads: &mut ScaledGradients) -> Result<()> {
+    let take = |(at, entry): (usize, &mut Entry)| {
+        std::iter::repeat(at).zip(std::mem::take(&mut entry.replaced))
+    };
+    let (places, originals): (Vec<_>, Vec<DispatchTensor>) =
+        grads.entries.iter_mut().enumerate().flat_map(take).unzip();
+    let summaries = Summary::of_plain(originals.clone())?;
+    for ((at, original), summary) in places.into_iter().zip(originals).zip(summaries) {
+        if summary.peak > FINITE_BITS {
+            grads.entries[at].grad = Some(original);
+        }
+    }
+    Ok(())
+}
+
+/// How far the update of the shards has come.
+struct Progress<'a> {
+    ranks: &'a Ranks,
+    has_begun: bool,
+    has_ended: bool,
+}
+
+impl ShardExchange for Progress<'_> {
+    fn scans(&mut self, own: Result<Vec<Scanned>>) -> Result<Vec<Scanned>> {
+        let all = self.ranks.agree(Call::Transfer, own)?;
+        Ok(all.into_iter().flatten().collect())
+    }
+
+    fn overflows(&mut self, own: Result<Vec<usize>>) -> Result<Vec<usize>> {
+        let all = self.ranks.agree(Call::Transfer, own);
+        (self.has_begun, self.has_ended) = (true, all.is_ok());
+        Ok(all?.concat())
+    }
 }

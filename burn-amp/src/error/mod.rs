@@ -76,13 +76,43 @@ pub enum Error {
         problem: String,
     },
 
-    /// The module or the loss as a whole cannot be trained.
-    #[error("{problem}")]
-    #[non_exhaustive]
-    Untrainable {
-        /// What is wrong, and what to do.
-        problem: String,
-    },
+    /// The module was wrapped without autodiff, and so has no masters.
+    #[error(
+        "the module is not on an autodiff device, or was not when it was wrapped, so it has no f32 masters. Build it on `device.autodiff()`, or call `train()` on it, before `init`"
+    )]
+    NoAutodiff,
+
+    /// The module has nothing to train.
+    #[error("the module has no float parameters")]
+    NoParameters,
+
+    /// The loss is empty or on another device, or under `Learner` in f16 was not scaled.
+    #[error("{0}")]
+    Loss(String),
+
+    /// The loss has reached no parameter for `patience` steps.
+    #[error("{0}")]
+    NoGradients(String),
+
+    /// The gradients went another way than through the wrapper's `backward` and `step`.
+    #[error("{0}")]
+    BypassedStep(String),
+
+    /// The counts of samples do not add up, or only some gradients have one.
+    #[error("{0}")]
+    Count(String),
+
+    /// Gradients, an optimizer or an average belong to another model or device.
+    #[error("{0}")]
+    Mismatch(String),
+
+    /// Sharded state met an optimizer or a step that needs the whole.
+    #[error("{0}")]
+    Sharded(String),
+
+    /// `Learner` or the model trains in a way that mixed precision cannot follow.
+    #[error("{0}")]
+    UnsupportedTraining(String),
 
     /// Saved state cannot be loaded.
     #[error("cannot load the record: {problem}")]
@@ -161,12 +191,6 @@ impl Error {
     pub(crate) fn parameter(path: &str, problem: impl Into<String>) -> Self {
         Self::Parameter {
             path: path.to_owned(),
-            problem: problem.into(),
-        }
-    }
-
-    pub(crate) fn untrainable(problem: impl Into<String>) -> Self {
-        Self::Untrainable {
             problem: problem.into(),
         }
     }

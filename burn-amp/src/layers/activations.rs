@@ -6,8 +6,8 @@ use burn::module::Module;
 use burn::tensor::{AsIndex, DType, Tensor, activation};
 
 pub use super::dropout::Dropout;
-use crate::device::extension::autodiff::{attach, can_attach};
-use crate::device::extension::{Tensors, plain};
+use burn_amp_core::extension::autodiff::{attach, can_attach};
+use burn_amp_core::extension::{Tensors, plain};
 
 /// `function`, computed in f32, with a gradient by hand. That gets the `Kept` tensor and the output's gradient, both in f32.
 fn in_f32<const D: usize>(

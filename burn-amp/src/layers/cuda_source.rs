@@ -8,7 +8,7 @@ use super::cross_entropy::kernels::{
 };
 use super::dropout::kernels::dropout;
 use super::embedding::kernels::{chunk_sums, list_lookups, merge_lookups, table_grad};
-use crate::device::extension::offline::*;
+use offline_cuda::*;
 
 #[test]
 fn cross_entropy_becomes_cuda_for_every_type_width_and_option() {
@@ -25,11 +25,11 @@ fn cross_entropy_becomes_cuda_for_every_type_width_and_option() {
                 [dtype, index].map(dtype_to_storage_type),
             );
             let forward = kernel!(losses::Losses:
-                BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, row_teams(), numbers(), (), width, options, types);
+                BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, row_teams!(), numbers(), (), width, options, types);
             emit(&format!("losses-{access}-{form}"), forward, dtype);
 
             let backward = kernel!(logits_grad::LogitsGrad:
-                BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, row_teams(), numbers(), width, options, types);
+                BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, row_teams!(), numbers(), width, options, types);
             emit(&format!("logits_grad-{access}-{form}"), backward, dtype);
         }
     }
@@ -49,10 +49,10 @@ fn dropout_and_the_embeddings_gradient_become_cuda_for_every_type_and_width() {
         emit(&format!("dropout-{access}"), mask, dtype);
 
         let chunks =
-            kernel!(chunk_sums::ChunkSums: BUFFER, BUFFER, BUFFER, row_teams(), (), width, elem);
+            kernel!(chunk_sums::ChunkSums: BUFFER, BUFFER, BUFFER, row_teams!(), (), width, elem);
         emit(&format!("chunk_sums-{access}"), chunks, dtype);
 
-        let table = kernel!(table_grad::TableGrad: BUFFER, BUFFER, BUFFER, BUFFER, row_teams(), (), (), width, elem);
+        let table = kernel!(table_grad::TableGrad: BUFFER, BUFFER, BUFFER, BUFFER, row_teams!(), (), (), width, elem);
         emit(&format!("table_grad-{access}"), table, dtype);
     }
     let list =

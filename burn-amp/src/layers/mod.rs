@@ -14,7 +14,8 @@ pub use cross_entropy::{CrossEntropyLoss, CrossEntropyLossConfig};
 pub use embedding::{Embedding, EmbeddingConfig};
 #[cfg(feature = "serve")]
 pub use {
-    cross_entropy::ops::Loss, cross_entropy::ops::LossGrad, dropout::ops::Mask,
+    cross_entropy::types::{Loss, LossGrad},
+    dropout::types::Mask,
     embedding::ops::TableGrad,
 };
 

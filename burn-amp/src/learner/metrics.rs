@@ -1,8 +1,7 @@
 //! Metrics for `Learner`'s dashboard and logs.
 
-use std::collections::VecDeque;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use burn::tensor::TensorReadError;
 use burn::train::metric::state::{FormatOptions, NumericMetricState};
@@ -11,36 +10,11 @@ use burn::train::metric::{
     NumericAttributes, NumericEntry, SerializedEntry,
 };
 
-use super::{Shared, Supervised, lock};
+use super::run::Run;
+use super::supervised::Supervised;
 use crate::scale::StepReport;
 
 type Entry = Result<SerializedEntry, TensorReadError>;
-
-/// `Learner` updates metrics on another thread, a few batches behind, so recent reports are kept.
-#[derive(Default)]
-pub struct Feed {
-    batches: u64,
-    /// Each with the number of batches that came before it.
-    reports: VecDeque<(u64, StepReport)>,
-}
-
-impl Feed {
-    const KEPT: usize = 16;
-
-    pub fn count_batch(&mut self) {
-        self.batches += 1;
-    }
-
-    pub fn report(&mut self, report: StepReport) {
-        self.reports.push_front((self.batches, report));
-        self.reports.truncate(Self::KEPT);
-    }
-
-    fn after(&self, batches: u64) -> Option<StepReport> {
-        let found = self.reports.iter().find(|(before, _)| *before <= batches);
-        found.map(|(_, report)| report.clone())
-    }
-}
 
 /// A number from the loss scaler's report on each step. Register it with `metric_train_numeric`.
 #[derive(Clone)]
@@ -49,7 +23,7 @@ pub struct ScalerMetric {
     read: fn(&StepReport) -> Option<f64>,
     /// An epoch is summed up by its mean, not by its last value.
     averaged: bool,
-    shared: Arc<Mutex<Shared>>,
+    run: Arc<Run>,
     batches: u64,
     state: NumericMetricState,
     current: bool,
@@ -57,30 +31,34 @@ pub struct ScalerMetric {
 
 impl ScalerMetric {
     /// The loss scale.
-    pub fn loss_scale<M>(model: &Supervised<M>) -> Self {
+    pub fn loss_scale<M, S>(model: &Supervised<M, S>) -> Self {
         Self::new("Loss Scale", model, |report| Some(report.scale().into()))
     }
 
     /// The steps skipped since the run began.
-    pub fn skipped_steps<M>(model: &Supervised<M>) -> Self {
+    pub fn skipped_steps<M, S>(model: &Supervised<M, S>) -> Self {
         Self::new("Skipped Steps", model, |it| Some(it.skipped_steps() as f64))
     }
 
     /// The global norm of the gradients before clipping, on the steps that were applied.
-    pub fn grad_norm<M>(model: &Supervised<M>) -> Self {
+    pub fn grad_norm<M, S>(model: &Supervised<M, S>) -> Self {
         Self {
             averaged: true,
             ..Self::new("Gradient Norm", model, |it| it.grad_norm().map(f64::from))
         }
     }
 
-    fn new<M>(name: &str, model: &Supervised<M>, read: fn(&StepReport) -> Option<f64>) -> Self {
+    fn new<M, S>(
+        name: &str,
+        model: &Supervised<M, S>,
+        read: fn(&StepReport) -> Option<f64>,
+    ) -> Self {
         Self {
             name: Arc::new(name.to_owned()),
             read,
             averaged: false,
-            shared: model.shared.clone(),
-            batches: lock(&model.shared).feed.batches,
+            run: model.run.clone(),
+            batches: model.run.batches(),
             state: NumericMetricState::new(),
             current: false,
         }
@@ -112,7 +90,7 @@ impl Metric for ScalerMetric {
 
     fn update(&mut self, _: &(), _: &MetricMetadata) -> Entry {
         self.batches += 1;
-        let report = lock(&self.shared).feed.after(self.batches);
+        let report = self.run.report_after(self.batches);
         let value = report.as_ref().and_then(self.read);
         self.current = value.is_some();
         let Some(value) = value else {

@@ -3,16 +3,17 @@
 //! A record holds only tensors, of shapes that are known before it is loaded. So the scaler's record
 //! is JSON, padded with spaces to a fixed length, a byte to an integer, under `burn_amp_scaler`.
 
+use std::any::type_name;
 use std::fmt;
 
 use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use burn_amp_core::lock;
 
-use super::Supervised;
-use crate::device::ordered;
+use super::supervised::Supervised;
+use crate::device::{autocast, check_precision};
 use crate::error::{Error, Result};
-use crate::precision::MixedPrecision;
-use crate::step::LossScaler;
+use crate::scaler::LossScaler;
 
 const FIELD: &str = "burn_amp_scaler";
 const CONTAINER: &str = "Supervised";
@@ -37,55 +38,66 @@ fn decode(tensor: Tensor<1, Int>, scaler: &mut LossScaler) -> Result<()> {
     scaler.load_record(serde_json::from_slice(&text).map_err(Error::record)?)
 }
 
-impl<M: Module> Supervised<M> {
-    /// Lazy, because `Learner` visits the model several times a step and only a record wants the value.
+impl<M: Module, S> Supervised<M, S> {
+    /// Lazy, because only a record wants the value, and it waits for the device.
     fn scaler_param(&self) -> Param<Tensor<1, Int>> {
-        let (scaler, interrupter) = (self.model.scaler().clone(), self.interrupter.clone());
+        let (scaler, run) = (lock(&self.model).scaler().clone(), self.run.clone());
         let device = scaler.device().clone();
         let value = move |device: &Device, _| {
-            let text = encode(&scaler).map_err(|error| interrupter.stop(Some(&error.to_string())));
+            let text = encode(&scaler).map_err(|error| run.stop(error));
             let mut text: Vec<_> = text.into_iter().flatten().map(i32::from).collect();
             text.resize(BYTES, b' '.into());
             Tensor::from_data(TensorData::new(text, [BYTES]), (device, DType::I32))
         };
         Param::uninitialized(ParamId::from(0), value, device, false, [BYTES].into())
     }
-
-    fn with(self, change: impl FnOnce(MixedPrecision<M>) -> MixedPrecision<M>) -> Self {
-        let model = change(self.model);
-        Self { model, ..self }
-    }
 }
 
-impl<M: Module> Module for Supervised<M> {
+impl<M: Module, S> Module for Supervised<M, S> {
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
-        self.model.visit(visitor);
+        // `Learner` visits the model in every step, to add and move gradients of which it is given none. Lending it the masters would
+        // make each step copy them.
+        let name = type_name::<V>();
+        if name.contains("::ModuleGradsAccumulator<")
+            || name.contains("::GradientsParamsChangeDevice<")
+        {
+            return;
+        }
+        self.current().visit(visitor);
         visitor.enter_module(FIELD, CONTAINER);
         visitor.visit_int(&self.scaler_param());
         visitor.exit_module(FIELD, CONTAINER);
     }
 
     fn map<Mapper: ModuleMapper>(self, mapper: &mut Mapper) -> Self {
-        let mut mapped = self.with(|model| model.map(mapper));
+        let mapped = self.around(self.current().map(mapper));
         mapper.enter_module(FIELD, CONTAINER);
         let param = mapper.map_int(mapped.scaler_param());
         mapper.exit_module(FIELD, CONTAINER);
         if param.is_initialized()
-            && let Err(error) = decode(param.val(), mapped.model.scaler_mut())
+            && let Err(error) = decode(param.val(), lock(&mapped.model).scaler_mut())
         {
-            mapped.stop(error);
+            mapped.run.stop(error);
         }
         mapped
     }
 
     fn materialize(self) -> Self {
-        self.with(Module::materialize)
+        self.around(self.current().materialize())
     }
 
+    /// `Learner` forks the model for each device in every step. Such a fork needs only the working copy, so the rest is put off.
     fn fork(mut self, device: &Device) -> Self {
-        let from = self.model.scaler().device();
-        self.origin = ordered::races(from, device).then(|| from.clone());
-        self.with(|model| model.fork(device))
+        let model = lock(&self.model).clone();
+        let casts_alike = autocast(device) == autocast(model.scaler().device());
+        if casts_alike
+            && model.is_stored_alike_on(device)
+            && check_precision(device, model.precision()).is_ok()
+        {
+            self.forked_to = Some(device.clone());
+            return self.clone();
+        }
+        self.around(model.fork(device))
     }
 
     fn to_device(self, device: &Device) -> Self {
@@ -93,26 +105,29 @@ impl<M: Module> Module for Supervised<M> {
     }
 
     fn collect_devices(&self, devices: Devices) -> Devices {
-        self.model.collect_devices(devices)
+        self.current().collect_devices(devices)
     }
 
+    /// `Learner` validates before it saves an epoch, so a divergence that the host has not seen yet stops it here.
     fn valid(&self) -> Self {
-        self.clone().with(|model| model.valid())
+        let model = self.current();
+        _ = model.scaler().check().map_err(|error| self.run.stop(error));
+        self.around(model.valid())
     }
 
     fn train(self) -> Self {
-        self.with(Module::train)
+        self.around(self.current().train())
     }
 }
 
-impl<M: fmt::Debug> fmt::Debug for Supervised<M> {
+impl<M: fmt::Debug, S> fmt::Debug for Supervised<M, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple(CONTAINER).field(&self.model).finish()
+        f.debug_tuple(CONTAINER).field(&lock(&self.model)).finish()
     }
 }
 
-impl<M: fmt::Display> fmt::Display for Supervised<M> {
+impl<M: fmt::Display, S> fmt::Display for Supervised<M, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.model.fmt(f)
+        lock(&self.model).fmt(f)
     }
 }

@@ -1,68 +1,67 @@
-//! A schedule that stands still while steps are skipped.
+//! A [`Schedule`] as one of Burn's schedulers.
 
 use std::sync::{Arc, Mutex};
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::lr_scheduler::{LrScheduler, LrSchedulerRecord};
+use burn_amp_core::lock;
 
-use super::{Shared, Supervised, lock};
+use super::run::{Controls, Optimizer, Run};
+use crate::scale::Schedule;
 
 /// Where Burn keeps a schedule's first group, and where this one keeps them all.
 const FIRST_GROUP: &str = "0";
 const ALL_GROUPS: &str = "burn_amp_groups";
 
-impl<M> Supervised<M> {
-    /// Makes `schedule` advance only on this model's applied steps. Give it all its groups first, and pass
-    /// the result to `Learner::new` as it is.
-    pub fn on_applied_steps(&self, schedule: impl Into<ModuleLrScheduler>) -> ModuleLrScheduler {
-        ModuleLrScheduler::new(OnAppliedSteps {
-            settled: schedule.into(),
-            offered: None,
-            shared: self.shared.clone(),
+#[derive(Clone)]
+pub struct OnAppliedSteps {
+    start: ModuleLrScheduler,
+    controls: Controls,
+    run: Arc<Run>,
+}
+
+impl OnAppliedSteps {
+    /// The steps that it precedes take `optimizer`, if there is one.
+    pub fn scheduler(
+        start: ModuleLrScheduler,
+        optimizer: Option<Arc<Mutex<dyn Optimizer>>>,
+        run: Arc<Run>,
+    ) -> ModuleLrScheduler {
+        let schedule = Arc::new(Mutex::new(Schedule::new(start.clone())));
+        let controls = Controls {
+            schedule,
+            optimizer,
+        };
+        ModuleLrScheduler::new(Self {
+            start,
+            controls,
+            run,
         })
     }
 }
 
-#[derive(Clone)]
-struct OnAppliedSteps {
-    settled: ModuleLrScheduler,
-    /// The schedule after the rates that it gave last, and the count of applied steps at that time.
-    offered: Option<(ModuleLrScheduler, u64)>,
-    shared: Arc<Mutex<Shared>>,
-}
-
-impl OnAppliedSteps {
-    fn current(&self) -> &ModuleLrScheduler {
-        match &self.offered {
-            Some((advanced, applied)) if *applied < lock(&self.shared).applied => advanced,
-            _ => &self.settled,
-        }
-    }
-}
-
 impl LrScheduler for OnAppliedSteps {
-    /// Only one number can pass through `Learner` from here, so the groups' rates go to the model directly.
+    /// The number is only for `Learner` to show.
     fn step(&mut self) -> f64 {
-        self.settled = self.current().clone();
-        let (mut advanced, mut shared) = (self.settled.clone(), lock(&self.shared));
-        let base = shared.rates.insert(advanced.step()).base();
-        self.offered = Some((advanced, shared.applied));
-        base
+        *lock(&self.run.controls) = Some(self.controls.clone());
+        lock(&self.controls.schedule).likely_rate()
     }
 
     /// A schedule of one group has the same record with this wrapper as without.
     fn to_record(&self) -> LrSchedulerRecord {
-        let all = self.current().to_record();
+        let settled = lock(&self.controls.schedule).settled_scheduler();
+        let all = settled
+            .unwrap_or_else(|error| panic!("cannot save the schedule: {error}"))
+            .to_record();
         all.record(FIRST_GROUP).with_record(ALL_GROUPS, all)
     }
 
     fn load_record(&mut self, record: LrSchedulerRecord) {
-        let all = record.record(ALL_GROUPS);
-        let all = if all.is_empty() {
-            all.with_record(FIRST_GROUP, record)
-        } else {
-            all
-        };
-        (self.settled, self.offered) = (self.settled.clone().load_record(all), None);
+        let mut all = record.record(ALL_GROUPS);
+        if all.is_empty() {
+            all = all.with_record(FIRST_GROUP, record);
+        }
+        let schedule = Schedule::new(self.start.clone().load_record(all));
+        self.controls.schedule = Arc::new(Mutex::new(schedule));
     }
 }

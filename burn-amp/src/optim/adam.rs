@@ -1,4 +1,4 @@
-//! Adam and AdamW, with the settings, defaults and arithmetic of Burn's.
+//! Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019), with the settings, defaults and arithmetic of Burn's.
 
 use burn::grad_clipping::GradientClippingConfig;
 use burn::optim::decay::WeightDecayConfig;
@@ -9,40 +9,40 @@ use crate::error::Result;
 use crate::settings::positive;
 
 optimizer_config! {
-    /// Settings of a fused AdamW.
+    /// Settings of a fused AdamW, as in `FusedAdamWConfig::new().with_weight_decay(0.1).init()`.
     FusedAdamWConfig {
         /// The decay rate of the first moment. Default: 0.9.
-        beta_1, with_beta_1: f32 = 0.9,
+        beta_1: f32 = 0.9 => with_beta_1,
         /// The decay rate of the second moment. Default: 0.999.
-        beta_2, with_beta_2: f32 = 0.999,
+        beta_2: f32 = 0.999 => with_beta_2,
         /// Added to the denominator. Default: 1e-5, where PyTorch has 1e-8.
-        epsilon, with_epsilon: f32 = 1e-5,
+        epsilon: f32 = 1e-5 => with_epsilon,
         /// Decoupled weight decay. Default: 1e-4, where PyTorch has 1e-2.
-        weight_decay, with_weight_decay: f32 = 1e-4,
+        weight_decay: f32 = 1e-4 => with_weight_decay,
         /// Decays a weight only where the update moves it towards zero as well. Default: off.
-        cautious_weight_decay, with_cautious_weight_decay: bool = false,
+        cautious_weight_decay: bool = false => with_cautious_weight_decay,
         /// Divides by the largest second moment so far. Default: off.
-        amsgrad, with_amsgrad: bool = false,
+        amsgrad: bool = false => with_amsgrad,
         /// Clips each tensor by value or by its own norm, after the scaler's global clipping.
-        grad_clipping, with_grad_clipping: Option<GradientClippingConfig> = None,
+        grad_clipping: Option<GradientClippingConfig> = None => with_grad_clipping,
     }
 }
 
 optimizer_config! {
-    /// Settings of a fused Adam.
+    /// Settings of a fused Adam, as in `FusedAdamConfig::new().with_beta_2(0.95).init()`.
     FusedAdamConfig {
         /// The decay rate of the first moment. Default: 0.9.
-        beta_1, with_beta_1: f32 = 0.9,
+        beta_1: f32 = 0.9 => with_beta_1,
         /// The decay rate of the second moment. Default: 0.999.
-        beta_2, with_beta_2: f32 = 0.999,
+        beta_2: f32 = 0.999 => with_beta_2,
         /// Added to the denominator. Default: 1e-5, where PyTorch has 1e-8.
-        epsilon, with_epsilon: f32 = 1e-5,
+        epsilon: f32 = 1e-5 => with_epsilon,
         /// Divides by the largest second moment so far. Default: off.
-        amsgrad, with_amsgrad: bool = false,
+        amsgrad: bool = false => with_amsgrad,
         /// An L2 penalty that is added to the gradient. Default: none.
-        weight_decay, with_weight_decay: Option<WeightDecayConfig> = None,
+        weight_decay: Option<WeightDecayConfig> = None => with_weight_decay,
         /// Clips each tensor by value or by its own norm, after the scaler's global clipping.
-        grad_clipping, with_grad_clipping: Option<GradientClippingConfig> = None,
+        grad_clipping: Option<GradientClippingConfig> = None => with_grad_clipping,
     }
 }
 

@@ -12,15 +12,15 @@ use crate::settings::{checked, positive};
 /// Declares an optimizer's config, which then needs a method `recipe`.
 macro_rules! optimizer_config {
     ($(#[$doc:meta])* $name:ident { $($fields:tt)* }) => {
-        $crate::settings::config! {
+        burn_amp_core::config! {
             $(#[$doc])*
-            $name { $($fields)* }
-            since 2 {
+            $name() version 2 {
+                $($fields)*
+                group_weight_decay: Vec<(burn::module::ParamGroup, f32)> = Vec::new(),
                 /// Keeps each moment in 8 bits, and of each master only the 16 that its half weight lacks. With AdamW that makes
                 /// about 8 bytes per parameter in all, and not 16. Records are the same either way. Default: off.
-                compact_state, with_compact_state: bool,
+                compact_state: bool = false => with_compact_state; since 2,
             }
-            and group_weight_decay: (burn::module::ParamGroup, f32)
         }
 
         impl $name {

@@ -1,4 +1,4 @@
-//! Lion, with the settings, defaults and arithmetic of Burn's.
+//! Lion (Chen et al., 2023), with the settings, defaults and arithmetic of Burn's.
 
 use burn::grad_clipping::GradientClippingConfig;
 
@@ -11,13 +11,13 @@ optimizer_config! {
     /// give it a third to a tenth of AdamW's rate. It keeps one moment where AdamW has two.
     FusedLionConfig {
         /// The moment's share in the direction of an update. Default: 0.9.
-        beta_1, with_beta_1: f32 = 0.9,
+        beta_1: f32 = 0.9 => with_beta_1,
         /// The decay rate of the moment. Default: 0.99.
-        beta_2, with_beta_2: f32 = 0.99,
+        beta_2: f32 = 0.99 => with_beta_2,
         /// Decoupled weight decay. Default: 0.
-        weight_decay, with_weight_decay: f32 = 0.0,
+        weight_decay: f32 = 0.0 => with_weight_decay,
         /// Clips each tensor by value or by its own norm, after the scaler's global clipping.
-        grad_clipping, with_grad_clipping: Option<GradientClippingConfig> = None,
+        grad_clipping: Option<GradientClippingConfig> = None => with_grad_clipping,
     }
 }
 

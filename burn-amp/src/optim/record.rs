@@ -11,16 +11,16 @@ use burn::tensor::{Bytes, DType, TensorData};
 use burn_pack::{Reader, Scalar, Writer};
 
 use super::config::Recipe;
-use super::state::Saved;
+use super::state::{HostState, Saved};
 use crate::error::{Error, Result};
-use crate::settings::accept_version;
+use burn_amp_core::config::accept_version;
 
 const VERSION: &str = "burn_amp.version";
 const RANK: &str = "__rank";
 /// Compact state rounds by the step count, so it saves one for every optimizer.
 const STEPS: &str = "burn_amp.steps";
 
-pub fn encode(recipe: &Recipe, params: HashMap<ParamId, Saved>) -> Result<OptimizerRecord> {
+pub fn encode(recipe: &Recipe, params: HostState) -> Result<OptimizerRecord> {
     let params: BTreeMap<_, _> = params.into_iter().map(|(id, it)| (id.val(), it)).collect();
     let mut scalars = vec![(VERSION.to_owned(), 1)];
     let (mut tensors, mut paths) = (Vec::new(), Vec::new());
@@ -31,7 +31,7 @@ pub fn encode(recipe: &Recipe, params: HashMap<ParamId, Saved>) -> Result<Optimi
         } else if recipe.compact {
             scalars.push((format!("{STEPS}.{id}"), saved.steps.into()));
         }
-        for (name, values) in recipe.moments.iter().zip(saved.moments) {
+        for (name, values) in recipe.moments.iter().zip(saved.planes) {
             let (name, bytes) = (format!("{id}.{name}"), Bytes::from_elems(values));
             let shape = saved.shape.clone();
             tensors.push(burn_pack::Tensor::new(
@@ -55,7 +55,7 @@ pub fn encode(recipe: &Recipe, params: HashMap<ParamId, Saved>) -> Result<Optimi
     OptimizerRecord::from_bytes(writer.into_bytes().map_err(Error::record)?).map_err(Error::record)
 }
 
-pub fn decode(recipe: &Recipe, record: OptimizerRecord) -> Result<HashMap<ParamId, Saved>> {
+pub fn decode(recipe: &Recipe, record: OptimizerRecord) -> Result<HostState> {
     let bytes = record.into_bytes().map_err(Error::record)?;
     let reader = Reader::from_bytes(bytes).map_err(Error::record)?;
     let (scalars, paths) = (reader.scalars().clone(), reader.metadata().clone());
@@ -99,7 +99,7 @@ pub fn decode(recipe: &Recipe, record: OptimizerRecord) -> Result<HashMap<ParamI
         let values = found.into_iter().map(TensorData::try_into_vec_as::<f32>);
         let saved = Saved {
             steps: steps.ok_or_else(foreign)?.cast_unsigned(),
-            moments: values.collect::<Result<_, _>>().map_err(Error::record)?,
+            planes: values.collect::<Result<_, _>>().map_err(Error::record)?,
             path,
             shape,
         };

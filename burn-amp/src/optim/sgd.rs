@@ -13,11 +13,11 @@ optimizer_config! {
     /// Settings of a fused SGD.
     FusedSgdConfig {
         /// An L2 penalty that is added to the gradient. Default: none.
-        weight_decay, with_weight_decay: Option<WeightDecayConfig> = None,
+        weight_decay: Option<WeightDecayConfig> = None => with_weight_decay,
         /// Momentum, dampening and Nesterov's variant. Default: none.
-        momentum, with_momentum: Option<MomentumConfig> = None,
+        momentum: Option<MomentumConfig> = None => with_momentum,
         /// Clips each tensor by value or by its own norm, after the scaler's global clipping.
-        gradient_clipping, with_gradient_clipping: Option<GradientClippingConfig> = None,
+        gradient_clipping: Option<GradientClippingConfig> = None => with_gradient_clipping,
     }
 }
 

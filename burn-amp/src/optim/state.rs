@@ -1,28 +1,67 @@
 //! A fused optimizer's moments and step counts.
 
 use std::collections::HashMap;
+use std::fmt::Debug;
 use std::sync::Arc;
 
-use burn::backend::DispatchTensor;
+use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::ParamId;
 use burn::tensor::{Device, Int, Shape, Tensor};
 
 use super::config::Recipe;
 use crate::device::ordered;
 use crate::device::queue::verify;
-use crate::device::tensor::{device_of, from_floats, from_words, read_words};
+use crate::device::tensor::{device_of, flatten, from_floats, from_words, read_floats, read_words};
 use crate::error::{Error, Result};
 use crate::params::flat::Flat;
 use crate::params::plane::Plane;
 use crate::params::{Parameter, Table, compact};
 
-/// One parameter's state on the host.
+/// One parameter's moments, average or master, on the host.
 #[derive(Clone, Debug)]
 pub struct Saved {
     pub path: String,
     pub shape: Shape,
+    /// How often a fused optimizer has updated it.
     pub steps: u32,
-    pub moments: Vec<Vec<f32>>,
+    /// Each has a value for every weight.
+    pub planes: Vec<Vec<f32>>,
+}
+
+impl Saved {
+    pub fn of_values(shape: Shape, values: Vec<f32>) -> Self {
+        Self {
+            path: String::new(),
+            shape,
+            steps: 0,
+            planes: vec![values],
+        }
+    }
+
+    /// Waits for the device.
+    pub fn of_tensor(value: DispatchTensor) -> Result<Self> {
+        Ok(Self::of_values(value.shape(), read_floats(flatten(value))?))
+    }
+}
+
+pub type HostState = HashMap<ParamId, Saved>;
+
+/// How some state is cut into the pieces of several ranks.
+pub trait Sharding: Debug + Send + Sync {
+    /// The whole, from each rank's `own` pieces. All ranks call it, and one that does not want the result gets only what is not cut.
+    fn assemble(&self, own: Result<HostState>, wants: bool) -> Result<HostState>;
+}
+
+pub fn whole(
+    sharding: Option<&Arc<dyn Sharding>>,
+    wants: bool,
+    download: impl FnOnce() -> Result<HostState>,
+) -> Result<HostState> {
+    match sharding {
+        Some(sharding) => sharding.assemble(download(), wants),
+        None if wants => download(),
+        None => Ok(HostState::new()),
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -31,13 +70,13 @@ pub struct State {
     /// How often each parameter in `moments` has been updated, as an integer vector.
     pub steps: Option<DispatchTensor>,
     /// Loaded from a record, and moved to the device at each parameter's next gradient.
-    waiting: HashMap<ParamId, Saved>,
-    /// It is one rank's part of a sharded state, that of the model with this number.
-    pub shard: Option<u64>,
+    waiting: HostState,
+    /// Set if it has only one rank's pieces.
+    pub sharding: Option<Arc<dyn Sharding>>,
 }
 
 impl State {
-    pub fn loaded(waiting: HashMap<ParamId, Saved>) -> Self {
+    pub fn loaded(waiting: HostState) -> Self {
         Self {
             waiting,
             ..Self::default()
@@ -48,10 +87,20 @@ impl State {
         self.moments.get(id).is_some() || self.waiting.contains_key(&id)
     }
 
-    /// Whether there is state, and none of it is for a parameter of `table`.
-    pub fn belongs_elsewhere(&self, table: &Table) -> bool {
+    pub fn ids(&self) -> impl Iterator<Item = ParamId> {
+        let present = self.moments.params().into_iter().map(|it| it.id);
+        present.chain(self.waiting.keys().copied())
+    }
+
+    /// Fails if there is state, and none of it is for a parameter of `table`. The moments would restart without a word.
+    pub fn check_owner(&self, table: &Table) -> Result<()> {
         let is_empty = self.steps.is_none() && self.waiting.is_empty();
-        !is_empty && !table.params.iter().any(|param| self.has(param.id))
+        if is_empty || table.params.iter().any(|param| self.has(param.id)) {
+            return Ok(());
+        }
+        Err(Error::record(
+            "the optimizer's state belongs to none of this module's parameters. Load the module's record as well, which restores their ids",
+        ))
     }
 
     /// Makes sure that each of `params` has its moments on `device`. An error loses nothing.
@@ -67,14 +116,9 @@ impl State {
             let known = present
                 .map(|(_, it)| &it.shape)
                 .or(saved.map(|it| &it.shape));
-            if let Some(known) = known.filter(|known| **known != param.shape) {
-                let (shape, known) = (param.shape.as_slice(), known.as_slice());
-                let problem =
-                    format!("has shape {shape:?}, but optimizer state of shape {known:?}");
-                return Err(Error::parameter(param.path(), problem));
-            }
+            known.map_or(Ok(()), |known| param.expect_state(known))?;
             if present.is_none() {
-                let moments = saved.map_or(&[][..], |it| &it.moments);
+                let moments = saved.map_or(&[][..], |it| &it.planes);
                 let planes = match recipe.compact && !moments.is_empty() {
                     true => compact::encode_moments(moments)
                         .map(|it| from_words(&it, device))
@@ -116,25 +160,17 @@ impl State {
     }
 
     /// The state of every parameter that has been updated. Waits for the device.
-    pub fn download(&self) -> Result<HashMap<ParamId, Saved>> {
+    pub fn download(&self) -> Result<HostState> {
         let mut all = self.waiting.clone();
-        let steps = self
-            .steps
-            .clone()
-            .map(read_words)
-            .transpose()?
-            .unwrap_or_default();
+        let counts = self.steps.clone().map_or(Ok(Vec::new()), read_words)?;
         let is_compact = self.moments.planes().iter().any(|it| *it != Plane::FLOATS);
         for (place, param, planes) in self.moments.download()? {
-            let moments = match is_compact {
+            let planes = match is_compact {
                 true => compact::decode_moments(&planes[0], &planes[1], param.elements()),
                 false => planes.into_iter().map(bytemuck::cast_vec).collect(),
             };
-            let (path, shape, steps) = (
-                param.path().to_owned(),
-                param.shape.clone(),
-                steps[place.index],
-            );
+            let (path, shape) = (param.path().to_owned(), param.shape.clone());
+            let steps = counts[place.index];
             if steps > 0 {
                 all.insert(
                     param.id,
@@ -142,11 +178,16 @@ impl State {
                         path,
                         shape,
                         steps,
-                        moments,
+                        planes,
                     },
                 );
             }
         }
         Ok(all)
+    }
+
+    /// All of it, if this rank `wants` it. If it is sharded, every rank must call this.
+    pub fn whole(&self, wants: bool) -> Result<HostState> {
+        whole(self.sharding.as_ref(), wants, || self.download())
     }
 }

@@ -1,65 +1,85 @@
+//! The model on one device.
+
 use std::ops::Deref;
 
-use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
+use crate::buckets::{self, Collective, Copies};
 use crate::device::ordered;
 use crate::error::Result;
-use crate::params::walk;
+use crate::gradients::{Count, ScaledGradients, ScaledLoss};
 use crate::params::walk::Leaves;
+use crate::params::{Table, walk};
 use crate::precision::MixedPrecision;
-use crate::step::ScaledGradients;
-use crate::step::buckets::Packed;
-use crate::step::{ScaledLoss, WithMasters};
+use crate::world::share_of;
 
 /// The working copy of the model on one device.
 #[derive(Clone, Debug)]
-pub struct Placed<M> {
-    pub module: M,
-    pub scale: Tensor<1>,
+pub struct WorkingCopy<M> {
+    module: M,
+    scale: Tensor<1>,
     /// With autodiff.
-    pub device: Device,
+    device: Device,
 }
 
-impl<M: Module> Placed<M> {
-    pub fn of(model: &MixedPrecision<M>, device: Device) -> Result<Self> {
-        let module = walk::with_own_states::<M>(model);
-        let (mut ids, mut values) = (Vec::new(), Vec::new());
-        walk::visit(&module, &mut |id, _: &str, value: DispatchTensor| {
-            if value.dtype().is_float() && value.shape().num_elements() > 0 {
-                ids.push(id);
-                values.push(value);
-            }
-        });
-        let scale = model.scaler().scale();
-        values.push(scale.clone().into_dispatch());
-
-        let mut copy = Self {
+impl<M: Module> WorkingCopy<M> {
+    /// The model's own, on `device`, which is the model's.
+    pub fn at_home(model: &MixedPrecision<M>, device: Device) -> Self {
+        let (module, scale) = (M::clone(model), model.scaler().scale());
+        Self {
             module,
             scale,
             device,
-        };
-        copy.receive(&ids, &Packed::new(values)?.to_device(&copy.plain_device())?)?;
-        // This moves whatever is not a float parameter.
-        copy.module = ordered::fork(copy.module, &copy.device);
-        Ok(copy)
-    }
-
-    pub fn plain_device(&self) -> Device {
-        self.device.clone().without_autodiff()
-    }
-
-    /// Takes the values of `ids`, and then the scale. They are on its device.
-    pub fn receive(&mut self, ids: &[ParamId], packed: &Packed) -> Result<()> {
-        let mut values = packed.unpack()?;
-        if let Some(scale) = values.pop() {
-            self.scale = Tensor::from_dispatch(scale);
         }
-        // Burn's BatchNorm keeps a pending update for every thread that has run it, until this.
-        let _ = self.module.valid();
-        let values = ids.iter().copied().zip(values).collect();
-        self.module = walk::replace(self.module.clone(), &values);
+    }
+
+    /// A copy on each device of `route` but the first, with the autodiff of `home`.
+    pub fn place(model: &MixedPrecision<M>, home: &Device, route: &Copies) -> Result<Vec<Self>> {
+        let unplaced = |device: &Device| Self {
+            module: walk::with_own_states::<M>(model),
+            scale: model.scaler().scale(),
+            device: device.clone().with_autodiff_context_from(home),
+        };
+        let mut copies: Vec<_> = route.0[1..].iter().map(unplaced).collect();
+        if !copies.is_empty() {
+            Self::update(&mut copies, model, |_| true, route)?;
+        }
+        // This moves whatever is not a float parameter.
+        let fork = |copy: Self| Self {
+            module: ordered::fork(copy.module, &copy.device),
+            ..copy
+        };
+        Ok(copies.into_iter().map(fork).collect())
+    }
+
+    /// Gives `copies` the model's scale, and its `wanted` float parameters.
+    pub fn update(
+        copies: &mut [Self],
+        model: &MixedPrecision<M>,
+        wanted: impl Fn(ParamId) -> bool,
+        collective: &dyn Collective,
+    ) -> Result<()> {
+        let (table, values) = (Table::of(&**model), walk::values(&**model));
+        let floats = table
+            .params
+            .iter()
+            .filter(|it| it.dtype.is_float() && it.elements() > 0);
+        let ids: Vec<_> = floats.map(|it| it.id).filter(|id| wanted(*id)).collect();
+        let mut tensors: Vec<_> = ids.iter().map(|id| values[id].clone()).collect();
+        tensors.push(model.scaler().scale().into_dispatch());
+        let received = buckets::broadcast(collective, tensors, 0)?
+            .into_iter()
+            .skip(1);
+        for (copy, mut values) in copies.iter_mut().zip(received) {
+            copy.scale = Tensor::from_dispatch(values.remove(ids.len()));
+            // Burn's BatchNorm keeps a pending update for every thread that has run it, until this.
+            let _ = copy.module.valid();
+            copy.module = walk::replace(
+                copy.module.clone(),
+                &ids.iter().copied().zip(values).collect(),
+            );
+        }
         Ok(())
     }
 }
@@ -69,31 +89,34 @@ impl<M: Module> Placed<M> {
 #[derive(Debug)]
 pub struct Replica<M> {
     rank: usize,
-    copy: Placed<M>,
+    /// The replicas of this process.
+    count: usize,
+    copy: WorkingCopy<M>,
     masters: Leaves,
     dtype: DType,
-    /// The samples of the whole step.
-    total: usize,
-    samples: usize,
+    /// See [`Count::divisor`].
+    divisor: usize,
     grads: ScaledGradients,
 }
 
 impl<M: Module> Replica<M> {
     pub(super) fn new(
         rank: usize,
-        copy: Placed<M>,
-        masters: Leaves,
-        dtype: DType,
-        total: usize,
+        count: usize,
+        copy: WorkingCopy<M>,
+        model: &MixedPrecision<M>,
+        divisor: usize,
     ) -> Self {
+        let (masters, dtype) = (model.leaves().clone(), model.stored_dtype());
+        let grads = ScaledGradients::default();
         Self {
             rank,
+            count,
             copy,
             masters,
             dtype,
-            total,
-            samples: 0,
-            grads: ScaledGradients::default(),
+            divisor,
+            grads,
         }
     }
 
@@ -105,6 +128,11 @@ impl<M: Module> Replica<M> {
     /// Its device, with autodiff.
     pub fn device(&self) -> &Device {
         &self.copy.device
+    }
+
+    /// Its part of this process's `batch`, as [`World::share`](crate::World::share) gives a rank's.
+    pub fn share<'a, T>(&self, batch: &'a [T]) -> &'a [T] {
+        share_of(batch, self.rank, self.count)
     }
 
     /// As [`MixedPrecision::cast`].
@@ -122,23 +150,10 @@ impl<M: Module> Replica<M> {
         if samples == 0 {
             return Ok(());
         }
-        // Weighing afterwards would be too late for a layer that mixes the replicas' gradients.
-        let mut loss = ScaledLoss::widened(loss);
-        if samples != self.total {
-            loss = loss * (samples as f64 / self.total as f64);
-        }
         let loss = ScaledLoss::new(loss, self.copy.scale.clone())?;
-        let grads = loss.collect(
-            &self.copy.module,
-            &mut WithMasters(&mut loss.backward(), &self.masters),
-        );
-        self.grads.accumulate(grads)?;
-        self.samples += samples;
-        Ok(())
-    }
-
-    pub(super) fn samples(&self) -> usize {
-        self.samples
+        let loss = loss.counted(Count::new(samples, self.divisor.max(1)));
+        self.grads
+            .accumulate(loss.gradients(&self.copy.module, &self.masters))
     }
 
     pub(super) fn into_grads(self) -> ScaledGradients {

@@ -12,12 +12,12 @@ use serde::{Deserialize, Serialize};
 
 use super::plane::Plane;
 use super::{Parameter, Values};
-use crate::device::extension::{Fallible, Tensors};
 use crate::device::queue::verify;
 use crate::device::tensor::{
     bytes_of, cast, device_of, flatten, read_floats, read_words, unflatten, unshared,
 };
 use crate::device::{is_cpu, ordered};
+use burn_amp_core::extension::{Fallible, Tensors};
 
 /// A bank of this size is 64 MiB, which every device can bind. A larger parameter has its own.
 const BANK_ELEMENTS: usize = 1 << 24;
@@ -97,6 +97,10 @@ fn part(bank: DispatchTensor, plane: Plane, place: &Place, param: &Parameter) ->
 impl Flat {
     pub fn get(&self, id: ParamId) -> Option<&(Place, Arc<Parameter>)> {
         self.places.get(&id)
+    }
+
+    pub fn place_of(&self, id: ParamId) -> Option<Place> {
+        self.get(id).map(|(place, _)| *place)
     }
 
     /// In the order in which they came. Another store that gets them in this order gives them the same places.

@@ -13,11 +13,11 @@ use super::flat::Flat;
 use super::plane::Plane;
 use super::widen::Widen;
 use super::{Parameter, Values, compact, walk};
-use crate::device::extension::{Fallible, pass};
 use crate::device::queue::release;
 use crate::device::tensor::{bytes_of, flatten, from_words, read_floats};
 use crate::error::{Error, Result};
 use crate::notice::warn_once;
+use burn_amp_core::extension::{Fallible, pass};
 
 /// Steps in a row that fetch the masters from the host, before a warning says what that costs.
 const FETCHING_STEPS: u32 = 10;
@@ -26,23 +26,34 @@ const FETCHING_STEPS: u32 = 10;
 /// neither a frozen weight nor one that Burn's optimizers step is ever packed.
 #[derive(Clone, Debug, Default)]
 pub struct Masters {
-    /// These count, even if the parameter also has a place in a store.
+    /// Masters that no fused step has packed yet, or that were set since. They override the flat stores.
     loose: Values,
     flat: Flat,
     /// What a compact optimizer keeps in place of `flat`. The working copy has the rest.
     corrections: Flat,
-    /// Those for which `corrections` counts.
+    /// Parameters whose master is the half weight plus a correction.
     corrected: HashSet<ParamId>,
-    /// Those that wait on the host. They are in none of the others.
+    /// Masters that wait on the host. They are in none of the other fields.
     parked: HashMap<ParamId, Arc<Parked>>,
     fetching_steps: u32,
+    /// The masters that are spread over several ranks.
+    pub sharded: Option<Arc<dyn ShardedMasters>>,
+}
+
+pub trait ShardedMasters: std::fmt::Debug + Send + Sync {
+    /// Fetches them from all ranks.
+    ///
+    /// # Panics
+    ///
+    /// If a rank cannot give its part. Burn's `Module` has no way to return an error.
+    fn fetch(&self) -> Values;
 }
 
 #[derive(Debug)]
 struct Parked {
     values: TensorData,
     device: DispatchDevice,
-    /// Since the latest step.
+    /// It has been copied to the device since the latest step.
     fetched: AtomicBool,
 }
 
@@ -97,6 +108,10 @@ impl Masters {
         self.loose.remove(&id);
         self.parked.remove(&id);
         master
+    }
+
+    pub fn is_sharded(&self) -> bool {
+        self.sharded.is_some()
     }
 
     pub fn store(&self, compact: bool) -> &Flat {
@@ -154,7 +169,7 @@ impl Masters {
             && !self.loose.contains_key(&id)
     }
 
-    /// Those of the `working` copy. No later step changes them.
+    /// The masters of the `working` copy. No later step changes them.
     pub fn values(&self, working: &impl Module, wanted: impl Fn(ParamId) -> bool) -> Values {
         let mut values = self.flat.views(|id| wanted(id) && self.is_in(false, id));
         let mut corrections = self
@@ -174,6 +189,8 @@ impl Masters {
                 .filter(|(id, _)| wanted(**id))
                 .map(|(id, it)| (*id, it.clone())),
         );
+        let sharded = self.sharded.iter().flat_map(|it| it.fetch());
+        values.extend(sharded.filter(|(id, _)| wanted(*id)));
         let parked = self.parked.iter().filter(|(id, _)| wanted(**id));
         values.extend(parked.map(|(id, it)| (*id, it.fetch())));
         values

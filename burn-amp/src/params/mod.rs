@@ -4,7 +4,6 @@ pub mod compact;
 pub mod flat;
 pub mod groups;
 mod masters;
-pub mod norm_signal;
 pub mod plane;
 pub mod statistics;
 pub mod survey;
@@ -18,7 +17,7 @@ use std::collections::HashMap;
 use burn::backend::DispatchTensor;
 use burn::module::ParamId;
 
-pub use masters::Masters;
+pub use masters::{Masters, ShardedMasters};
 pub use table::{Parameter, Table};
 
 /// Values of parameters, without autodiff.

@@ -9,10 +9,10 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Device, Tensor};
 
 use super::Values;
-use super::norm_signal::Signal;
 use super::walk::{self, KEEP_F32, Path};
 use crate::device::ordered;
 use crate::device::queue::verify;
+use burn_amp_core::norms::{Request, request};
 
 /// The fields of a BatchNorm that hold statistics, and the value that each starts from.
 const STATISTICS: [(&str, f32); 2] = [("running_mean", 0.0), ("running_var", 1.0)];
@@ -89,7 +89,10 @@ impl Statistics {
                 }
             },
         );
-        Signal::Recover.send(&walk::replace(module.clone(), &lost));
+        request(
+            walk::replace(module.clone(), &lost),
+            Request::DropLostCounts,
+        );
     }
 
     /// Gives each channel that is not finite its last finite value. Clones share running states, so
@@ -112,14 +115,14 @@ impl Statistics {
 }
 
 /// A state before the latest batch, and the value that it starts from.
-type Found = (Tensor<1>, f32);
+type Before = (Tensor<1>, f32);
 
 /// Finds the statistics of each BatchNorm but burn-safe-norm's, which has the marker.
 #[derive(Default)]
 struct Finder {
     path: Path,
     field: Option<(String, f32)>,
-    found: HashMap<String, Vec<(ParamId, Found)>>,
+    found: HashMap<String, Vec<(ParamId, Before)>>,
 }
 
 impl ModuleVisitor for Finder {
@@ -151,7 +154,7 @@ impl ModuleVisitor for Finder {
 }
 
 struct Mend<'a> {
-    before: HashMap<ParamId, Found>,
+    before: HashMap<ParamId, Before>,
     /// Each state before the step's first batch.
     earlier: Values,
     last: &'a mut Statistics,

@@ -28,7 +28,7 @@ const USE_DEFAULT_TYPE: [&str; 9] = [
 ];
 
 /// One place of a float parameter or running state.
-pub struct Found {
+pub struct Visited {
     pub id: ParamId,
     pub path: String,
     pub value: DispatchTensor,
@@ -45,7 +45,7 @@ pub struct Found {
     address: usize,
 }
 
-impl Found {
+impl Visited {
     /// Waits for the device.
     fn differs_from(&self, other: &Self) -> Result<bool> {
         let readable =
@@ -66,7 +66,7 @@ struct Layer {
 
 #[derive(Default)]
 pub struct Survey {
-    pub found: Vec<Found>,
+    pub found: Vec<Visited>,
     /// Indices into `found`, in the order of the paths.
     sorted: Vec<usize>,
     layers: Vec<Layer>,
@@ -102,7 +102,7 @@ impl ModuleVisitor for Survey {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let tensor: &Tensor<D> = param;
-        self.found.push(Found {
+        self.found.push(Visited {
             id: param.id,
             path: self.path.as_str().to_owned(),
             value: tensor.clone().inner().into_dispatch(),
@@ -171,7 +171,7 @@ impl Survey {
     }
 
     /// The parameters of the layer at `path`, and of those in it.
-    fn below(&self, path: &str) -> impl Iterator<Item = &Found> + use<'_> {
+    fn below(&self, path: &str) -> impl Iterator<Item = &Visited> + use<'_> {
         let prefix = if path.is_empty() {
             String::new()
         } else {
@@ -189,7 +189,7 @@ impl Survey {
     pub fn device(&self) -> Result<Device> {
         let mut params = self.found.iter().filter(|found| !found.is_running_state);
         let Some(first) = params.next().or(self.found.first()) else {
-            return Err(Error::untrainable("the module has no float parameters"));
+            return Err(Error::NoParameters);
         };
         let device = first.value.device();
         if let Some(other) = params.find(|it| it.value.device() != device) {
@@ -241,7 +241,7 @@ impl Survey {
     pub fn check_parameters(&self) -> Result<()> {
         let mut firsts = HashMap::new();
         for found in self.found.iter().filter(|found| !found.is_running_state) {
-            let first: &Found = firsts.entry(found.id).or_insert(found);
+            let first: &Visited = firsts.entry(found.id).or_insert(found);
             let problem = if found.derived {
                 "was computed from other tensors, so it would never get a gradient. Move a module \
                  with `fork`, not `to_device`; tie weights with `clone`, and transpose in `forward`"

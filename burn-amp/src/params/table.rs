@@ -34,11 +34,19 @@ impl Parameter {
     }
 
     pub fn expect_shape(&self, gradient: &Shape) -> Result<()> {
-        if *gradient == self.shape {
+        self.expect_like("a gradient", gradient)
+    }
+
+    pub fn expect_state(&self, state: &Shape) -> Result<()> {
+        self.expect_like("optimizer state", state)
+    }
+
+    pub fn expect_like(&self, what: &str, shape: &Shape) -> Result<()> {
+        if *shape == self.shape {
             return Ok(());
         }
-        let (expected, found) = (self.shape.as_slice(), gradient.as_slice());
-        let problem = format!("has shape {expected:?}, but a gradient of shape {found:?}");
+        let (expected, found) = (self.shape.as_slice(), shape.as_slice());
+        let problem = format!("has shape {expected:?}, but {what} of shape {found:?}");
         Err(Error::parameter(self.path(), problem))
     }
 
@@ -81,6 +89,10 @@ impl Table {
 
     pub fn get(&self, id: ParamId) -> Option<&Arc<Parameter>> {
         self.indices.get(&id).map(|at| &self.params[*at])
+    }
+
+    pub fn index_of(&self, id: ParamId) -> Option<usize> {
+        self.indices.get(&id).copied()
     }
 
     /// Every place, as a `ParamGroup` sees it.

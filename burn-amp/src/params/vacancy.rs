@@ -7,7 +7,7 @@ use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::tensor::Tensor;
 
 use super::walk::Tracking;
-use crate::device::extension::Tensors;
+use burn_amp_core::extension::Tensors;
 
 /// For each float parameter in the order of a mapper: if it was taken, which weight it is.
 #[must_use = "the module is useless until it is refilled"]

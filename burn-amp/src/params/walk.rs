@@ -88,7 +88,7 @@ pub fn visit(module: &impl Module, each: &mut impl EachParam) {
     module.visit(&mut Visitor(Path::default(), each));
 }
 
-/// Each from its first place.
+/// The value of each parameter, from its first place.
 pub fn values(module: &impl Module) -> Values {
     let mut values = Values::new();
     visit(module, &mut |id, _: &str, value: DispatchTensor| {

@@ -6,8 +6,8 @@ use burn::tensor::DType;
 use serde::{Deserialize, Serialize};
 
 use super::compact::join;
-use crate::device::extension::{Fallible, Op, Spec, Tensors, counted};
 use crate::device::tensor::{device_of, from_floats, read_words, unflatten};
+use burn_amp_core::extension::{Fallible, Op, Spec, Tensors, counted};
 
 /// - In: a half weight, and its corrections as an integer vector.
 /// - Out: the master.
@@ -47,14 +47,14 @@ impl Op for Widen {
 
     #[cfg(feature = "kernels")]
     fn fits(&self, hardware: &cubecl::ir::HardwareProperties, weight: &DispatchTensor) -> bool {
-        crate::device::extension::launch::fits(hardware, &weight.shape())
+        burn_amp_core::extension::launch::fits(hardware, &weight.shape())
     }
 
     #[cfg(feature = "kernels")]
     fn launch(
         &self,
-        inputs: crate::device::extension::cube::Buffers,
-    ) -> Fallible<crate::device::extension::cube::Buffers> {
+        inputs: burn_amp_core::extension::cube::Buffers,
+    ) -> Fallible<burn_amp_core::extension::cube::Buffers> {
         Ok(vec![kernel::launch(counted(inputs))])
     }
 
@@ -82,8 +82,8 @@ pub mod kernel {
     use cubecl::ir::ElemType;
     use cubecl::prelude::*;
 
-    use crate::device::extension::launch::{bind, blank, grid, thread_index, units};
     use crate::params::compact::{join, split};
+    use burn_amp_core::extension::launch::{bind, blank, grid, thread_index, units};
 
     /// WGSL cannot take the bits of one half value, so they are worked out from the number.
     #[cube(launch_unchecked)]

@@ -2,7 +2,7 @@ use std::collections::HashSet;
 
 use burn::module::{Module, ParamGroup};
 use burn::tensor::DType;
-use serde::{Deserialize, Serialize};
+use burn_amp_core::config;
 
 use super::{MixedPrecision, Policy};
 use crate::diagnose::Warning;
@@ -10,75 +10,35 @@ use crate::dtype::Precision;
 use crate::error::Result;
 use crate::params::survey::Survey;
 use crate::scale::LossScalerConfig;
-use crate::settings::{Version, saved_as_json};
 
-/// Settings of a [`MixedPrecision`] wrapper.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct MixedPrecisionConfig {
-    #[serde(default)]
-    version: Version<3>,
-    /// This and the next come before the scaler's config, which has a version of its own.
-    #[serde(default, deserialize_with = "crate::settings::since::<2, _, _>")]
-    frozen_on_host: bool,
-    #[serde(default, deserialize_with = "crate::settings::since::<3, _, _>")]
-    half_on_cpu: bool,
-    precision: Precision,
-    #[serde(default)]
-    scaler: LossScalerConfig,
-    #[serde(default)]
-    f32_groups: Vec<ParamGroup>,
+config! {
+    /// Settings of a [`MixedPrecision`] wrapper, which runs the whole module in `precision`.
+    MixedPrecisionConfig(precision: Precision) version 3 {
+        /// Keeps the f32 values of frozen weights on the host, so that the device holds them only in half: 2 bytes each, and
+        /// not 6. That suits LoRA and a frozen backbone. Default: off.
+        ///
+        /// Whatever needs those values copies them to the device for as long as it does: `finish`, `masters`, a checkpoint,
+        /// and any visitor or mapper. It changes nothing where the module is in f32, since there is no second copy.
+        frozen_on_host: bool = false => with_frozen_on_host; since 2,
+        /// Keeps the working copy in half on Burn's CPU backend, where it is f32 otherwise. Default: off.
+        ///
+        /// That shows whether a run's values fit the precision, without a GPU. It is not for training: that backend also sums in half,
+        /// so some gradients are wrong, and it is slower than in f32.
+        half_on_cpu: bool = false => with_half_on_cpu; since 3,
+        precision: Precision,
+        /// Sets the loss scaling. Bf16 and F32 fix the scale at 1, whatever is set here.
+        scaler: LossScalerConfig = LossScalerConfig::new() => with_scaler,
+        f32_groups: Vec<ParamGroup> = Vec::new(),
+    }
 }
 
-saved_as_json!(MixedPrecisionConfig);
-
 impl MixedPrecisionConfig {
-    /// Runs the whole module in `precision`, with the default loss scaling.
-    pub fn new(precision: Precision) -> Self {
-        Self {
-            version: Version,
-            frozen_on_host: false,
-            half_on_cpu: false,
-            precision,
-            scaler: LossScalerConfig::new(),
-            f32_groups: Vec::new(),
-        }
-    }
-
-    /// Sets the loss scaling. Bf16 and F32 fix the scale at 1, whatever is set here.
-    #[must_use]
-    pub fn with_scaler(mut self, scaler: LossScalerConfig) -> Self {
-        self.scaler = scaler;
-        self
-    }
-
     /// Keeps the parameters in `group` in f32. Burn never mixes types, so the module's `forward`
     /// must cast what goes into those layers and what comes out. May be called more than once. A group that
     /// names nothing draws a warning.
     #[must_use]
     pub fn with_f32_group(mut self, group: ParamGroup) -> Self {
         self.f32_groups.push(group);
-        self
-    }
-
-    /// Keeps the f32 values of frozen weights on the host, so that the device holds them only in half: 2 bytes each, and
-    /// not 6. That suits LoRA and a frozen backbone. Default: off.
-    ///
-    /// Whatever needs those values copies them to the device for as long as it does: `finish`, `masters`, a checkpoint,
-    /// and any visitor or mapper. It changes nothing where the module is in f32, since there is no second copy.
-    #[must_use]
-    pub fn with_frozen_on_host(mut self, frozen_on_host: bool) -> Self {
-        self.frozen_on_host = frozen_on_host;
-        self
-    }
-
-    /// Keeps the working copy in half on Burn's CPU backend, where it is f32 otherwise. Default: off.
-    ///
-    /// That shows whether a run's values fit the precision, without a GPU. It is not for training: that backend also sums in half,
-    /// so some gradients are wrong, and it is slower than in f32.
-    #[must_use]
-    pub fn with_half_on_cpu(mut self, half_on_cpu: bool) -> Self {
-        self.half_on_cpu = half_on_cpu;
         self
     }
 
@@ -116,7 +76,7 @@ impl MixedPrecisionConfig {
         policy.settle_on(&device, &survey)?;
 
         let scaler = self.scaler.init_for(self.precision, &device)?;
-        let warnings = &scaler.scaler.warnings;
+        let warnings = &scaler.stepper.scaler.warnings;
         for message in self.f32_groups.iter().filter_map(|it| survey.unmatched(it)) {
             warnings.raise(Warning::UnmatchedGroup, message);
         }

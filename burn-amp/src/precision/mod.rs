@@ -1,6 +1,5 @@
 //! A module in half precision, with f32 master weights.
 
-mod checkpoint;
 mod config;
 mod module;
 mod policy;
@@ -14,9 +13,9 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
-pub use checkpoint::{CheckpointPart, CheckpointReader, CheckpointWriter};
 pub use config::MixedPrecisionConfig;
 pub use module::KeepF32;
+pub(crate) use module::forward_module;
 use policy::Policy;
 pub use shared::{Wrapped, backward_shared};
 
@@ -25,13 +24,15 @@ use crate::device::tensor::cast;
 use crate::diagnose::Warning;
 use crate::dtype::Precision;
 use crate::error::{Error, Result};
+use crate::gradients::ScaledGradients;
+use crate::optim::any::AmpOptimizer;
 use crate::params::survey::Survey;
 use crate::params::walk;
 use crate::params::walk::Leaves;
 use crate::params::{Masters, Values};
 use crate::scale::{AmpLearningRate, StepReport};
-use crate::sealed::Inside;
-use crate::step::{AmpOptimizer, LossScaler, ScaledGradients};
+use crate::scaler::LossScaler;
+use crate::step::{Stepper, Weights};
 
 /// A module that runs in half precision and is updated in f32. See the [crate] for a whole program.
 ///
@@ -40,6 +41,7 @@ use crate::step::{AmpOptimizer, LossScaler, ScaledGradients};
 /// like act on those and refresh the working copy, and its record is that of the plain module.
 /// `valid()` keeps the precision.
 #[derive(Clone, Debug)]
+#[doc(alias = "O2")]
 pub struct MixedPrecision<M> {
     working: M,
     masters: Masters,
@@ -80,7 +82,10 @@ impl<M: Module> MixedPrecision<M> {
             end_segment(weight.clone());
         }
         let working = walk::replace(module, &working);
-        scaler.statistics.remember(&working, &scaler.scaler.device);
+        let stepper = &mut scaler.stepper;
+        stepper
+            .statistics
+            .remember(&working, &stepper.scaler.device);
         Self {
             working,
             masters,
@@ -139,23 +144,26 @@ impl<M: Module> MixedPrecision<M> {
         self.policy.stored.dtype()
     }
 
-    /// The device, with the module's kind of autodiff, and the ids of what a step can change.
-    pub(crate) fn layout(&self) -> (Device, HashSet<ParamId>) {
+    /// The device, with the module's kind of autodiff.
+    pub(crate) fn training_device(&self) -> Device {
         let survey = Survey::of(&self.working, &[], &HashSet::new());
         let trained = survey.found.iter().find_map(|it| it.trained_on.clone());
-        let changing = survey.found.iter().filter(|it| {
-            (it.is_running_state || it.trained_on.is_some()) && it.value.shape().num_elements() > 0
-        });
-        (
-            trained.unwrap_or_else(|| self.scaler.device().clone().autodiff()),
-            changing.map(|it| it.id).collect(),
-        )
+        trained.unwrap_or_else(|| self.scaler.device().clone().autodiff())
     }
 
-    /// For a step that does not go through [`step`](Self::step).
-    pub(crate) fn parts_mut(&mut self) -> (&mut M, &mut Masters, &mut LossScaler) {
+    /// What a step can change: the trainable parameters and the running states.
+    pub(crate) fn changing_ids(&self) -> HashSet<ParamId> {
+        let mut found = Survey::of(&self.working, &[], &HashSet::new()).found;
+        found.retain(|it| it.is_running_state || it.trained_on.is_some());
+        found.retain(|it| it.value.shape().num_elements() > 0);
+        found.iter().map(|it| it.id).collect()
+    }
+
+    /// What a step changes.
+    pub(crate) fn parts_mut(&mut self) -> (Weights<'_, M>, &mut Stepper) {
         self.leaves = Leaves::default();
-        (&mut self.working, &mut self.masters, &mut self.scaler)
+        let (module, masters) = (&mut self.working, &mut self.masters);
+        (Weights { module, masters }, &mut self.scaler.stepper)
     }
 
     pub(crate) fn leaves(&self) -> &Leaves {
@@ -168,10 +176,7 @@ impl<M: Module> MixedPrecision<M> {
 
     pub(crate) fn check_trainable(&self) -> Result<()> {
         if self.policy.inference {
-            return Err(Error::untrainable(
-                "the module is not on an autodiff device, or was not when it was wrapped, so it has no f32 \
-                 masters. Build it on `device.autodiff()`, or call `train()` on it, before `init`",
-            ));
+            return Err(Error::NoAutodiff);
         }
         self.check_device()
     }
@@ -209,7 +214,7 @@ impl<M: Module> MixedPrecision<M> {
         inputs: [&Tensor<E>; N],
     ) -> (ScaledGradients, [Option<Tensor<E>>; N]) {
         self.scaler
-            .backward_with_masters(loss, (&self.working, &self.leaves), inputs)
+            .backward_with_masters(loss, &self.working, &self.leaves, inputs)
     }
 
     /// Updates the masters and the working copy, unless the step has to be skipped.
@@ -226,15 +231,8 @@ impl<M: Module> MixedPrecision<M> {
     ) -> Result<()> {
         self.check_trainable()?;
         self.masters.note_step();
-        self.leaves = Leaves::default();
-        let weights = (&mut self.working, &mut self.masters);
-        crate::step::step(
-            &mut self.scaler,
-            optim.parts(Inside),
-            lr.into_rate(Inside),
-            weights,
-            grads.into(),
-        )
+        let (weights, stepper) = self.parts_mut();
+        stepper.step(optim.parts(), lr.into_rate(), weights, grads.into(), None)
     }
 
     /// The report on the latest step.
@@ -285,14 +283,14 @@ impl<M: Module> MixedPrecision<M> {
     ///
     /// # Errors
     ///
-    /// As [`report`](Self::report) and [`LossScaler::check`], [`Error::Untrainable`] if only Burn's own loop
+    /// As [`report`](Self::report) and [`LossScaler::check`], [`Error::BypassedStep`] if only Burn's own loop
     /// was tried on it, and [`Error::Parameter`] if a running statistic is not finite.
     /// [`masters`](Self::masters) still has the weights.
     pub fn finish(&self) -> Result<M> {
         let report = self.report()?;
         self.scaler.check()?;
         if report.outcome().is_none() && report.warnings().contains(&Warning::BypassedStep) {
-            return Err(Error::untrainable(Warning::BypassedStep.to_string()));
+            return Err(Error::BypassedStep(Warning::BypassedStep.to_string()));
         }
         self.scaler.restore_statistics(&self.working);
         // `valid` takes in the updates that are still pending.

@@ -8,7 +8,8 @@ use burn::module::{
 };
 use burn::tensor::Device;
 
-use super::{MixedPrecision, Policy};
+use super::MixedPrecision;
+use super::policy::Policy;
 use crate::device::ordered;
 use crate::diagnose::Warning;
 use crate::params::survey::Survey;
@@ -21,10 +22,8 @@ impl<M: Module> Module for MixedPrecision<M> {
         let masters = self.masters();
         // The gradients are the working copy's, and so Burn's loop would step with none.
         if type_name::<V>().contains("::GradientsParamsConverter<") && !self.leaves.is_empty() {
-            self.scaler
-                .scaler
-                .warnings
-                .raise(Warning::BypassedStep, Warning::BypassedStep.to_string());
+            let warnings = &self.scaler.stepper.scaler.warnings;
+            warnings.raise(Warning::BypassedStep, Warning::BypassedStep.to_string());
         }
         visitor.enter_module("", WRAPPER);
         visitor.exit_module("", WRAPPER);
@@ -56,6 +55,10 @@ impl<M: Module> Module for MixedPrecision<M> {
 
     fn collect_devices(&self, devices: Devices) -> Devices {
         self.working.collect_devices(devices)
+    }
+
+    fn num_params(&self) -> usize {
+        self.working.num_params()
     }
 
     fn valid(&self) -> Self {
@@ -90,12 +93,59 @@ impl<M: Module> MixedPrecision<M> {
         }
         // If the scaler cannot follow the module, the next step says that they are apart.
         let mut scaler = self.scaler;
-        if let Ok(moved) = survey.device().and_then(|to| scaler.scaler.moved_to(&to)) {
-            scaler.scaler = moved;
+        if let Ok(moved) = survey
+            .device()
+            .and_then(|to| scaler.stepper.scaler.moved_to(&to))
+        {
+            scaler.stepper.scaler = moved;
         }
         Self::narrow(module, survey, policy, scaler)
     }
 }
+
+/// Makes a driver a Burn module, as its field `model` is. Its method `with` takes a change of that, and whether it is a mapper's.
+macro_rules! forward_module {
+    ($driver:ident) => {
+        impl<M: Module> Module for $driver<M> {
+            fn visit<V: burn::module::ModuleVisitor>(&self, visitor: &mut V) {
+                self.model.visit(visitor);
+            }
+
+            fn map<Mapper: burn::module::ModuleMapper>(self, mapper: &mut Mapper) -> Self {
+                self.with(|model| model.map(mapper), true)
+            }
+
+            fn materialize(self) -> Self {
+                self.with(Module::materialize, true)
+            }
+
+            fn fork(self, device: &Device) -> Self {
+                self.with(|model| model.fork(device), true)
+            }
+
+            fn to_device(self, device: &Device) -> Self {
+                self.fork(device)
+            }
+
+            fn collect_devices(&self, devices: burn::module::Devices) -> burn::module::Devices {
+                self.model.collect_devices(devices)
+            }
+
+            fn num_params(&self) -> usize {
+                self.model.num_params()
+            }
+
+            fn valid(&self) -> Self {
+                self.clone().with(|model| model.valid(), false)
+            }
+
+            fn train(self) -> Self {
+                self.with(Module::train, false)
+            }
+        }
+    };
+}
+pub(crate) use forward_module;
 
 impl<M: fmt::Display> fmt::Display for MixedPrecision<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

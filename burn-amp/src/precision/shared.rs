@@ -6,24 +6,22 @@ use burn::tensor::{Gradients, Tensor};
 use super::MixedPrecision;
 use crate::dtype::Precision;
 use crate::error::Error;
-use crate::sealed::Inside;
-use crate::step::ScaledGradients;
-use crate::step::{ScaledLoss, WithMasters};
+use crate::gradients::{ScaledGradients, ScaledLoss, WithMasters};
+use crate::scaler::LossScaler;
 
-/// A [`MixedPrecision`] wrapper of any module, for [`backward_shared`]. It cannot be implemented
+/// A [`MixedPrecision`] or [`Distributed`](crate::Distributed) model of any module, for [`backward_shared`]. It cannot be implemented
 /// outside this crate.
-pub trait Wrapped: Member {}
+pub trait Wrapped {
+    #[doc(hidden)]
+    fn loss_scaler(&self) -> &LossScaler;
 
-impl<M: Module> Wrapped for MixedPrecision<M> {}
-
-pub trait Member {
-    fn precision_and_scale(&self, _: Inside) -> (Precision, Tensor<1>);
+    #[doc(hidden)]
     fn collect(&self, loss: &ScaledLoss, grads: &mut Option<Gradients>) -> ScaledGradients;
 }
 
-impl<M: Module> Member for MixedPrecision<M> {
-    fn precision_and_scale(&self, _: Inside) -> (Precision, Tensor<1>) {
-        (self.policy.precision, self.scaler.scale())
+impl<M: Module> Wrapped for MixedPrecision<M> {
+    fn loss_scaler(&self) -> &LossScaler {
+        &self.scaler
     }
 
     fn collect(&self, loss: &ScaledLoss, grads: &mut Option<Gradients>) -> ScaledGradients {
@@ -58,39 +56,27 @@ pub fn backward_shared<const D: usize, const N: usize>(
     loss: Tensor<D>,
     modules: [&dyn Wrapped; N],
 ) -> [ScaledGradients; N] {
-    let mut scales = modules
-        .map(|module| module.precision_and_scale(Inside))
-        .to_vec();
-    let apart = scales
+    let scalers = modules.map(|module| &module.loss_scaler().stepper.scaler);
+    let is_apart = scalers.iter().any(|it| it.device != scalers[0].device);
+    let any_f16 = scalers.iter().any(|it| it.precision == Precision::F16);
+    let scaling = scalers
         .iter()
-        .any(|(_, it)| it.device() != scales[0].1.device());
-    if scales
-        .iter()
-        .any(|(precision, _)| *precision == Precision::F16)
+        .filter(|it| !is_apart && (it.precision == Precision::F16) == any_f16);
+    let lowest = scaling.map(|it| it.scale()).reduce(Tensor::min_pair);
+    let apart = || Error::Loss("modules that share a loss must be on one device".into());
+    let loss = match lowest
+        .ok_or_else(apart)
+        .and_then(|it| ScaledLoss::new(loss, it))
     {
-        scales.retain(|(precision, _)| *precision == Precision::F16);
-    }
-    let lowest = scales
-        .into_iter()
-        .map(|(_, scale)| scale)
-        .filter(|_| !apart);
-    let loss = match lowest.reduce(Tensor::min_pair) {
-        Some(scale) => ScaledLoss::new(loss, scale),
-        None => Err(Error::untrainable(
-            "modules that share a loss must be on one device",
-        )),
+        Ok(loss) => loss,
+        Err(error) => return modules.map(|_| ScaledGradients::failed(error.clone())),
     };
-    match loss {
-        Ok(loss) => {
-            let mut grads = loss.backward();
-            let mut parts = modules.map(|module| module.collect(&loss, &mut grads));
-            // A head that this loss does not use is not cut off from training.
-            let reached_any = parts.iter().any(|part| part.reached_any);
-            parts
-                .iter_mut()
-                .for_each(|part| part.reached_any = reached_any);
-            parts
-        }
-        Err(error) => modules.map(|_| ScaledGradients::failed(error.clone())),
-    }
+    let mut grads = loss.backward();
+    let parts = modules.map(|module| module.collect(&loss, &mut grads));
+    // A head that this loss does not use is not cut off from training.
+    let reached_any = parts.iter().any(|part| part.reached_any);
+    parts.map(|part| ScaledGradients {
+        reached_any,
+        ..part
+    })
 }

@@ -9,9 +9,9 @@ use burn::tensor::{DType, Device, Shape};
 use serde_json::Value;
 
 use crate::device::DeviceError;
-use crate::device::extension::remote::send;
 use crate::device::host::{Host, as_remote};
 use crate::device::tensor::read_words;
+use burn_amp_core::extension::remote::send;
 
 /// Returns `(PROTOCOL, Host)` as JSON, a byte to an integer, padded with spaces.
 pub const DESCRIBE: &str = "burn_amp::describe";
@@ -109,6 +109,7 @@ fn introduce(device: &Device, url: String) -> Result<(), String> {
         ));
     }
     let host: Host = serde_json::from_value(host).map_err(unreadable)?;
+    burn_amp_core::served::add(device, host.ops.clone());
     Host { url, ..host }.remember(remote);
     Ok(())
 }

@@ -17,8 +17,6 @@ use crate::autocast::tensor::{Carried, Form, Mark};
 use crate::autocast::watch::{self, Kept, Repeatable, Swap, Watch};
 use crate::autocast::{Amp, AmpDevice, AmpTensor};
 use crate::device::DeviceError;
-use crate::device::extension::Op;
-use crate::device::extension::remote::handle;
 use crate::device::host::{CROSS, Command, Crossing, Host, VERIFY, WATCH};
 use crate::device::opmath::Obstacle;
 use crate::device::queue::verify;
@@ -26,9 +24,11 @@ use crate::device::tensor::device_of;
 use crate::diagnose::note::SUMMARY_WORDS;
 use crate::dtype::Precision;
 use crate::layers::{Loss, LossGrad, Mask, TableGrad};
+use crate::ops::{Assign, Check, Summarize, Unscale, Update};
+use crate::ops::{Mean, Pack, Unpack};
 use crate::params::widen::Widen;
-use crate::step::buckets::{Mean, Pack, Unpack};
-use crate::step::ops::{Assign, Check, Summarize, Unscale, Update};
+use burn_amp_core::extension::Op;
+use burn_amp_core::extension::remote::handle;
 
 /// One of Burn's own backends.
 pub trait Hostable: BackendIr {

@@ -5,7 +5,8 @@ use super::rule::{Settings, State};
 use super::{Run, Scaler};
 use crate::dtype::Precision;
 use crate::error::Result;
-use crate::settings::{checked, config, positive};
+use crate::settings::{checked, positive};
+use burn_amp_core::config;
 
 /// How the loss scale grows. Under both rules it backs off on an overflow, and keeps its bounds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,33 +23,31 @@ pub enum ScaleRule {
 
 config! {
     /// Settings of a [`LossScaler`](crate::LossScaler).
-    LossScalerConfig {
+    LossScalerConfig() version 2 {
         /// The scale of the first step, within the bounds. Default: 2^16.
-        init_scale, with_init_scale: f32 = 65_536.0,
+        init_scale: f32 = 65_536.0 => with_init_scale,
         /// The floor of the scale, which may be below 1. Default: 1.
-        min_scale, with_min_scale: f32 = 1.0,
+        min_scale: f32 = 1.0 => with_min_scale,
         /// The ceiling of the scale. Default: 2^24.
-        max_scale, with_max_scale: f32 = 16_777_216.0,
+        max_scale: f32 = 16_777_216.0 => with_max_scale,
         /// What the scale is multiplied by after enough clean steps. Default: 2.
-        growth_factor, with_growth_factor: f32 = 2.0,
+        growth_factor: f32 = 2.0 => with_growth_factor,
         /// What the scale is multiplied by after an overflow. Default: 0.5.
-        backoff_factor, with_backoff_factor: f32 = 0.5,
+        backoff_factor: f32 = 0.5 => with_backoff_factor,
         /// Applied steps without an overflow before the scale grows. Default: 2000.
-        growth_interval, with_growth_interval: u32 = 2000,
+        growth_interval: u32 = 2000 => with_growth_interval,
         /// Overflows since the last growth before the scale backs off. Default: 1.
-        hysteresis, with_hysteresis: u32 = 1,
+        hysteresis: u32 = 1 => with_hysteresis,
         /// How far the steps that no scale can mend may outnumber the applied ones before training
         /// stops with an error. `None` never gives up. Default: 50.
-        patience, with_patience: Option<u32> = Some(50),
+        patience: Option<u32> = Some(50) => with_patience,
         /// Clips the global norm of the unscaled gradients. Default: `None`.
-        max_grad_norm, with_max_grad_norm: Option<f32> = None,
-    }
-    since 2 {
+        max_grad_norm: Option<f32> = None => with_max_grad_norm,
         /// How the scale grows. Default: [`ScaleRule::Classic`].
-        scale_rule, with_scale_rule: ScaleRule,
+        scale_rule: ScaleRule = ScaleRule::Classic => with_scale_rule; since 2,
         /// Skips a step whose gradient norm is more than this many standard deviations above the mean of the latest
         /// 128 applied steps. 6 is usual. A lasting rise is accepted after 8 skips. Default: `None`.
-        spike_threshold, with_spike_threshold: Option<f32>,
+        spike_threshold: Option<f32> = None => with_spike_threshold; since 2,
     }
 }
 

@@ -19,6 +19,12 @@ const STRETCH: u32 = 100;
 /// One step in this many may be skipped. A scale that falls from 2^16 to 1 skips 16.
 const STEPS_PER_SKIP: u32 = 5;
 
+/// A parameter that was given to a step.
+pub struct Coverage {
+    pub param: Arc<Parameter>,
+    pub has_gradient: bool,
+}
+
 #[derive(Clone, Debug)]
 pub struct Health {
     /// Steps in a row whose loss reached no parameter, though some were trainable.
@@ -38,13 +44,13 @@ impl Health {
         }
     }
 
-    pub fn note_gradients<'a>(
-        &mut self,
-        params: impl Iterator<Item = (&'a Arc<Parameter>, bool)>,
-        reached_any: bool,
-    ) {
+    pub fn note_gradients(&mut self, params: &[Coverage], reached_any: bool) {
         let mut trainable = false;
-        for (param, has_gradient) in params {
+        for Coverage {
+            param,
+            has_gradient,
+        } in params
+        {
             trainable |= param.trainable;
             if param.trainable && !has_gradient {
                 let (_, steps) = self.unreached.entry(param.id).or_insert((param.clone(), 0));
@@ -70,7 +76,7 @@ impl Health {
         if patience == 0 || self.cut_off < patience {
             return Ok(());
         }
-        Err(Error::untrainable(format!(
+        Err(Error::NoGradients(format!(
             "no parameter has had a gradient for {} steps, so nothing is learned. Look for a `detach` \
              between the weights and the loss, or for a loss that comes from a clone made before the \
              loop, which keeps the weights that it had then",

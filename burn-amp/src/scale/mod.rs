@@ -16,7 +16,7 @@ use burn::backend::DispatchTensor;
 use burn::tensor::{Device, Tensor};
 
 pub use config::{LossScalerConfig, ScaleRule};
-pub use monitor::{INTERVAL, Step};
+pub use monitor::{INTERVAL, StepRecord};
 pub use record::LossScalerRecord;
 pub use report::{Outcome, StepReport};
 pub use schedule::{AmpLearningRate, Rate, Schedule, Upcoming};
@@ -25,7 +25,7 @@ use crate::device::tensor::from_floats;
 use crate::diagnose::WarningLog;
 use crate::dtype::Precision;
 use crate::error::{Divergence, Error, Result};
-use crate::params::Parameter;
+pub use health::Coverage;
 use health::Health;
 use monitor::Monitor;
 use report::SkipLog;
@@ -48,22 +48,22 @@ pub struct Scaler {
 struct Run {
     scale: Tensor<1>,
     /// Where an optimizer that has not stepped yet takes its own counts from.
-    start: Arc<Step>,
-    latest: Arc<Step>,
+    start: Arc<StepRecord>,
+    latest: Arc<StepRecord>,
     /// Each optimizer's latest step.
-    optimizers: BTreeMap<u64, Arc<Step>>,
+    optimizers: BTreeMap<u64, Arc<StepRecord>>,
     monitor: Monitor,
     no_gradients: bool,
     health: Health,
     /// The optimizers that have had their parts of the latest backward pass.
-    parts: Vec<Part>,
+    parts: Vec<Portion>,
     /// A divergence that came with a record, and so has no step to diagnose.
     divergence: Option<Divergence>,
 }
 
 impl Run {
     fn starting_at(state: &State, device: &Device) -> Self {
-        let start = Step::upload(state, &[], device);
+        let start = StepRecord::upload(state, &[], device);
         Self {
             scale: from_floats(vec![state.scale], device),
             latest: start.clone(),
@@ -80,7 +80,7 @@ impl Run {
 
 /// Whose gradients a step takes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Part {
+pub struct Portion {
     pub optimizer: u64,
     /// The same in all the parts of a backward pass that was split.
     pub pass: Option<u64>,
@@ -91,30 +91,30 @@ impl Scaler {
         self.run.scale.clone()
     }
 
-    pub fn latest(&self) -> &Arc<Step> {
+    pub fn latest(&self) -> &Arc<StepRecord> {
         &self.run.latest
     }
 
     /// This optimizer's latest step.
-    pub fn latest_of(&self, part: Part) -> &Arc<Step> {
+    pub fn latest_of(&self, part: Portion) -> &Arc<StepRecord> {
         let own = self.run.optimizers.get(&part.optimizer);
         own.unwrap_or(&self.run.start)
     }
 
     /// The record of the latest step, and that of this optimizer's latest.
-    pub fn records(&self, part: Part) -> [DispatchTensor; 2] {
+    pub fn records(&self, part: Portion) -> [DispatchTensor; 2] {
         [&self.run.latest, self.latest_of(part)].map(|step| step.words.tensor())
     }
 
     /// Whether the latest step took another part of the same backward pass. Gradients that come to the same
     /// optimizer again are a clone, and count as a new pass.
-    pub fn continues_pass(&self, part: Part) -> bool {
+    pub fn continues_pass(&self, part: Portion) -> bool {
         let pass = self.run.parts.last().and_then(|latest| latest.pass);
         pass.is_some() && pass == part.pass && !self.run.parts.contains(&part)
     }
 
     /// Takes the record of a step, and the scale that it has left.
-    pub fn push(&mut self, part: Part, step: Step, scale: DispatchTensor) {
+    pub fn push(&mut self, part: Portion, step: StepRecord, scale: DispatchTensor) {
         if !self.continues_pass(part) {
             self.run.parts.clear();
         }
@@ -125,12 +125,8 @@ impl Scaler {
         (run.latest, run.scale, run.no_gradients) = (step, Tensor::from_dispatch(scale), false);
     }
 
-    /// Takes each parameter of a step, and whether it had a gradient. `reached_any` tells whether the loss gave any.
-    pub fn note_gradients<'a>(
-        &mut self,
-        params: impl Iterator<Item = (&'a Arc<Parameter>, bool)>,
-        reached_any: bool,
-    ) {
+    /// Takes each parameter of a step. `reached_any` tells whether the loss gave any.
+    pub fn note_gradients(&mut self, params: &[Coverage], reached_any: bool) {
         self.run.health.note_gradients(params, reached_any);
     }
 
@@ -151,8 +147,22 @@ impl Scaler {
     }
 
     pub fn report(&self) -> Result<StepReport> {
-        let latest = &self.run.latest;
-        Ok(self.note(latest.known_state().map_or_else(|| latest.state(), Ok)?))
+        Ok(self.note(self.run.latest.decided_state()?))
+    }
+
+    /// The report on the latest step, without its warnings. Whoever calls the result waits for the device.
+    #[cfg(feature = "train")]
+    pub fn later_report(&self) -> impl Fn() -> Result<StepReport> + Send + Sync + use<> {
+        let (step, precision) = (self.run.latest.clone(), self.precision);
+        let no_gradients = self.run.no_gradients;
+        move || {
+            Ok(StepReport {
+                state: step.decided_state()?,
+                noticed: Vec::new(),
+                precision,
+                no_gradients,
+            })
+        }
     }
 
     pub fn check(&self) -> Result<()> {

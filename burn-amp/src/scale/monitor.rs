@@ -17,7 +17,7 @@ pub const INTERVAL: usize = 7;
 
 /// The record of one step, on the device.
 #[derive(Debug)]
-pub struct Step {
+pub struct StepRecord {
     pub words: Readback,
     /// The parameter behind each pair of flags.
     pub params: Arc<[Arc<Parameter>]>,
@@ -25,7 +25,7 @@ pub struct Step {
     pub decided: Option<State>,
 }
 
-impl Step {
+impl StepRecord {
     /// Puts a state on the device, with the latest `norms`.
     pub fn upload(state: &State, norms: &[f32], device: &Device) -> Arc<Self> {
         let mut words = vec![0; STATE_WORDS];
@@ -59,6 +59,11 @@ impl Step {
             .peek()
             .map(|words| rule::load(words, words))
             .or(self.decided)
+    }
+
+    /// Waits for the device, unless the host knows how the step was judged.
+    pub fn decided_state(&self) -> Result<State> {
+        self.known_state().map_or_else(|| self.state(), Ok)
     }
 
     fn diagnose(&self) -> Result<Divergence> {
@@ -104,13 +109,13 @@ impl Step {
 #[derive(Clone, Debug, Default)]
 pub struct Monitor {
     /// The steps since the last one that is known not to have diverged.
-    unconfirmed: VecDeque<Arc<Step>>,
-    copying: Option<Arc<Step>>,
+    unconfirmed: VecDeque<Arc<StepRecord>>,
+    copying: Option<Arc<StepRecord>>,
     since_copy: usize,
 }
 
 impl Monitor {
-    pub fn push(&mut self, step: Arc<Step>) {
+    pub fn push(&mut self, step: Arc<StepRecord>) {
         self.since_copy += usize::from(step.decided.is_none());
         self.unconfirmed.push_back(step);
     }

@@ -4,11 +4,11 @@ use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
 
 use super::rule::{self, State, floor};
-use super::{Run, Scaler, Step};
+use super::{Run, Scaler, StepRecord};
 use crate::dtype::Precision;
-use crate::error::Divergence;
-use crate::error::{Error, Result};
-use crate::settings::{Version, saved_as_json, since};
+use crate::error::{Divergence, Error, Result};
+use burn_amp_core::config::{Version, since};
+use burn_amp_core::saved_as_json;
 
 /// The state of a [`LossScaler`](crate::LossScaler), without its settings. Save and load it with any serde format, or
 /// as JSON through Burn's [`Config`](burn::config::Config) trait.
@@ -167,8 +167,10 @@ impl Scaler {
                 spike_tracker: own.spike_tracker,
                 ..state
             };
-            run.optimizers
-                .insert(own.key, Step::upload(&state, &own.norms, &self.device));
+            run.optimizers.insert(
+                own.key,
+                StepRecord::upload(&state, &own.norms, &self.device),
+            );
         }
         run.divergence = record.divergence;
         self.run = run;

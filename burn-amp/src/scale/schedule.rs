@@ -9,9 +9,8 @@ use std::sync::Arc;
 
 use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
 
-use super::{INTERVAL, Step};
+use super::monitor::{INTERVAL, StepRecord};
 use crate::error::Result;
-use crate::sealed::Inside;
 
 /// The scaler learns of a step sooner than this, unless a multiple of [`INTERVAL`] optimizers take turns.
 const MOST_PENDING: usize = 3 * INTERVAL;
@@ -52,7 +51,7 @@ pub struct Schedule {
     /// The rates from there on.
     upcoming: VecDeque<ModuleLearningRate>,
     /// Steps whose outcome is not counted in `position`, oldest first.
-    pending: VecDeque<Arc<Step>>,
+    pending: VecDeque<Arc<StepRecord>>,
 }
 
 /// The rates that a step may need.
@@ -106,13 +105,31 @@ impl Schedule {
         self.advance_to(applied_steps);
     }
 
+    /// The rate of the next step, if all that are under way are applied.
+    #[cfg(feature = "train")]
+    pub(crate) fn likely_rate(&mut self) -> f64 {
+        self.look_ahead();
+        self.upcoming[self.pending.len()].base()
+    }
+
+    /// The scheduler as the applied steps have left it. Waits for the device.
+    #[cfg(feature = "train")]
+    pub(crate) fn settled_scheduler(&self) -> Result<ModuleLrScheduler> {
+        let mut settled = self.clone();
+        settled.seek(self.applied_steps()?);
+        Ok(settled.scheduler)
+    }
+
+    fn look_ahead(&mut self) {
+        while self.upcoming.len() <= self.pending.len() {
+            self.upcoming.push_back(self.scheduler.step());
+        }
+    }
+
     fn advance_to(&mut self, position: u32) {
         while self.position < position {
-            self.last = Some(
-                self.upcoming
-                    .pop_front()
-                    .unwrap_or_else(|| self.scheduler.step()),
-            );
+            let known = self.upcoming.pop_front();
+            self.last = known.or_else(|| Some(self.scheduler.step()));
             self.position += 1;
         }
     }
@@ -120,37 +137,26 @@ impl Schedule {
     /// Counts the oldest pending `steps`. Waits for the last of them, unless that is known.
     fn settle(&mut self, steps: usize) -> Result<()> {
         if let Some(step) = steps.checked_sub(1).map(|at| &self.pending[at]) {
-            let state = step.known_state().map_or_else(|| step.state(), Ok)?;
-            self.advance_to(state.position);
+            self.advance_to(step.decided_state()?.position);
             self.pending.drain(..steps);
         }
         Ok(())
     }
 
-    fn upcoming(&mut self, latest: &Arc<Step>) -> Result<Upcoming> {
+    fn upcoming(&mut self, latest: &Arc<StepRecord>) -> Result<Upcoming> {
         // Another step may have come in between, or a record have been loaded.
-        let follows = self
-            .pending
-            .back()
-            .is_some_and(|it| Arc::ptr_eq(it, latest));
-        let known = self
-            .pending
-            .iter()
-            .rposition(|it| it.known_state().is_some());
+        let pending = &self.pending;
+        let follows = pending.back().is_some_and(|it| Arc::ptr_eq(it, latest));
+        let known = pending.iter().rposition(|it| it.known_state().is_some());
         self.settle(match known {
             _ if !follows => self.pending.len(),
             Some(at) => at + 1,
             None => usize::from(self.pending.len() >= MOST_PENDING),
         })?;
-        while self.upcoming.len() <= self.pending.len() {
-            self.upcoming.push_back(self.scheduler.step());
-        }
+        self.look_ahead();
+        let rates = self.upcoming.range(..=self.pending.len());
         Ok(Upcoming {
-            rates: self
-                .upcoming
-                .range(..=self.pending.len())
-                .cloned()
-                .collect(),
+            rates: rates.cloned().collect(),
             first: self.position,
             position: self.pending.is_empty().then_some(self.position),
         })
@@ -165,12 +171,9 @@ impl fmt::Debug for Schedule {
 
 /// What `step` takes as its learning rate: a number, what one of Burn's schedulers gives, or a `&mut` [`Schedule`].
 /// It cannot be implemented outside this crate.
-pub trait AmpLearningRate: Sealed {}
-
-impl<T: Sealed> AmpLearningRate for T {}
-
-pub trait Sealed {
-    fn into_rate<'a>(self, _: Inside) -> Rate<'a>
+pub trait AmpLearningRate {
+    #[doc(hidden)]
+    fn into_rate<'a>(self) -> Rate<'a>
     where
         Self: 'a;
 }
@@ -180,8 +183,8 @@ pub enum Rate<'a> {
     Scheduled(&'a mut Schedule),
 }
 
-impl<T: Into<ModuleLearningRate>> Sealed for T {
-    fn into_rate<'a>(self, _: Inside) -> Rate<'a>
+impl<T: Into<ModuleLearningRate>> AmpLearningRate for T {
+    fn into_rate<'a>(self) -> Rate<'a>
     where
         Self: 'a,
     {
@@ -189,8 +192,8 @@ impl<T: Into<ModuleLearningRate>> Sealed for T {
     }
 }
 
-impl Sealed for &mut Schedule {
-    fn into_rate<'a>(self, _: Inside) -> Rate<'a>
+impl AmpLearningRate for &mut Schedule {
+    fn into_rate<'a>(self) -> Rate<'a>
     where
         Self: 'a,
     {
@@ -200,7 +203,7 @@ impl Sealed for &mut Schedule {
 
 impl Rate<'_> {
     /// For the step after an optimizer's `latest`.
-    pub fn upcoming(&mut self, latest: &Arc<Step>) -> Result<Upcoming> {
+    pub fn upcoming(&mut self, latest: &Arc<StepRecord>) -> Result<Upcoming> {
         match self {
             Self::Scheduled(schedule) => schedule.upcoming(latest),
             Self::Given(rates) => Ok(Upcoming {
@@ -212,7 +215,7 @@ impl Rate<'_> {
     }
 
     /// Takes note of the `step` that was given those.
-    pub fn used(self, step: &Arc<Step>) {
+    pub fn used(self, step: &Arc<StepRecord>) {
         if let Self::Scheduled(schedule) = self {
             schedule.pending.push_back(step.clone());
         }

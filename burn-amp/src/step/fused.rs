@@ -3,27 +3,35 @@
 use burn::backend::DispatchTensor;
 use burn::module::Module;
 
-use super::ops::{self, Check, Decision, Target, Update};
-use super::plan::Plan;
-use super::{Stepped, is_queued};
-use crate::device::extension::{self, Route, Tensors};
+use super::plan::Weights;
+use super::prepared::{Prepared, Stepped, warn_if_no_kernels};
 use crate::device::queue::{is_held, release, succeeded, verify};
 use crate::device::readback::Readback;
 use crate::device::tensor::device_of;
 use crate::error::Result;
+use crate::ops::{self, Decision, Target, Update};
 use crate::optim::FusedOptimizer;
 use crate::optim::average::Average;
-use crate::params::Masters;
 use crate::params::vacancy::Vacancy;
+use burn_amp_core::extension::{self, Route};
 
 /// One operation does it all, and the host does not learn what it has decided. It writes to the masters and the
 /// moments only once it has every buffer that it needs, so after an error they are as they were.
 pub fn update<M: Module>(
-    (optim, mut average): (&mut FusedOptimizer, Option<&mut Average>),
-    (check, decision, mut inputs): (Check, Option<Decision>, Tensors),
-    (plan, lrs, first_position): (&Plan, Vec<f32>, u32),
-    (module, masters): (&mut M, &mut Masters),
+    optim: &mut FusedOptimizer,
+    mut average: Option<&mut Average>,
+    Weights { module, masters }: Weights<M>,
+    prepared: Prepared,
+    decision: Option<Decision>,
 ) -> Result<Stepped> {
+    let Prepared {
+        plan,
+        upcoming,
+        lrs,
+        check,
+        mut inputs,
+        scanned,
+    } = prepared;
     let (recipe, device) = (optim.recipe()?, device_of(&inputs[0]));
     let compact = recipe.compact;
     let mut update = Update {
@@ -37,14 +45,13 @@ pub fn update<M: Module>(
         master_banks: masters.store(compact).banks(),
         targets: plan.targets.clone(),
         lrs,
-        first_position,
+        first_position: upcoming.first,
         averaging: average.as_ref().map(|it| it.rate),
-        #[cfg(feature = "kernels")]
         launches: plan.launches.clone(),
     };
     let state = &mut optim.state;
     let planes = state.moments.planes().len();
-    is_queued(&update, &inputs[0]);
+    warn_if_no_kernels(&update, &inputs[0]);
 
     let mut stores = masters.store_mut(compact).check_out(&device);
     let mut moments = state.moments.check_out(&device).into_iter();
@@ -107,5 +114,6 @@ pub fn update<M: Module>(
         record: Readback::new(record),
         decided: None,
         scale,
+        params: scanned,
     })
 }

@@ -8,17 +8,24 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{Module, ParamId};
 use burn::tensor::DType;
 
-use super::ops::Target;
-use super::{Kind, Parts, ScaledGradients};
 use crate::device::queue::verify;
 use crate::device::tensor::unshared;
 use crate::diagnose::{Warning, WarningLog};
 use crate::error::{Error, Result};
+use crate::gradients::ScaledGradients;
+use crate::ops::{LaunchCache, Target};
+use crate::optim::any::{OptimizerMut, Rule};
 use crate::params::{Masters, Parameter, Table, Values, walk};
 use crate::scale::Scaler;
 use crate::settings::checked;
 
-/// It is kept between steps, and holds no tensors.
+/// What a step updates. The parameters of `module` that are in `masters` are half-precision copies of those.
+pub struct Weights<'a, M> {
+    pub module: &'a mut M,
+    pub masters: &'a mut Masters,
+}
+
+/// A plan is kept between steps, and holds no tensors.
 #[derive(Debug)]
 pub struct Plan {
     table: Arc<Table>,
@@ -29,31 +36,45 @@ pub struct Plan {
     /// One for each, if the optimizer is fused.
     pub targets: Arc<[Target]>,
     revisions: Option<[u64; 3]>,
-    #[cfg(feature = "kernels")]
-    pub launches: super::kernels::Cache,
+    pub launches: LaunchCache,
 }
 
 /// Of the stores that a fused optimizer's targets point into.
-fn revisions(masters: &Masters, (optim, average): &Parts) -> Option<[u64; 3]> {
-    match optim {
-        Kind::Fused(optim) => Some([
+fn revisions(masters: &Masters, OptimizerMut { rule, average }: &OptimizerMut) -> Option<[u64; 3]> {
+    match rule {
+        Rule::Fused(optim) => Some([
             masters
                 .store(optim.recipe.as_ref().is_ok_and(|it| it.compact))
                 .revision(),
             optim.state.moments.revision(),
             average.as_ref().map_or(0, |it| it.flat.revision()),
         ]),
-        Kind::Stock(_) => None,
+        Rule::Burn(_) => None,
     }
 }
 
 impl Plan {
-    pub fn holds(
+    /// The `earlier` plan if that still holds, or a new one.
+    pub fn reuse(
+        earlier: Option<Arc<Self>>,
+        grads: &ScaledGradients,
+        weights: &mut Weights<impl Module>,
+        optim: &mut OptimizerMut,
+        scaler: &Scaler,
+    ) -> Result<Arc<Self>> {
+        let table = Table::of(weights.module);
+        match earlier.filter(|it| it.holds(&table, grads, weights.masters, optim)) {
+            Some(plan) => Ok(plan),
+            None => Self::new(table, grads, weights, optim, scaler).map(Arc::new),
+        }
+    }
+
+    fn holds(
         &self,
         table: &Arc<Table>,
         grads: &ScaledGradients,
         masters: &Masters,
-        optim: &Parts,
+        optim: &OptimizerMut,
     ) -> bool {
         let is_wide = |it: &Arc<Parameter>| it.dtype == DType::F32 || masters.contains(it.id);
         Arc::ptr_eq(table, &self.table)
@@ -66,11 +87,11 @@ impl Plan {
     }
 
     /// For a fused optimizer, this also makes room for the masters, the moments and the averages.
-    pub fn new(
+    fn new(
         table: Arc<Table>,
         grads: &ScaledGradients,
-        (module, masters): (&impl Module, &mut Masters),
-        optim: &mut Parts,
+        Weights { module, masters }: &mut Weights<impl Module>,
+        optim: &mut OptimizerMut,
         scaler: &Scaler,
     ) -> Result<Self> {
         table.bad_tie.clone().map_or(Ok(()), Err)?;
@@ -98,19 +119,18 @@ impl Plan {
         let params: Arc<[_]> = grads.reached().map(matched).collect::<Result<_>>()?;
 
         let mut targets = Arc::default();
-        if let (Kind::Fused(optim), average) = optim {
+        let module = &**module;
+        if let OptimizerMut {
+            rule: Rule::Fused(optim),
+            average,
+        } = optim
+        {
             let (recipe, state) = (
                 optim.recipe.as_ref().map_err(Error::clone)?,
                 &mut optim.state,
             );
             if state.steps.is_none() {
-                // A record that fits no parameter would otherwise restart the moments without a word.
-                if state.belongs_elsewhere(&table) {
-                    return Err(Error::record(
-                        "the optimizer's state belongs to none of this module's parameters. Load the module's \
-                         record as well, which restores their ids",
-                    ));
-                }
+                state.check_owner(&table)?;
                 for message in recipe.unmatched_groups(&table) {
                     scaler.warnings.raise(Warning::UnmatchedGroup, message);
                 }
@@ -127,16 +147,10 @@ impl Plan {
                 };
                 average.admit(&params, &state.moments, weights, &scaler.device)?;
             }
+            let store = masters.store(recipe.compact);
             let target = |param: &Arc<Parameter>| Target {
-                master: masters
-                    .store(recipe.compact)
-                    .get(param.id)
-                    .map(|(place, _)| (*place, param.dtype)),
-                moments: state
-                    .moments
-                    .get(param.id)
-                    .map(|(place, _)| *place)
-                    .unwrap_or_default(),
+                master: store.place_of(param.id).map(|place| (place, param.dtype)),
+                moments: state.moments.place_of(param.id).unwrap_or_default(),
                 weight_decay: recipe.weight_decay_of(param),
             };
             targets = params.iter().map(target).collect();
@@ -144,7 +158,6 @@ impl Plan {
         Ok(Self {
             order: params.iter().map(|param| param.id).zip(0..).collect(),
             revisions: revisions(masters, optim),
-            #[cfg(feature = "kernels")]
             launches: Default::default(),
             table,
             params,
@@ -154,7 +167,11 @@ impl Plan {
 
     /// The weights that one launch writes share a buffer. A parameter that has had a gradient under the `earlier`
     /// plan and has none now would keep all of that buffer alive, so it moves to memory of its own.
-    pub fn set_apart_idle<M: Module>(&self, earlier: &Self, module: &mut M, masters: &mut Masters) {
+    pub fn set_apart_idle<M: Module>(
+        &self,
+        earlier: &Self,
+        Weights { module, masters }: Weights<M>,
+    ) {
         let ids = earlier.params.iter().map(|param| param.id);
         let idle: HashSet<_> = ids.filter(|id| !self.order.contains_key(id)).collect();
         if idle.is_empty() {
@@ -172,15 +189,12 @@ impl Plan {
             }
         });
         // Without the memory for that, they stay.
-        if verify(
-            apart.values().chain(wide.values()).cloned().collect(),
-            device,
-        )
-        .is_ok()
-        {
+        let copies = apart.values().chain(wide.values()).cloned();
+        if verify(copies.collect(), device).is_ok() {
             *module = walk::replace(module.clone(), &apart);
-            wide.into_iter()
-                .for_each(|(id, master)| _ = masters.set(id, master));
+            for (id, master) in wide {
+                masters.set(id, master);
+            }
         }
     }
 }

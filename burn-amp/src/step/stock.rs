@@ -5,27 +5,37 @@ use burn::module::{Module, Param};
 use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::Tensor;
 
-use super::Stepped;
-use super::ops::{Assign, Check, next};
-use super::plan::Plan;
-use crate::device::extension::{self, Tensors};
+use super::plan::{Plan, Weights};
+use super::prepared::{Prepared, Stepped, warn_if_no_kernels};
 use crate::device::queue::{release, succeeded};
 use crate::device::readback::Readback;
 use crate::device::tensor::{device_of, times};
 use crate::error::Result;
+use crate::ops::{Assign, next};
 use crate::optim::average::Average;
+use crate::params::Values;
 use crate::params::vacancy::Vacancy;
 use crate::params::walk::{self, EachParam};
-use crate::params::{Masters, Values};
 use crate::scale::Upcoming;
 use crate::scale::rule::{self, outcome};
+use burn_amp_core::extension::{self, Tensors};
 
 pub fn update<M: Module>(
-    (optim, average): (&mut ModuleOptimizer, Option<&mut Average>),
-    (check, inputs): (Check, Tensors),
-    (plan, Upcoming { rates, first, .. }): (&Plan, &Upcoming),
-    (module, masters): (&mut M, &mut Masters),
+    optim: &mut ModuleOptimizer,
+    average: Option<&mut Average>,
+    Weights { module, masters }: Weights<M>,
+    prepared: Prepared,
 ) -> Result<Stepped> {
+    let Prepared {
+        plan,
+        upcoming,
+        check,
+        inputs,
+        scanned,
+        ..
+    } = prepared;
+    let (plan, Upcoming { rates, first, .. }) = (&*plan, &upcoming);
+    warn_if_no_kernels(&check, &inputs[0]);
     let mut checked = extension::run(check, inputs)?.into_iter();
     let [record, scale] = next(&mut checked);
     let (record, device) = (Readback::new(record), device_of(&scale));
@@ -35,6 +45,7 @@ pub fn update<M: Module>(
         return Ok(Stepped {
             record,
             decided: None,
+            params: scanned,
             scale,
         });
     }
@@ -90,6 +101,7 @@ pub fn update<M: Module>(
     Ok(Stepped {
         record: Readback::new(record),
         decided: Some(state),
+        params: scanned,
         scale,
     })
 }

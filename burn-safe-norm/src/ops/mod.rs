@@ -3,7 +3,6 @@
 //! The input, the output and their gradients are `[batch, channels, ...]` in one type, and never empty.
 //! Everything else is an f32 vector with a value per channel.
 
-mod extension;
 #[cfg(feature = "kernels")]
 mod kernels;
 mod passes;
@@ -12,43 +11,18 @@ mod portable;
 pub mod remote;
 pub mod rows;
 pub mod shared;
-
-use std::sync::Once;
+mod types;
 
 use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Device, Tensor};
 
-pub use passes::Forward;
 pub use portable::with_statistics;
+pub use types::{Forward, Running};
 
-use extension::autodiff::attach;
-use extension::{Route, Tensors, counted, pass, plain};
-use passes::Backward;
-#[cfg(feature = "serve")]
-use remote::is_hosted;
-
-/// The state that a training batch updates.
-pub struct Running {
-    pub mean: Tensor<1>,
-    pub variance: Tensor<1>,
-    /// Updates that were rejected.
-    pub rejected: Tensor<1>,
-}
-
-impl Running {
-    fn into_tensors(self) -> [DispatchTensor; 3] {
-        [self.mean, self.variance, self.rejected].map(Tensor::into_dispatch)
-    }
-
-    fn from_tensors(tensors: [DispatchTensor; 3]) -> Self {
-        let [mean, variance, rejected] = tensors.map(Tensor::from_dispatch);
-        Self {
-            mean,
-            variance,
-            rejected,
-        }
-    }
-}
+use crate::settings::LIBRARY;
+use burn_amp_core::extension::autodiff::attach;
+use burn_amp_core::extension::{self, Route, Tensors, counted, pass, plain};
+use types::Backward;
 
 /// `input` and the parameters are on one autodiff device, and `running` on the same one without autodiff.
 pub fn train<const D: usize>(
@@ -124,7 +98,8 @@ pub fn merge(
 pub fn normalize<const D: usize>(
     input: Tensor<D>,
     [gamma, beta]: [Tensor<1>; 2],
-    (statistics, values): ([Tensor<1>; 2], usize),
+    statistics: [Tensor<1>; 2],
+    values: usize,
     exchange: impl Fn(Tensor<1>) -> Tensor<1> + Send + Sync + 'static,
 ) -> Option<Tensor<D>> {
     let [mean, inv_std] = statistics.map(Tensor::into_dispatch);
@@ -173,15 +148,9 @@ pub fn normalize<const D: usize>(
 }
 
 fn warn_if_gpu(device: &Device) {
-    static WARNED: Once = Once::new();
-    if !WARNED.is_completed()
-        && let Some(reason) = extension::why_no_kernels(device)
-    {
-        WARNED.call_once(|| {
-            log::warn!(
-                "{device:?} runs its norms without the fused kernels, which is slower and takes \
-                 more memory: {reason}"
-            );
-        });
+    if let Some(reason) = extension::why_no_kernels(device, LIBRARY) {
+        LIBRARY.warn_once(format!(
+            "{device:?} runs its norms without the fused kernels, which is slower and takes more memory: {reason}"
+        ));
     }
 }

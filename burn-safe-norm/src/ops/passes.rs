@@ -3,29 +3,14 @@
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Shape, Tensor};
-use serde::{Deserialize, Serialize};
 
-use super::extension::{Fallible, Op, Spec, Tensors, counted, reshaped, spec};
-use super::{Running, portable};
 #[cfg(feature = "kernels")]
-use super::{extension::cube::Buffers, extension::launch, kernels};
-
-/// Normalizes with the batch's statistics, and updates the running ones where they stay finite.
-///
-/// - In: input, γ, β, then [`Running`].
-/// - Out: output, mean, inverse deviation (NaN where rejected), then [`Running`].
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Forward {
-    pub epsilon: f32,
-    pub momentum: f32,
-    /// Multiplies the batch's variance on its way into the running one.
-    pub correction: f32,
-}
-
-/// - In: input, the output's gradient, γ, mean, inverse deviation.
-/// - Out: the gradients of the input, γ and β.
-#[derive(Serialize, Deserialize)]
-pub struct Backward;
+use super::kernels;
+use super::portable;
+use super::types::{Backward, Forward, Running};
+use burn_amp_core::extension::{Fallible, Op, Spec, Tensors, counted, reshaped, spec};
+#[cfg(feature = "kernels")]
+use burn_amp_core::extension::{cube::Buffers, launch};
 
 // The number in a name changes whenever the operation's settings or tensors do.
 impl Op for Forward {
@@ -107,7 +92,7 @@ fn like_input_and_vectors(input: &DispatchTensor, vectors: usize) -> Vec<Spec> {
 /// The first `like_input` get the first one's type. The `vectors` after them are over its channels, and get f32.
 #[cfg(feature = "serve")]
 fn accept(tensors: Tensors, like_input: usize, vectors: usize) -> Result<Tensors, String> {
-    use super::extension::remote::{conform, leading};
+    use burn_amp_core::extension::remote::{conform, leading};
 
     let input = leading(&tensors, 2)?;
     let vector = (Shape::new([input.0[1]]), DType::F32);

@@ -2,8 +2,8 @@
 
 use burn::tensor::{DType, Tensor};
 
-use super::extension::sum_along;
-use super::{Forward, Running};
+use super::types::{Forward, Running};
+use burn_amp_core::extension::sum_along;
 
 /// Elementwise, so that Fusion can join it with the activation that follows.
 pub fn with_statistics<const D: usize>(

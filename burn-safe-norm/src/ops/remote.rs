@@ -1,32 +1,25 @@
 //! The fused passes on remote devices, which includes burn-amp's autocast devices.
 //!
-//! The layers work on any remote device as they are, through plain tensor operations. For the kernels,
-//! the server must have this crate's operations, and the client must say that it does: an operation
-//! that a server does not know ends the connection.
-//!
-//! With burn-amp's server:
+//! The layers work on any remote device as they are, through plain tensor operations. For the kernels, the server must have
+//! this crate's operations. burn-amp's server tells its clients that it does:
 //!
 //! ```text
 //! let server = Server::new([device]).with_autocast(Precision::F16);
 //! let device = server.with_ops(burn_safe_norm::remote::ops()).host()?.remove(0);
-//! burn_safe_norm::remote::assume_registered(&device);
 //! ```
-
-use std::sync::{PoisonError, RwLock};
 
 use burn::backend::{DispatchKindConversion, DispatchTensor, Scalar};
 use burn::tensor::Device;
+use burn_amp_core::served;
 use burn_ir::BackendIr;
 use burn_remote::server::BackendServer;
 
-use super::extension::Op;
-use super::extension::autodiff::{lift, lower};
-use super::extension::remote::handle;
-use super::passes::{Backward, Forward};
 use super::rows::{RowBackward, RowForward};
 use super::shared::{Gradients, Merge, Normalize, Totals};
-
-static REGISTERED: RwLock<Vec<Device>> = RwLock::new(Vec::new());
+use super::types::{Backward, Forward};
+use burn_amp_core::extension::Op;
+use burn_amp_core::extension::autodiff::{lift, lower};
+use burn_amp_core::extension::remote::handle;
 
 /// An operation on a server: from its scalars and inputs to its outputs.
 pub type RemoteOp = fn(&[Scalar], Vec<DispatchTensor>) -> Vec<DispatchTensor>;
@@ -63,16 +56,8 @@ where
     })
 }
 
-/// Says that the server of `device` has this crate's operations, so that layers on it use them.
+/// Says that the server of `device` has [registered](register) this crate's operations, so that layers on it use them. If it
+/// has not, the first one ends the connection.
 pub fn assume_registered(device: &Device) {
-    let device = device.clone().without_autodiff();
-    let mut registered = REGISTERED.write().unwrap_or_else(PoisonError::into_inner);
-    if !registered.contains(&device) {
-        registered.push(device);
-    }
-}
-
-pub(super) fn is_hosted(device: &Device) -> bool {
-    let registered = REGISTERED.read().unwrap_or_else(PoisonError::into_inner);
-    registered.contains(device)
+    served::add(device, ops().map(|(name, _)| name.to_owned()).collect());
 }

@@ -6,11 +6,14 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Shape, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::extension::{Fallible, Op, Spec, Tensors, counted, reshaped, spec};
-use super::passes::{Forward, rank_3};
-use super::{Running, portable};
 #[cfg(feature = "kernels")]
-use super::{extension::cube::Buffers, extension::launch, kernels::shared as kernels};
+use super::kernels::shared as kernels;
+use super::passes::rank_3;
+use super::portable;
+use super::types::{Forward, Running};
+use burn_amp_core::extension::{Fallible, Op, Spec, Tensors, counted, reshaped, spec};
+#[cfg(feature = "kernels")]
+use burn_amp_core::extension::{cube::Buffers, launch};
 
 pub const PER_CHANNEL: usize = 4;
 
@@ -185,9 +188,9 @@ macro_rules! operations {
 
             #[cfg(feature = "serve")]
             fn accept(&self, $inputs: Tensors) -> Result<Tensors, String> {
-                super::extension::remote::leading(&$inputs, $rank)?;
+                burn_amp_core::extension::remote::leading(&$inputs, $rank)?;
                 let expected: Vec<Spec> = $expected;
-                super::extension::remote::conform($inputs, &expected)
+                burn_amp_core::extension::remote::conform($inputs, &expected)
             }
         }
     )+};

@@ -94,7 +94,7 @@ pub mod hosted {
     ) -> Result<CubeTensor, ExecutionError> {
         static KEYS: AtomicU64 = AtomicU64::new(0);
         let key = KEYS.fetch_add(1, Ordering::Relaxed);
-        crate::device::extension::remote::send(remote, LEND, &[key], vec![tensor], Vec::new());
+        burn_amp_core::extension::remote::send(remote, LEND, &[key], vec![tensor], Vec::new());
         let synced = device.sync();
         let buffer = lent().remove(&key);
         let missing = || {

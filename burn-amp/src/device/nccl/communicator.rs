@@ -13,7 +13,7 @@ use cudarc::driver::DriverError;
 use cudarc::driver::result::{ctx, device, primary_ctx, stream};
 use cudarc::driver::sys::{CUresult, CUstream, cuStreamQuery};
 
-use super::library::{self, Collective, Comm, NCCL, Nccl, Status, Stream};
+use super::library::{BYTE, Collective, Comm, FLOAT_32, NCCL, Nccl, SUM, Status, Stream};
 use super::{Lent, SWITCH, is_switched_off};
 use crate::device::cuda_index;
 use crate::device::ordered::turn;
@@ -80,9 +80,8 @@ impl Communicator {
 
     /// NCCL connects the GPUs at the first collective, so most of its failures show only then.
     fn try_out(&self, devices: &[Device]) -> Result<(), String> {
-        let zeros = |device| [Tensor::zeros([1 << 16], (device, DType::F32))];
+        let zeros = |device| Tensor::zeros([1 << 16], (device, DType::F32));
         let buckets: Vec<_> = devices.iter().map(zeros).collect();
-        let buckets: Vec<_> = buckets.iter().map(|it| it.as_slice()).collect();
         let tried = self
             .all_reduce(&buckets)
             .and_then(|()| self.broadcast(&buckets));
@@ -128,71 +127,36 @@ impl Communicator {
         }
     }
 
-    /// Overwrites each rank's f32 buckets with the sums over all ranks.
-    pub fn all_reduce(&self, buckets: &[&[Tensor<1>]]) -> Result<(), ExecutionError> {
+    /// Overwrites each GPU's f32 bucket with the sum of all.
+    pub fn all_reduce(&self, buckets: &[Tensor<1>]) -> Result<(), ExecutionError> {
+        assert!(buckets.iter().all(|it| it.dtype() == DType::F32));
         trace(buckets, 2);
-        let count = |bucket: &Tensor<1>| bucket.dims()[0];
-        let floats = |it: &&[Tensor<1>]| it.iter().all(|bucket| bucket.dtype() == DType::F32);
-        assert!(buckets.iter().all(floats), "gradients are summed in f32");
-        self.run(
-            self.nccl.all_reduce,
-            library::FLOAT_32,
-            library::SUM,
-            count,
-            buckets,
-        )
+        self.run(self.nccl.all_reduce, (FLOAT_32, 4), SUM, buckets)
     }
 
-    /// Overwrites each rank's buckets with those of the first.
-    pub fn broadcast(&self, buckets: &[&[Tensor<1>]]) -> Result<(), ExecutionError> {
+    /// Overwrites each GPU's bucket with the first one's.
+    pub fn broadcast(&self, buckets: &[Tensor<1>]) -> Result<(), ExecutionError> {
         trace(buckets, 1);
-        let count = |bucket: &Tensor<1>| bucket.dims()[0] * bucket.dtype().size();
-        self.run(self.nccl.broadcast, library::BYTE, 0, count, buckets)
+        self.run(self.nccl.broadcast, (BYTE, 1), 0, buckets)
     }
 
     fn run(
         &self,
         collective: Collective,
-        element: c_uint,
+        (element, size): (c_uint, usize),
         setting: c_int,
-        count: impl Fn(&Tensor<1>) -> usize,
-        buckets: &[&[Tensor<1>]],
+        buckets: &[Tensor<1>],
     ) -> Result<(), ExecutionError> {
-        let counts = |it: &[Tensor<1>]| it.iter().map(&count).collect::<Vec<_>>();
-        let lengths = counts(buckets[0]);
-        assert!(
-            buckets.iter().all(|it| counts(it) == lengths),
-            "the ranks' buckets differ"
-        );
-
-        // Whatever can fail on one rank alone comes first, since the others would wait for it.
-        let buffers: Vec<_> = buckets
-            .iter()
-            .copied()
-            .flatten()
-            .map(Lent::of)
-            .collect::<Result<_, _>>()?;
-        let queue = |ranks: &[Rank]| {
-            let calls = ranks
-                .iter()
-                .flat_map(|rank| lengths.iter().map(move |len| (rank, *len)));
-            let call = |((rank, len), buffer): ((&Rank, usize), &Lent)| {
-                // SAFETY: the buffer is on the rank's GPU and has that many elements. No other work is
-                // queued on it, and it stays in place until the collective has ended.
-                unsafe {
-                    collective(
-                        buffer.at,
-                        buffer.at,
-                        len,
-                        element,
-                        setting,
-                        rank.comm,
-                        rank.stream,
-                    )
-                }
-            };
-            calls.zip(&buffers).map(call).collect()
+        // Whatever can fail on one GPU alone comes first, since the others would wait for it.
+        let buffers: Vec<_> = buckets.iter().map(Lent::of).collect::<Result<_, _>>()?;
+        assert!(buffers.iter().all(|it| it.bytes == buffers[0].bytes));
+        let call = |(rank, Lent { at, bytes, .. }): (&Rank, &Lent)| {
+            let Rank { comm, stream, .. } = *rank;
+            // SAFETY: the buffer is on the rank's GPU and has that many elements. No other work is
+            // queued on it, and it stays in place until the collective has ended.
+            unsafe { collective(*at, *at, bytes / size, element, setting, comm, stream) }
         };
+        let queue = |ranks: &[Rank]| ranks.iter().zip(&buffers).map(call).collect();
         self.in_group(queue).map_err(ExecutionError::with_context)
     }
 
@@ -228,11 +192,9 @@ impl Communicator {
 }
 
 /// In a ring, each of a collective's `passes` takes a bucket over all links but one.
-fn trace(buckets: &[&[Tensor<1>]], passes: usize) {
-    for bucket in buckets[0] {
-        let bytes = bucket.dims()[0] * bucket.dtype().size();
-        log::trace!("moving {} bytes", passes * (buckets.len() - 1) * bytes);
-    }
+fn trace(buckets: &[Tensor<1>], passes: usize) {
+    let bytes = buckets[0].dims()[0] * buckets[0].dtype().size();
+    log::trace!("moving {} bytes", passes * (buckets.len() - 1) * bytes);
 }
 
 pub(super) fn gpu_failed(error: DriverError) -> String {

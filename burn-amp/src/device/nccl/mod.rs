@@ -50,11 +50,11 @@ cfg_select! {
                 None
             }
 
-            pub fn all_reduce(&self, _: &[&[Tensor<1>]]) -> Result<(), ExecutionError> {
+            pub fn all_reduce(&self, _: &[Tensor<1>]) -> Result<(), ExecutionError> {
                 match *self {}
             }
 
-            pub fn broadcast(&self, _: &[&[Tensor<1>]]) -> Result<(), ExecutionError> {
+            pub fn broadcast(&self, _: &[Tensor<1>]) -> Result<(), ExecutionError> {
                 match *self {}
             }
         }

@@ -9,14 +9,14 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
-use super::ops::{Loss, UNLABELLED};
-use crate::device::extension::launch::{
+use super::types::{Loss, UNLABELLED};
+use crate::layers::index_of;
+use burn_amp_core::extension::launch::{
     UNITS, bind, bind_handle, blank, nan_unless, thread_index, units,
 };
-use crate::device::extension::rows::{
+use burn_amp_core::extension::rows::{
     Pair, Rows, Teams, across, pair, seat, sum_of_lanes, widened,
 };
-use crate::layers::index_of;
 
 /// Each thread looks through all of them.
 pub const MOST_IGNORED: usize = 1024;

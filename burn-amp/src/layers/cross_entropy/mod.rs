@@ -2,30 +2,32 @@
 
 #[cfg(feature = "kernels")]
 pub mod kernels;
-pub mod ops;
+mod ops;
 mod portable;
+pub mod types;
 
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor};
 
-use crate::device::extension::autodiff::attach;
-use crate::device::extension::{Route, Tensors, pass, plain, route};
 use crate::device::tensor::from_floats;
 use crate::error::{Error, Result};
-use crate::settings::{checked, config, positive};
-use ops::{Loss, LossGrad, UNLABELLED};
+use crate::settings::{checked, positive};
+use burn_amp_core::config;
+use burn_amp_core::extension::autodiff::attach;
+use burn_amp_core::extension::{Route, Tensors, pass, plain, route};
+use types::{Loss, LossGrad, UNLABELLED};
 
 config! {
     /// Settings of a [`CrossEntropyLoss`]. They are those of Burn's config, and a file that it saved loads too.
-    CrossEntropyLossConfig {
+    CrossEntropyLossConfig() version 1 {
         /// Targets whose rows do not count. As in PyTorch, -100 never does. Default: none.
-        pad_tokens, with_pad_tokens: Option<Vec<usize>> = None,
+        pad_tokens: Option<Vec<usize>> = None => with_pad_tokens,
         /// A positive weight for each class. The mean is taken over the targets' weights. Default: none.
-        weights, with_weights: Option<Vec<f32>> = None,
+        weights: Option<Vec<f32>> = None => with_weights,
         /// The share of each label, from 0 to 1, that is spread evenly over all classes. Default: none.
-        smoothing, with_smoothing: Option<f32> = None,
+        smoothing: Option<f32> = None => with_smoothing,
         /// Off if the input holds probabilities. Those go through plain tensor operations in f32. Default: on.
-        logits, with_logits: bool = true,
+        logits: bool = true => with_logits,
     }
 }
 

@@ -6,34 +6,16 @@
 
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Shape, Tensor};
-use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "kernels")]
 use super::kernels;
 use super::portable::Labels;
+use super::types::{Loss, LossGrad};
 #[cfg(feature = "serve")]
-use crate::device::extension::remote::{conform, leading};
-use crate::device::extension::{Fallible, Op, Spec, Tensors, counted, spec};
+use burn_amp_core::extension::remote::{conform, leading};
+use burn_amp_core::extension::{Fallible, Op, Spec, Tensors, counted, spec};
 #[cfg(feature = "kernels")]
-use crate::device::extension::{cube::Buffers, rows};
-
-/// The target that is always ignored.
-pub const UNLABELLED: i32 = -100;
-
-/// - In: logits, targets, and the class weights if there are any.
-/// - Out: the loss, statistics.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Loss {
-    pub ignored: Vec<i32>,
-    pub smoothing: f32,
-    /// Over the classes, if they have weights.
-    pub mean_weight: Option<f32>,
-}
-
-/// - In: logits, the loss's gradient, statistics, targets, and the class weights if there are any.
-/// - Out: the logits' gradient.
-#[derive(Serialize, Deserialize)]
-pub struct LossGrad(pub Loss);
+use burn_amp_core::extension::{cube::Buffers, rows};
 
 fn scalar() -> Spec {
     (Shape::new([1]), DType::F32)

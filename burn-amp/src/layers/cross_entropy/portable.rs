@@ -2,8 +2,8 @@
 
 use burn::tensor::{Bool, DType, IndexingUpdateOp, Int, Tensor};
 
-use super::ops::{Loss, UNLABELLED};
-use crate::device::extension::sum_along;
+use super::types::{Loss, UNLABELLED};
+use burn_amp_core::extension::sum_along;
 
 /// What the targets say. All but the class weights have the shape `[rows, 1]`.
 pub struct Labels {

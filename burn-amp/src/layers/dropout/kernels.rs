@@ -5,9 +5,9 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
-use super::ops::{FIRST_FACTOR, Mask, SECOND_FACTOR};
-use crate::device::extension::launch::{bind, grid, thread_index, units};
-use crate::device::extension::rows::{Rows, widened};
+use super::types::{FIRST_FACTOR, Mask, SECOND_FACTOR};
+use burn_amp_core::extension::launch::{bind, grid, thread_index, units};
+use burn_amp_core::extension::rows::{Rows, widened};
 
 #[cube]
 fn scramble(word: u32) -> u32 {

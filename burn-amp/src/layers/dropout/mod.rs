@@ -2,15 +2,16 @@
 
 #[cfg(feature = "kernels")]
 pub mod kernels;
-pub mod ops;
+mod ops;
+pub mod types;
 
 use burn::module::{Flag, Module, Param};
 use burn::nn;
 use burn::tensor::{DType, Distribution, Int, Tensor};
 
-use crate::device::extension::autodiff::attach;
-use crate::device::extension::{Route, pass, plain, route};
-use ops::Mask;
+use burn_amp_core::extension::autodiff::attach;
+use burn_amp_core::extension::{Route, pass, plain, route};
+use types::Mask;
 
 /// Burn's `Dropout`, whose backward pass makes the mask again from a seed. Burn's keeps it, at the size and in the
 /// type of the input. Convert that one: `DropoutConfig::new(0.1).init().into()`.

@@ -3,35 +3,12 @@
 use burn::backend::DispatchTensor;
 #[cfg(any(feature = "kernels", feature = "serve"))]
 use burn::backend::TensorMetadata;
-use serde::{Deserialize, Serialize};
 
-use crate::device::extension::{Fallible, Op, Spec, Tensors, counted, spec};
-#[cfg(feature = "kernels")]
-use crate::device::extension::{cube::Buffers, launch};
+use super::types::{FIRST_FACTOR, Mask, SECOND_FACTOR};
 use crate::device::tensor::{cast, device_of, flatten, from_floats, read_words, unflatten};
-
-/// Zeroes the elements whose [`draw`] is below `threshold`, and multiplies the others by `gain`.
-///
-/// - In: a tensor, and two i32 words as the seed.
-/// - Out: the result.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Mask {
-    pub threshold: u32,
-    pub gain: f32,
-}
-
-impl Mask {
-    pub fn new(prob: f64) -> Self {
-        Self {
-            threshold: (prob * 2f64.powi(32)) as u32,
-            gain: (1.0 - prob).recip() as f32,
-        }
-    }
-}
-
-/// The multipliers of MurmurHash3's finalizer.
-pub const FIRST_FACTOR: u32 = 0x85eb_ca6b;
-pub const SECOND_FACTOR: u32 = 0xc2b2_ae35;
+use burn_amp_core::extension::{Fallible, Op, Spec, Tensors, counted, spec};
+#[cfg(feature = "kernels")]
+use burn_amp_core::extension::{cube::Buffers, launch};
 
 /// The random number of the element `at`, in row-major order. With one round, the masks of two seeds would be
 /// the same but for their order.
@@ -83,8 +60,8 @@ impl Op for Mask {
 
     #[cfg(feature = "serve")]
     fn accept(&self, inputs: Tensors) -> Result<Tensors, String> {
-        use crate::device::extension::remote::{conform, leading};
         use burn::tensor::{DType, Shape};
+        use burn_amp_core::extension::remote::{conform, leading};
 
         let expected = [leading(&inputs, 1)?, (Shape::new([2]), DType::I32)];
         let inputs = conform(inputs, &expected)?;

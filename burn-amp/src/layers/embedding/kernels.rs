@@ -10,9 +10,9 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 
-use crate::device::extension::launch::{self, bind, blank, grid, thread_index, units};
-use crate::device::extension::rows::{self, Crew, Rows, Teams, seat, widened};
 use crate::layers::index_of;
+use burn_amp_core::extension::launch::{self, bind, blank, grid, thread_index, units};
+use burn_amp_core::extension::rows::{self, Crew, Rows, Teams, seat, widened};
 
 /// Sorted runs that one launch merges.
 const RUNS: u32 = 16;

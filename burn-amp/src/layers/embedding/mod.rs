@@ -5,27 +5,26 @@ pub mod kernels;
 pub mod ops;
 
 use burn::backend::TensorMetadata;
-use burn::config::Config;
 use burn::module::{Module, Param};
 use burn::nn::{self, Initializer};
 use burn::tensor::module::embedding;
 use burn::tensor::{DType, Device, Int, Tensor};
+use burn_amp_core::config;
 
-use crate::device::extension::autodiff::attach;
-use crate::device::extension::{Route, pass, plain, route};
+use burn_amp_core::extension::autodiff::attach;
+use burn_amp_core::extension::{Route, pass, plain, route};
 use ops::TableGrad;
 
-/// Settings of an [`Embedding`], as Burn's config has them.
-#[derive(Config, Debug)]
-#[non_exhaustive]
-pub struct EmbeddingConfig {
-    /// The number of rows.
-    pub n_embedding: usize,
-    /// The length of a row.
-    pub d_model: usize,
-    /// How the table is filled. Default: from the standard normal distribution.
-    #[config(default = "nn::EmbeddingConfig::new(0, 0).initializer")]
-    pub initializer: Initializer,
+config! {
+    /// Settings of an [`Embedding`], as Burn's config has them.
+    EmbeddingConfig(n_embedding: usize, d_model: usize) {
+        /// The number of rows.
+        pub n_embedding: usize,
+        /// The length of a row.
+        pub d_model: usize,
+        /// How the table is filled. Default: from the standard normal distribution.
+        pub initializer: Initializer = nn::EmbeddingConfig::new(0, 0).initializer => with_initializer,
+    }
 }
 
 impl EmbeddingConfig {

@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 
 #[cfg(feature = "kernels")]
 use super::kernels;
-#[cfg(feature = "kernels")]
-use crate::device::extension::cube::Buffers;
-#[cfg(feature = "serve")]
-use crate::device::extension::remote::{conform, leading};
-use crate::device::extension::{Fallible, Op, Spec, Tensors, counted};
 use crate::device::tensor::{device_of, flatten, read_error, read_floats};
+#[cfg(feature = "kernels")]
+use burn_amp_core::extension::cube::Buffers;
+#[cfg(feature = "serve")]
+use burn_amp_core::extension::remote::{conform, leading};
+use burn_amp_core::extension::{Fallible, Op, Spec, Tensors, counted};
 
 /// Sums the gradients of each row's lookups in f32, and rounds once. An index that is no row adds nothing.
 ///

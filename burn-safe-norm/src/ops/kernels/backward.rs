@@ -9,7 +9,7 @@ use super::layout::Layout;
 use super::merge::{self, Partial, Partials, Storing, Teams};
 use super::walk::{self, Extents, Form, Strides, origin, per_lane};
 use super::{Vectors, bind};
-use crate::ops::extension::launch::units;
+use burn_amp_core::extension::launch::units;
 
 /// The sums of the gradient, and of the gradient times the centred input.
 #[cube(launch_unchecked)]

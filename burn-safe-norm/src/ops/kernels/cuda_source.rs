@@ -7,7 +7,7 @@ use super::forward::{Numbers, NumbersLaunch};
 use super::merge::{Storing, Teams, TeamsLaunch};
 use super::walk::{Extents, ExtentsLaunch, Form, Strides, StridesLaunch};
 use super::{backward, forward};
-use crate::ops::extension::offline::*;
+use offline_cuda::*;
 
 #[test]
 fn the_kernels_over_elements_become_cuda_for_every_type_width_and_form() {

@@ -10,7 +10,7 @@ use super::merge::{self, Partial, Partials, Storing, Teams};
 use super::walk::{self, Extents, Form, Strides, origin, per_lane};
 use super::{Vectors, bind};
 use crate::ops::Forward;
-use crate::ops::extension::launch::{is_finite, nan_unless, units};
+use burn_amp_core::extension::launch::{is_finite, nan_unless, units};
 
 /// Welford's method, on values taken relative to the thread's first, so that a large mean costs no
 /// precision.

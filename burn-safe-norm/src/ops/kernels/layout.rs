@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 
 use super::share::{Share, Work};
 use super::walk::{ExtentsLaunch, Form, StridesLaunch};
-use crate::ops::extension::launch::is_software;
+use burn_amp_core::extension::launch::is_software;
 
 /// The longest run whose positions may become columns.
 const SHORT_RUN: usize = 255;

@@ -20,8 +20,8 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::Forward;
-use super::extension::launch::{UNITS, bind, bind_handle, grid, thread_index};
+use super::types::Forward;
+use burn_amp_core::extension::launch::{UNITS, bind, bind_handle, grid, thread_index};
 
 pub fn forward(op: Forward, [input, vectors @ ..]: [CubeTensor; 6]) -> [CubeTensor; 6] {
     forward::launch(op, input, vectors.map(into_contiguous))

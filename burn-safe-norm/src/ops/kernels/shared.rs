@@ -8,10 +8,10 @@ use cubecl::prelude::*;
 use super::layout::Layout;
 use super::merge::{self, Partial, Partials, Teams};
 use super::{backward, bind, forward};
-use crate::ops::extension::counted;
-use crate::ops::extension::cube::Buffers;
-use crate::ops::extension::launch::{blank, units};
 use crate::ops::shared::{Gradients, Merge, Normalize, PER_CHANNEL, Totals};
+use burn_amp_core::extension::counted;
+use burn_amp_core::extension::cube::Buffers;
+use burn_amp_core::extension::launch::{blank, units};
 
 /// Merges each channel's partial results into one.
 #[cube(launch_unchecked)]

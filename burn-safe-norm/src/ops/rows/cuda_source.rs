@@ -4,7 +4,7 @@ use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
 
 use super::kernels::*;
-use crate::ops::extension::offline::*;
+use offline_cuda::*;
 
 #[test]
 fn the_kernels_over_rows_become_cuda_for_every_type_and_width() {
@@ -17,14 +17,14 @@ fn the_kernels_over_rows_become_cuda_for_every_type_and_width() {
         ] {
             let name = |kernel| format!("{kernel}-{access}-{form}");
             let normalize = kernel!(normalize_rows::NormalizeRows:
-                BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, row_teams(), (), (), (), width, centred, has_beta, elem);
+                BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, row_teams!(), (), (), (), width, centred, has_beta, elem);
             emit(&name("normalize_rows"), normalize, dtype);
             if centred != has_beta {
                 continue;
             }
 
             let grad = kernel!(rows_grad::RowsGrad:
-                BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, row_teams(), (), (), (), width, centred, elem);
+                BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, row_teams!(), (), (), (), width, centred, elem);
             emit(&name("rows_grad"), grad, dtype);
 
             let slices = described::<Slices>(SlicesLaunch::new(0, 0, 0, 0, 0));
@@ -32,6 +32,6 @@ fn the_kernels_over_rows_become_cuda_for_every_type_and_width() {
             emit(&name("column_sums"), sums, dtype);
         }
     }
-    let totals = kernel!(column_totals::ColumnTotals: BUFFER, BUFFER, BUFFER, row_teams());
+    let totals = kernel!(column_totals::ColumnTotals: BUFFER, BUFFER, BUFFER, row_teams!());
     emit("column_totals", totals, DType::F32);
 }

@@ -9,11 +9,11 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
-use super::{RowBackward, RowForward};
-use crate::ops::extension::launch::{
+use super::types::{RowBackward, RowForward};
+use burn_amp_core::extension::launch::{
     bind, blank, grid, is_finite, nan_unless, thread_index, units,
 };
-use crate::ops::extension::rows::{
+use burn_amp_core::extension::rows::{
     Crew, Pair, Rows, Teams, across, pair, seat, sum_of_lanes, widened,
 };
 

@@ -9,36 +9,21 @@ mod cuda_source;
 #[cfg(feature = "kernels")]
 mod kernels;
 mod portable;
+mod types;
 
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device, Shape, Tensor};
-use serde::{Deserialize, Serialize};
 
-use super::extension::autodiff::{attach, can_attach};
+pub use types::{RowBackward, RowForward};
+
+use burn_amp_core::extension::autodiff::{attach, can_attach};
 #[cfg(feature = "serve")]
-use super::extension::remote::{conform, leading};
-use super::extension::{
+use burn_amp_core::extension::remote::{conform, leading};
+use burn_amp_core::extension::{
     Fallible, Op, Route, Spec, Tensors, as_matrix, counted, pass, plain, reshaped, route, spec,
 };
 #[cfg(feature = "kernels")]
-use super::extension::{cube::Buffers, rows};
-
-/// - In: input, γ, and β if there is one.
-/// - Out: output, statistics.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct RowForward {
-    pub epsilon: f32,
-    /// Whether the mean is taken off, as in LayerNorm.
-    pub centred: bool,
-}
-
-/// - In: input, the output's gradient, γ, statistics.
-/// - Out: the gradient of the input, and those of γ and β if they are wanted.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct RowBackward {
-    centred: bool,
-    of_parameters: bool,
-}
+use burn_amp_core::extension::{cube::Buffers, rows};
 
 /// `input` and the parameters are on one device, with one kind of autodiff or none.
 pub fn normalize<const D: usize>(

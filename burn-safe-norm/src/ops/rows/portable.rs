@@ -2,8 +2,8 @@
 
 use burn::tensor::{DType, Tensor};
 
-use super::{RowBackward, RowForward};
-use crate::ops::extension::sum_along;
+use super::types::{RowBackward, RowForward};
+use burn_amp_core::extension::sum_along;
 
 /// Returns the output and the statistics. It is differentiable if `input` is.
 pub fn forward(

@@ -11,7 +11,7 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::sum::sum;
-use crate::device::extension::launch::{bind, blank, grid, is_software, thread_index, units};
+use burn_amp_core::extension::launch::{bind, blank, grid, is_software, thread_index, units};
 
 /// The side of a tile.
 const TILE: usize = 4;

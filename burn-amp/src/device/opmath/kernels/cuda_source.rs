@@ -6,7 +6,7 @@ use cubecl::prelude::Sequence;
 
 use super::conv::{Layout, Steps, Window, convolution, layout, weight_sums};
 use super::sum::{self, Axis, strided_sum};
-use crate::device::extension::offline::*;
+use offline_cuda::*;
 
 #[test]
 fn the_convolutions_and_the_sum_become_cuda_for_both_half_types() {
@@ -32,7 +32,7 @@ fn the_convolutions_and_the_sum_become_cuda_for_both_half_types() {
         for input in [dtype, DType::F32] {
             let types = [input, dtype, dtype].map(dtype_to_storage_type);
             let kernel = kernel!(strided_sum::StridedSum:
-                BUFFER, BUFFER, BUFFER, BUFFER, row_teams(), axes(1), axes(2), (), (), (), true, true, types);
+                BUFFER, BUFFER, BUFFER, BUFFER, row_teams!(), axes(1), axes(2), (), (), (), true, true, types);
             emit(
                 &format!("strided_sum-scalar-{}-{name}", input.name()),
                 kernel,

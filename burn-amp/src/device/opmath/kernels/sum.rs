@@ -11,8 +11,8 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 use cubek::reduce::components::instructions::ReduceOperationConfig;
 
-use crate::device::extension::launch::{UNITS, bind, blank, fits, grid, units};
-use crate::device::extension::rows::{Teams, TeamsLaunch, across, pair, seat};
+use burn_amp_core::extension::launch::{UNITS, bind, blank, fits, grid, units};
+use burn_amp_core::extension::rows::{Teams, TeamsLaunch, across, pair, seat};
 
 /// The most terms that one thread adds. A longer sum leaves partial ones for another launch.
 const MOST_ROUNDS: usize = 512;

@@ -11,9 +11,9 @@ use burn_ir::{ModuleOperationIr as Layer, OperationIr as Op};
 
 use super::tensors::Context;
 use super::{attention, gemm};
-use crate::device::extension::launch::{fits, is_software};
 use crate::device::opmath::kernels::conv::{Window, convolve, weight_gradient};
 use crate::device::speed::{has_tensor_cores, is_tuned};
+use burn_amp_core::extension::launch::{fits, is_software};
 
 /// `burns` runs the operation as Burn would, on the tensors that it is given.
 pub fn run(

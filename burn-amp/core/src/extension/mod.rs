@@ -1,0 +1,161 @@
+//! Operations of our own, as extensions of Burn's backends.
+//!
+//! An operation is declared once, as a type that implements [`Op`]. [`run`] takes it to the kernels on a
+//! CubeCL device, through Fusion's queue if there is one; to the server, if that has it; and to its
+//! portable version anywhere else.
+
+pub mod autodiff;
+#[cfg(feature = "kernels")]
+pub mod cube;
+#[cfg(feature = "kernels")]
+pub mod launch;
+#[cfg(feature = "serve")]
+pub mod remote;
+#[cfg(feature = "kernels")]
+pub mod rows;
+
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{Dispatch, DispatchDevice, DispatchTensor, TensorMetadata};
+use burn::tensor::{DType, Device, ExecutionError, Shape, Tensor};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::Library;
+#[cfg(feature = "serve")]
+use crate::served;
+
+/// The shape and type of a tensor that may not exist yet.
+pub type Spec = (Shape, DType);
+/// Float or integer tensors of one device. None is empty, and none has autodiff.
+pub type Tensors = Vec<DispatchTensor>;
+pub type Fallible<T> = Result<T, ExecutionError>;
+
+pub fn spec(tensor: &DispatchTensor) -> Spec {
+    (tensor.shape(), tensor.dtype())
+}
+
+pub fn plain<const D: usize>(tensor: &Tensor<D>) -> DispatchTensor {
+    tensor.clone().without_autodiff().into_dispatch()
+}
+
+/// With the last axis as its rows.
+pub fn as_matrix(tensor: DispatchTensor) -> Tensor<2> {
+    let shape = tensor.shape();
+    let len = shape[shape.num_dims() - 1];
+    let shape = Shape::new([shape.num_elements() / len, len]);
+    Tensor::from_dispatch(Dispatch::float_reshape(tensor, shape))
+}
+
+pub fn reshaped<const D: usize>(tensor: Tensor<D>, shape: Shape) -> DispatchTensor {
+    Dispatch::float_reshape(tensor.into_dispatch(), shape)
+}
+
+/// In pieces, since Burn's GPU reduction may give a whole axis to one thread, and Mesa's software
+/// adapter silently ends a loop after 65,535 turns.
+pub fn sum_along<const D: usize>(rows: Tensor<D>, axis: usize) -> Tensor<D> {
+    const LONGEST: usize = 1 << 15;
+    if rows.dims()[axis] <= LONGEST {
+        return rows.sum_dim(axis);
+    }
+    let pieces = rows.split(LONGEST, axis).into_iter();
+    sum_along(
+        Tensor::cat(pieces.map(|it| it.sum_dim(axis)).collect(), axis),
+        axis,
+    )
+}
+
+pub fn counted<T, const N: usize>(tensors: Vec<T>) -> [T; N] {
+    let counted = tensors.try_into().ok();
+    counted.expect("an operation has a fixed number of tensors")
+}
+
+/// An operation's settings. Its documentation lists its inputs and outputs.
+///
+/// A method that exists only under a feature has a default, because the other crate may be the one that turns it on.
+pub trait Op: Serialize + DeserializeOwned + Send + Sync + 'static {
+    const NAME: &'static str;
+
+    fn outputs(&self, inputs: &[DispatchTensor]) -> Vec<Spec>;
+
+    /// The version for any backend, which the kernels are tested against.
+    fn portable(&self, inputs: Tensors) -> Fallible<Tensors>;
+
+    /// Whether a device's limits leave room for the kernels, given the first input.
+    #[cfg(feature = "kernels")]
+    fn fits(&self, _: &cubecl::ir::HardwareProperties, _: &DispatchTensor) -> bool {
+        false
+    }
+
+    #[cfg(feature = "kernels")]
+    fn launch(&self, _: cube::Buffers) -> Fallible<cube::Buffers> {
+        Err(ExecutionError::with_context("this build has no kernels"))
+    }
+
+    /// On a server, checks what the kernels take on trust, and widens what autocast has stored in half.
+    /// An error says what does not fit.
+    #[cfg(feature = "serve")]
+    fn accept(&self, _: Tensors) -> Result<Tensors, String> {
+        Err("this build cannot serve it".to_owned())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Route {
+    Kernels,
+    Server,
+    /// The portable version, on Burn's CPU backend.
+    Cpu,
+    /// The portable version, on a backend that would do better with kernels.
+    Fallback,
+}
+
+/// Where `op` would run if `first` were its first input.
+pub fn route<O: Op>(op: &O, first: &DispatchTensor) -> Route {
+    match first.device() {
+        #[cfg(feature = "kernels")]
+        DispatchDevice::Cube(device) if op.fits(&device.client().properties().hardware, first) => {
+            Route::Kernels
+        }
+        #[cfg(feature = "flex")]
+        DispatchDevice::Flex(_) => Route::Cpu,
+        #[cfg(feature = "serve")]
+        DispatchDevice::Remote(device) if served::has(&device, O::NAME) => Route::Server,
+        _ => Route::Fallback,
+    }
+}
+
+/// An operation that is queued reports its failure only when an output is read.
+pub fn run<O: Op>(op: O, inputs: Tensors) -> Fallible<Tensors> {
+    match route(&op, &inputs[0]) {
+        #[cfg(feature = "kernels")]
+        Route::Kernels => {
+            let outputs = op.outputs(&inputs);
+            cube::queue(O::NAME, inputs, outputs, move |buffers| op.launch(buffers))
+        }
+        #[cfg(feature = "serve")]
+        Route::Server => remote::run(&op, inputs),
+        _ => op.portable(inputs),
+    }
+}
+
+/// [`run`] for a layer, whose passes fail as Burn's own operations do.
+pub fn pass<const N: usize>(op: impl Op, inputs: Tensors) -> [DispatchTensor; N] {
+    counted(run(op, inputs).unwrap_or_else(|error| panic!("{error}")))
+}
+
+/// Why `device` has taken [`Route::Fallback`], unless it is one that never has kernels.
+pub fn why_no_kernels(device: &Device, library: Library) -> Option<String> {
+    // Without its feature a backend cannot be named, but only those with a pool are GPUs.
+    let is_local_gpu = match device.as_dispatch() {
+        #[cfg(feature = "serve")]
+        DispatchDevice::Remote(_) => false,
+        _ => device.memory_pool_usage().is_some(),
+    };
+    is_local_gpu.then(|| match library.has_kernels {
+        true => "it allows too few buffers or threads, or a tensor is too large".to_owned(),
+        false => format!(
+            "{} was built without its `wgpu`, `vulkan`, `metal` or `cuda` feature",
+            library.name
+        ),
+    })
+}

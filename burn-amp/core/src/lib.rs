@@ -1,0 +1,23 @@
+//! What burn-amp and burn-safe-norm share. Depend on one of those: any release may change all of this crate.
+
+#![cfg_attr(
+    not(all(feature = "flex", feature = "kernels", feature = "serve")),
+    allow(unused, irrefutable_let_patterns, clippy::match_single_binding)
+)]
+#![allow(unreachable_patterns, reason = "the build may lack backends")]
+
+pub mod config;
+pub mod extension;
+mod library;
+pub mod norms;
+#[cfg(feature = "serve")]
+pub mod served;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use library::Library;
+
+/// Locks `mutex`, also after a panic. Burn reports some failures by panicking, and a run may go on after those.
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

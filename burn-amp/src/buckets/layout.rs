@@ -1,0 +1,84 @@
+//! Which tensor lies where in which bucket.
+
+use burn::backend::DispatchTensor;
+use burn::tensor::{DType, Shape, Tensor};
+use burn_amp_core::extension::{self, Spec, Tensors};
+
+use crate::error::Result;
+use crate::ops::{Pack, Span, Unpack};
+use crate::params::flat::Place;
+
+/// A bucket of this many elements is 64 MiB in f32, which every device can bind. A larger tensor has its own.
+pub const BUCKET_ELEMENTS: usize = 1 << 24;
+
+/// Some tensors of one type.
+#[derive(Clone, Debug)]
+pub struct Bucket {
+    pub dtype: DType,
+    pub len: usize,
+    pub parts: Vec<Placement>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Placement {
+    /// The tensor's index in the list of all.
+    pub index: usize,
+    pub offset: usize,
+    pub shape: Shape,
+}
+
+impl Bucket {
+    /// The buckets for a list with such tensors, none of which is empty. Each bucket can be cut into so many aligned `slices`.
+    pub fn all_for(tensors: impl IntoIterator<Item = Option<Spec>>, slices: usize) -> Vec<Self> {
+        let mut buckets: Vec<Self> = Vec::new();
+        for (index, spec) in tensors.into_iter().enumerate() {
+            let Some((shape, dtype)) = spec else { continue };
+            let room = shape.num_elements().next_multiple_of(Place::ALIGN);
+            let fits = |it: &Self| it.dtype == dtype && it.len + room <= BUCKET_ELEMENTS;
+            let at = buckets.iter().position(fits).unwrap_or_else(|| {
+                let (len, parts) = (0, Vec::new());
+                buckets.push(Self { dtype, len, parts });
+                buckets.len() - 1
+            });
+            let (offset, parts) = (buckets[at].len, &mut buckets[at].parts);
+            parts.push(Placement {
+                index,
+                offset,
+                shape,
+            });
+            buckets[at].len += room;
+        }
+        for bucket in &mut buckets {
+            bucket.len = bucket.len.next_multiple_of(slices * Place::ALIGN);
+        }
+        buckets
+    }
+
+    /// `tensors` are its parts, in any float type. There is at least one.
+    pub fn pack(&self, tensors: Tensors) -> Result<Tensor<1>> {
+        let Self { len, dtype, .. } = *self;
+        let offsets = self.parts.iter().map(|part| part.offset).collect();
+        let mut packed = extension::run(
+            Pack {
+                len,
+                dtype,
+                offsets,
+            },
+            tensors,
+        )?;
+        Ok(Tensor::from_dispatch(packed.remove(0)))
+    }
+
+    /// Puts a view of each part into the list of `all`.
+    pub fn unpack(&self, packed: Tensor<1>, all: &mut [Option<DispatchTensor>]) -> Result<()> {
+        let span = |Placement { offset, shape, .. }| Span { offset, shape };
+        let parts: Vec<_> = self.parts.iter().cloned().map(span).collect();
+        if !parts.is_empty() {
+            let views = extension::run(Unpack { parts }, vec![packed.into_dispatch()])?;
+            for (part, view) in self.parts.iter().zip(views) {
+                all[part.index] = Some(view);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! Makes sure that the ranks have the same model, settings and weights.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use burn::module::Module;
+use serde::{Deserialize, Serialize};
+
+use crate::buckets;
+use crate::device::autocast;
+use crate::error::{Error, Result};
+use crate::ops::decision::checksum;
+use crate::optim::any::{OptimizerMut, Rule};
+use crate::params::{Parameter, Table, walk};
+use crate::precision::MixedPrecision;
+use crate::world::Ranks;
+
+/// The first rank whose `key` is not that of rank 0.
+pub fn odd_one<T, K: PartialEq>(all: &[T], key: impl Fn(&T) -> K) -> Option<usize> {
+    all.iter().position(|it| key(it) != key(&all[0]))
+}
+
+/// The facts in which ranks must agree. Those include the weights, if they have `just_come` with steps behind them.
+pub fn describe<M: Module>(
+    model: &MixedPrecision<M>,
+    is_sharded: bool,
+    just_come: bool,
+) -> Result<Vec<String>> {
+    let (report, table) = (model.report()?, Table::of(&**model));
+    table.bad_tie.clone().map_or(Ok(()), Err)?;
+    let steps = report.applied_steps() + report.skipped_steps();
+    let mode = autocast(model.scaler().device()).map_or("", |_| " under autocast");
+    let mut facts = vec![
+        format!("burn-amp {}", env!("CARGO_PKG_VERSION")),
+        format!("{} state", if is_sharded { "sharded" } else { "whole" }),
+        format!("the precision {}{mode}", model.precision()),
+        format!("taken {steps} steps (each rank must load the checkpoint)"),
+        format!("the loss scale {}", report.scale()),
+        format!("the scaler's {:?}", model.scaler().stepper.scaler.settings),
+    ];
+    for param in &table.params {
+        let (paths, shape) = (param.paths.join("` and `"), param.shape.as_slice());
+        let (dtype, frozen) = (
+            param.dtype.name(),
+            if param.trainable { "" } else { ", not trained" },
+        );
+        facts.push(format!("`{paths}` of shape {shape:?} in {dtype}{frozen}"));
+    }
+    if just_come && steps > 0 {
+        let checksum = weights_checksum(model)?;
+        facts.push(format!(
+            "weights with the checksum {checksum:08x} (each rank must load the same checkpoint)"
+        ));
+    }
+    Ok(facts)
+}
+
+/// Refuses ranks whose facts differ.
+pub fn compare(all: &[Vec<String>]) -> Result<()> {
+    let Some(rank) = odd_one(all, Vec::clone) else {
+        return Ok(());
+    };
+    let same = all[0]
+        .iter()
+        .zip(&all[rank])
+        .take_while(|(ours, theirs)| ours == theirs);
+    let at = same.count();
+    let [first, other] =
+        [0, rank].map(|rank| all[rank].get(at).map_or("no further parameter", |it| it));
+    Err(Error::job(format!(
+        "the ranks differ: rank 0 has {first}, where rank {rank} has {other}"
+    )))
+}
+
+/// Gives the `wanted` float parameters of `module` the values that they have on `root`.
+pub fn broadcast<M: Module>(
+    module: M,
+    wanted: impl Fn(&Parameter) -> bool,
+    root: usize,
+    ranks: &Ranks,
+) -> Result<M> {
+    let (table, values) = (Table::of(&module), walk::values(&module));
+    let is_sent = |it: &&Arc<Parameter>| it.dtype.is_float() && it.elements() > 0 && wanted(it);
+    let ids = table.params.iter().filter(is_sent).map(|it| it.id);
+    let tensors = ids.clone().map(|id| values[&id].clone()).collect();
+    let received = buckets::broadcast(&*ranks.collective, tensors, root)?;
+    Ok(walk::replace(module, &ids.zip(received.concat()).collect()))
+}
+
+/// Checksums of what a rank passes to `step` beside its gradients.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Arguments {
+    optimizer: u32,
+    rates: u32,
+}
+
+impl Arguments {
+    pub fn of(optim: &OptimizerMut, params: &[Arc<Parameter>], lrs: &[f32]) -> Result<Self> {
+        let mut text = format!("{:?}", optim.average.as_ref().map(|it| it.rate));
+        if let Rule::Fused(fused) = &optim.rule {
+            let recipe = fused.recipe()?;
+            _ = write!(
+                text,
+                "{:?}",
+                (
+                    recipe.method,
+                    recipe.moments,
+                    recipe.compact,
+                    recipe.clipping
+                )
+            );
+            for param in params {
+                // A sharded state is another on each rank.
+                let has_state = optim.is_sharded() || fused.state.has(param.id);
+                _ = write!(text, "{} {has_state}", recipe.weight_decay_of(param));
+            }
+        }
+        Ok(Self {
+            optimizer: crc32fast::hash(text.as_bytes()),
+            rates: crc32fast::hash(bytemuck::cast_slice(lrs)),
+        })
+    }
+
+    pub fn compare(all: &[Self]) -> Result<()> {
+        let (rank, what) = match (odd_one(all, |it| it.optimizer), odd_one(all, |it| it.rates)) {
+            (Some(rank), _) => (
+                rank,
+                "another optimizer than rank 0, or has loaded another state into it",
+            ),
+            (_, Some(rank)) => (rank, "another learning rate than rank 0"),
+            _ => return Ok(()),
+        };
+        Err(Error::job(format!(
+            "the ranks differ: rank {rank} has {what}"
+        )))
+    }
+}
+
+/// Waits for the device.
+pub fn weights_checksum<M: Module>(model: &MixedPrecision<M>) -> Result<u32> {
+    Ok(checksum(&**model)?)
+}
+
+pub fn drifted(rank: usize) -> Error {
+    Error::job(format!(
+        "ranks 0 and {rank} have come to different weights from the same gradients. Their optimizers differ in settings or \
+         state, or their devices round differently, which does not matter with sharded state"
+    ))
+}

@@ -1,0 +1,206 @@
+//! Scaling a loss, and collecting the gradients that it gives.
+
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::module::{Module, ModuleVisitor, Param};
+use burn::optim::GradientsParams;
+use burn::tensor::{DType, Device, Gradients, Tensor};
+
+use super::scaled::{Count, Entry, Loss, ScaledGradients};
+use crate::device::ordered;
+use crate::device::queue::end_segment;
+use crate::device::tensor::{flatten, unflatten};
+use crate::error::{Error, Result};
+use crate::ops::MAX_ELEMENTS;
+use crate::params::Table;
+use crate::params::walk::Leaves;
+use burn_amp_core::extension::plain;
+
+/// A loss, and the scale that its gradients will carry.
+pub struct ScaledLoss {
+    loss: Tensor<1>,
+    scale: Tensor<1>,
+    count: Option<Count>,
+}
+
+impl ScaledLoss {
+    pub fn new<const D: usize>(loss: Tensor<D>, scale: Tensor<1>) -> Result<Self> {
+        let values = loss.shape().num_elements();
+        if values == 0 {
+            return Err(Error::Loss("the loss has no elements".into()));
+        }
+        let device = loss.device().without_autodiff();
+        if device != scale.device() {
+            return Err(Error::Loss(format!(
+                "the loss is on {device:?}, but the loss scaler is on {:?}",
+                scale.device()
+            )));
+        }
+        let loss = Self::widened(loss).reshape([values]);
+        let count = None;
+        Ok(Self { loss, scale, count })
+    }
+
+    /// For a loss that is the mean over the samples of `count`. Every driver weighs its losses here, before the backward pass:
+    /// afterwards would be too late for a norm that mixes the replicas' gradients, and for a gradient that fits half only when weighed.
+    pub fn counted(self, count: Count) -> Self {
+        let count = Some(count);
+        Self { count, ..self }
+    }
+
+    /// The forward pass ends here, so that it gives the same bits whether or not the program has read the loss.
+    pub fn widened<const D: usize>(loss: Tensor<D>) -> Tensor<D> {
+        end_segment(plain(&loss));
+        loss.cast(DType::F32)
+    }
+
+    /// The gradient of `input` at its true size, in f32.
+    pub fn unscaled<const D: usize>(
+        &self,
+        input: &Tensor<D>,
+        grads: Option<&Gradients>,
+    ) -> Option<Tensor<D>> {
+        let grad = input.grad(grads.filter(|_| input.is_require_grad())?)?;
+        Some(grad.cast(DType::F32) / self.scale.clone().unsqueeze())
+    }
+
+    pub fn value(&self) -> Tensor<1> {
+        let scaled = self.loss.clone() * self.scale.clone();
+        match self.count.filter(|it| it.samples != it.divisor) {
+            Some(count) => scaled * (count.samples as f64 / count.divisor as f64),
+            None => scaled,
+        }
+    }
+
+    /// `None` when nothing that the loss depends on is trainable.
+    pub fn backward(&self) -> Option<Gradients> {
+        self.loss.is_tracked().then(|| self.value().backward())
+    }
+
+    /// The whole backward pass, for a working copy and the leaves of its `masters`.
+    pub fn gradients(&self, module: &impl Module, masters: &Leaves) -> ScaledGradients {
+        self.collect(module, &mut WithMasters(&mut self.backward(), masters))
+    }
+
+    pub fn collect(&self, module: &impl Module, source: &mut impl Source) -> ScaledGradients {
+        let table = Table::of(module);
+        if table.has_wrapper {
+            let problem = "the module given to `backward` is, or holds, a `MixedPrecision`, whose masters get no \
+                 gradients. Call the wrapper's own `backward`, or `backward_shared`";
+            return ScaledGradients::failed(Error::BypassedStep(problem.into()));
+        }
+        let mut grads = ScaledGradients {
+            entries: table.params.iter().map(Entry::new).collect(),
+            scale: Some(self.scale.clone()),
+            losses: vec![Loss {
+                value: self.loss.clone().inner(),
+                samples: self.count.map_or(0, |count| count.samples),
+            }],
+            count: self.count,
+            table: Some(table.clone()),
+            ..ScaledGradients::default()
+        };
+        let (places, device) = (table.places.iter(), self.scale.device());
+        module.visit(&mut Collector {
+            source,
+            places,
+            device,
+            grads: &mut grads,
+        });
+        grads
+    }
+}
+
+/// Somewhere to take gradients from.
+pub trait Source {
+    fn take<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Option<Tensor<D>>;
+}
+
+impl Source for Option<Gradients> {
+    fn take<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
+        let grads = self.as_mut().filter(|_| param.is_require_grad())?;
+        param.grad_remove(grads)
+    }
+}
+
+/// A backward pass's gradients, with those that reached the masters added to their working copies'.
+pub struct WithMasters<'a>(pub &'a mut Option<Gradients>, pub &'a Leaves);
+
+impl Source for WithMasters<'_> {
+    fn take<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
+        let own = Source::take(self.0, param);
+        let master = self.1.get::<D>(param.id).zip(self.0.as_mut());
+        match master.and_then(|(master, grads)| master.grad_remove(grads)) {
+            Some(grad) => {
+                // A replica's copy may be on another device than the masters.
+                let grad = ordered::to_device(grad, &param.device().without_autodiff());
+                Some(
+                    own.into_iter()
+                        .fold(grad, |sum, own| sum + own.cast(DType::F32)),
+                )
+            }
+            None => own,
+        }
+    }
+}
+
+impl Source for GradientsParams {
+    fn take<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
+        self.remove(param.id)
+    }
+}
+
+struct Collector<'a, S> {
+    source: &'a mut S,
+    places: std::slice::Iter<'a, usize>,
+    device: Device,
+    grads: &'a mut ScaledGradients,
+}
+
+impl<S: Source> ModuleVisitor for Collector<'_, S> {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let Some(entry) = self.places.next().map(|at| &mut self.grads.entries[*at]) else {
+            return;
+        };
+        if entry.param.is_statistic {
+            entry
+                .earlier
+                .get_or_insert_with(|| param.val().without_autodiff().into_dispatch());
+        }
+        if let Some(grad) = self.source.take(param) {
+            self.grads.reached_any = true;
+            if let Err(error) = add(entry, grad.inner().into_dispatch(), &self.device) {
+                self.grads.fault.get_or_insert(error);
+            }
+        }
+    }
+}
+
+fn add(entry: &mut Entry, grad: DispatchTensor, device: &Device) -> Result<()> {
+    let (shape, dtype, theirs) = (grad.shape(), grad.dtype(), grad.device());
+    let problem = match shape.num_elements() {
+        0 => return Ok(()),
+        len if len > MAX_ELEMENTS => format!("has more than {MAX_ELEMENTS} elements; split it"),
+        _ if !matches!(dtype, DType::F16 | DType::BF16 | DType::F32) => {
+            format!(
+                "has a {} gradient; only f16, bf16 and f32 are supported",
+                dtype.name()
+            )
+        }
+        _ if theirs != *device.as_dispatch() => {
+            format!(
+                "has its gradient on {:?}, but the loss scaler is on {device:?}",
+                Device::new(theirs)
+            )
+        }
+        _ => {
+            entry.param.expect_shape(&shape)?;
+            // Loading or forking a module gives each place of a tied parameter its own gradient.
+            entry.grad = Some(match entry.grad.take() {
+                None => grad,
+                Some(other) => unflatten(flatten(other) + flatten(grad), shape),
+            });
+            return Ok(());
+        }
+    };
+    Err(Error::parameter(entry.param.path(), problem))
+}

@@ -1,0 +1,72 @@
+//! The sum of the gradients of one process's devices.
+
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::tensor::{DType, Device, Shape, Tensor};
+
+use super::scaled::{Loss, ScaledGradients, mean_loss};
+use crate::buckets::{Bucket, Collective, Member, Sum};
+use crate::device::transfer::transfer;
+use crate::error::Result;
+
+impl ScaledGradients {
+    /// What [`accumulate`](Self::accumulate) would make of `parts`, on the first of their `devices`. All have one loss scale, and
+    /// if they have counts, one divisor.
+    pub(crate) fn sum_over(
+        mut parts: Vec<Self>,
+        devices: &[Device],
+        collective: &dyn Collective,
+    ) -> Result<Self> {
+        parts.iter().try_for_each(Self::check_fault)?;
+        let has_loss = |part: &&Self| !part.losses.is_empty();
+        if !parts[1..].iter().any(|part| has_loss(&part)) {
+            return Ok(parts.swap_remove(0));
+        }
+        // They travel as they are, in half, unless some device has accumulated.
+        if parts.iter().filter(has_loss).any(|it| it.scale.is_none()) {
+            parts.iter_mut().try_for_each(|it| it.divide(1.0))?;
+        }
+        let scale = parts.iter().find_map(|part| part.scale.clone());
+        let mut sum = Self::default();
+        sum.scale = scale.map(|it| transfer(it, &devices[0])).transpose()?;
+        let samples: usize = parts.iter().map(Self::samples).sum();
+
+        // The losses come first in each list, as one number.
+        let mut members = Vec::new();
+        for (mut part, device) in parts.into_iter().zip(devices.iter().cloned()) {
+            let loss = mean_loss(&part.losses, samples).map(Tensor::into_dispatch);
+            let mut tensors = vec![loss];
+            for (at, grad) in sum.take_in(&mut part)? {
+                tensors.resize(tensors.len().max(at + 2), None);
+                tensors[at + 1] = Some(grad);
+            }
+            members.push(Member { device, tensors });
+        }
+        let len = sum.entries.len() + 1;
+        members
+            .iter_mut()
+            .for_each(|it| it.tensors.resize(len, None));
+        let spec = |at: usize| -> Option<(Shape, DType)> {
+            let terms = members.iter().filter_map(|it| it.tensors[at].as_ref());
+            let widest: &DispatchTensor = terms.max_by_key(|it| it.dtype().size())?;
+            Some((widest.shape(), collective.term_type(widest.dtype())))
+        };
+        let specs: Vec<_> = (0..len).map(spec).collect();
+        let wanted: Vec<_> = specs.iter().map(Option::is_some).collect();
+        let buckets = Bucket::all_for(specs, 1);
+        let all = Sum {
+            buckets: &buckets,
+            slices: None,
+            weights: &[1.0],
+            wanted: &wanted,
+        };
+
+        let mut sums = all.run(collective, &mut members)?.into_iter();
+        let value = sums.next().flatten().map(Tensor::from_dispatch);
+        sum.losses
+            .extend(value.map(|value| Loss { value, samples }));
+        for (entry, grad) in sum.entries.iter_mut().zip(sums) {
+            entry.grad = grad;
+        }
+        Ok(sum)
+    }
+}

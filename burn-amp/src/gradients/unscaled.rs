@@ -1,0 +1,83 @@
+//! Gradients that can be read and edited.
+
+use burn::backend::TensorMetadata;
+use burn::module::Param;
+use burn::tensor::{DType, Tensor};
+
+use super::scaled::ScaledGradients;
+use crate::device::tensor::device_of;
+use crate::error::{Error, Result};
+
+impl ScaledGradients {
+    /// The true gradients in f32, to read or edit before the step. In one process this does not wait for the device.
+    ///
+    /// Those of a [`Distributed`](crate::Distributed) model become the mean over all ranks, so every rank that has samples must
+    /// call it.
+    ///
+    /// # Errors
+    ///
+    /// If the backward pass was given a loss or a module that cannot be trained, or another rank makes another call.
+    #[doc(alias = "unscale_")]
+    pub fn unscale(mut self) -> Result<UnscaledGradients> {
+        let own = self.check_fault().and_then(|()| self.divide(self.excess()));
+        self.count
+            .iter_mut()
+            .for_each(|count| *count = count.as_mean());
+        match self.ranks.take() {
+            Some(ranks) => ranks.average(&mut self, own)?,
+            None => own?,
+        }
+        Ok(UnscaledGradients(self))
+    }
+}
+
+/// Gradients in f32 at their true size, before any clipping. `step` takes them as well.
+#[derive(Clone, Debug)]
+#[must_use = "gradients do nothing until they are passed to `step`"]
+pub struct UnscaledGradients(ScaledGradients);
+
+impl UnscaledGradients {
+    /// The gradient of `param`, if it has one. On a step that overflows it is not finite.
+    pub fn get<const D: usize>(&self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
+        let entry = self.0.entries.iter().find(|it| it.param.id == param.id)?;
+        let grad = entry.grad.clone().filter(|grad| grad.rank() == D)?;
+        Some(Tensor::from_dispatch(grad))
+    }
+
+    /// Replaces the gradient of `param`. The step is skipped if either the old or the new one is not
+    /// finite.
+    ///
+    /// # Errors
+    ///
+    /// If `param` has no gradient here, or `grad` has another shape or device.
+    pub fn replace<const D: usize>(
+        &mut self,
+        param: &Param<Tensor<D>>,
+        grad: Tensor<D>,
+    ) -> Result<()> {
+        let entry = self.0.entries.iter_mut().find(|it| it.param.id == param.id);
+        let Some((old, entry)) = entry.and_then(|entry| Some((entry.grad.clone()?, entry))) else {
+            return Err(Error::parameter(
+                &param.id.to_string(),
+                "has no gradient to replace",
+            ));
+        };
+        let grad = grad.inner().cast(DType::F32).into_dispatch();
+        entry.param.expect_shape(&grad.shape())?;
+        if device_of(&grad) != device_of(&old) {
+            return Err(Error::parameter(
+                entry.param.path(),
+                "was given a gradient on another device",
+            ));
+        }
+        entry.replaced.push(old);
+        entry.grad = Some(grad);
+        Ok(())
+    }
+}
+
+impl From<UnscaledGradients> for ScaledGradients {
+    fn from(unscaled: UnscaledGradients) -> Self {
+        unscaled.0
+    }
+}

@@ -1,0 +1,26 @@
+//! The settings of the mask.
+
+use serde::{Deserialize, Serialize};
+
+/// Zeroes the elements whose random number is below `threshold`, and multiplies the others by `gain`.
+///
+/// - In: a tensor, and two i32 words as the seed.
+/// - Out: the result.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Mask {
+    pub threshold: u32,
+    pub gain: f32,
+}
+
+impl Mask {
+    pub fn new(prob: f64) -> Self {
+        Self {
+            threshold: (prob * 2f64.powi(32)) as u32,
+            gain: (1.0 - prob).recip() as f32,
+        }
+    }
+}
+
+/// The multipliers of MurmurHash3's finalizer.
+pub const FIRST_FACTOR: u32 = 0x85eb_ca6b;
+pub const SECOND_FACTOR: u32 = 0xc2b2_ae35;

@@ -1,0 +1,126 @@
+//! What all copies of a model have in common while `Learner` trains it.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use burn::train::Interrupter;
+use burn_amp_core::lock;
+
+use crate::checkpoint::{Checkpoint, CheckpointPart, Named, Problem};
+use crate::error::{Error, Result};
+use crate::gradients::ScaledGradients;
+use crate::optim::any::AmpOptimizer;
+use crate::scale::{Schedule, StepReport};
+
+/// `Learner` updates metrics on another thread, a few batches behind, so this many reports are kept.
+const KEPT_REPORTS: usize = 16;
+
+/// An optimizer of any type, in place of the one that `Learner` holds.
+pub trait Optimizer: AmpOptimizer + Send {
+    fn save(&self) -> Result<Vec<u8>, Problem>;
+    fn load(&mut self, bytes: Vec<u8>) -> Result<(), Problem>;
+}
+
+impl<O: AmpOptimizer + CheckpointPart + Send> Optimizer for O {
+    fn save(&self) -> Result<Vec<u8>, Problem> {
+        let (name, kind, part) = (String::new(), self.kind(), self.to_part(true)?);
+        let (parts, state) = (vec![Named { name, kind, part }], Vec::new());
+        Ok(Checkpoint { parts, state }
+            .into_writer()?
+            .into_bytes()?
+            .to_vec())
+    }
+
+    fn load(&mut self, bytes: Vec<u8>) -> Result<(), Problem> {
+        let saved = Checkpoint::from_bytes(bytes)?.parts.pop();
+        let saved = saved.filter(|it| it.kind == self.kind());
+        *self = self.with_part(
+            saved
+                .ok_or("it is from another kind of optimizer, or differs in its average")?
+                .part,
+        )?;
+        Ok(())
+    }
+}
+
+/// What a step takes in place of `Learner`'s rates and optimizer.
+#[derive(Clone)]
+pub struct Controls {
+    pub schedule: Arc<Mutex<Schedule>>,
+    pub optimizer: Option<Arc<Mutex<dyn Optimizer>>>,
+}
+
+#[derive(Clone)]
+struct Report {
+    /// The batches that came before it.
+    batches: u64,
+    /// It waits for the device, on the thread that calls it.
+    read: Arc<dyn Fn() -> Result<StepReport> + Send + Sync>,
+}
+
+#[derive(Default)]
+struct Feed {
+    batches: u64,
+    /// Newest first.
+    reports: VecDeque<Report>,
+}
+
+#[derive(Default)]
+pub struct Run {
+    pub interrupter: Interrupter,
+    /// What stopped the run.
+    pub fault: OnceLock<Error>,
+    /// The gradients since the last step: a sum for each device. `Learner` could pass only their values, without scale or loss.
+    pub grads: Mutex<Vec<ScaledGradients>>,
+    /// The scheduler leaves these for the next step, since only one number can pass through `Learner`.
+    pub controls: Mutex<Option<Controls>>,
+    /// The optimizer that was last given to `Supervised::learner`.
+    pub optimizer: Mutex<Option<Arc<Mutex<dyn Optimizer>>>>,
+    feed: Mutex<Feed>,
+}
+
+impl Run {
+    pub fn new(interrupter: Interrupter) -> Self {
+        Self {
+            interrupter,
+            ..Self::default()
+        }
+    }
+
+    pub fn stop(&self, error: Error) {
+        let first = self.fault.get_or_init(|| error);
+        self.interrupter.stop(Some(&first.to_string()));
+    }
+
+    pub fn add_batch(&self, grads: ScaledGradients) -> Result<()> {
+        lock(&self.feed).batches += 1;
+        grads.check_fault()?;
+        let mut sums = lock(&self.grads);
+        match sums.iter_mut().find(|sum| sum.device() == grads.device()) {
+            Some(sum) => sum.accumulate(grads)?,
+            None => sums.push(grads),
+        }
+        Ok(())
+    }
+
+    pub fn batches(&self) -> u64 {
+        lock(&self.feed).batches
+    }
+
+    pub fn add_report(&self, read: impl Fn() -> Result<StepReport> + Send + Sync + 'static) {
+        let (mut feed, read) = (lock(&self.feed), Arc::new(read));
+        let batches = feed.batches;
+        feed.reports.push_front(Report { batches, read });
+        feed.reports.truncate(KEPT_REPORTS);
+    }
+
+    /// The report on the latest step that so many `batches` had come to.
+    pub fn report_after(&self, batches: u64) -> Option<StepReport> {
+        let report = lock(&self.feed)
+            .reports
+            .iter()
+            .find(|it| it.batches <= batches)
+            .cloned();
+        (report?.read)().ok()
+    }
+}

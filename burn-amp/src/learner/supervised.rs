@@ -1,0 +1,270 @@
+//! The model that `Learner` trains.
+
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
+use burn::module::{Module, Param};
+use burn::optim::{GradientsParams, ModuleOptimizer, MultiGradientsParams};
+use burn::tensor::{Device, Tensor};
+use burn::train::{InferenceStep, Interrupter, Learner, LearnerModel, TrainOutput, TrainStep};
+use burn_amp_core::lock;
+
+use super::bridge::bridge;
+use super::run::{Optimizer, Run};
+use super::schedule::OnAppliedSteps;
+use super::steps::{self, ByLossStep, Steps};
+use crate::buckets::Copies;
+use crate::checkpoint::CheckpointPart;
+use crate::device::ordered;
+use crate::dtype::Precision;
+use crate::error::{Error, Result};
+use crate::gradients::ScaledGradients;
+use crate::optim::any::AmpOptimizer;
+use crate::optim::average::Average;
+use crate::params::walk::{self, EachParam};
+use crate::precision::MixedPrecision;
+use crate::scale::Rate;
+
+/// A [`MixedPrecision`] model as Burn's `Learner` takes it. The module has Burn's `TrainStep` and `InferenceStep`, or else a
+/// [`LossStep`](crate::LossStep), and `S` says which. The example `learner` is a whole program.
+///
+/// It works on one device or several, with accumulation and with `Learner`'s checkpoints: its record is the module's, plus the
+/// scaler's state. `Learner` sums the gradients of devices and micro-batches. Its DDP strategy is refused.
+///
+/// Clones are the same model, since `Learner` steps a clone while it holds the original. Each dereferences to the model as it was
+/// when that clone was first dereferenced.
+pub struct Supervised<M, S = ByLossStep> {
+    pub(super) model: Arc<Mutex<MixedPrecision<M>>>,
+    /// A `fork` that has been put off.
+    pub(super) forked_to: Option<Device>,
+    pub(super) run: Arc<Run>,
+    snapshot: OnceLock<MixedPrecision<M>>,
+    steps: PhantomData<fn() -> S>,
+}
+
+impl<M: Module> MixedPrecision<M> {
+    /// Makes this a model for Burn's `Learner`. An error, such as divergence, stops the run through
+    /// `interrupter`, which comes from `SupervisedTraining::interrupter`.
+    pub fn stopping<S>(self, interrupter: Interrupter) -> Supervised<M, S>
+    where
+        M: Steps<S>,
+    {
+        let run = Arc::new(Run::new(interrupter));
+        _ = M::check_update(|| self.masters()).map_err(|error| run.stop(error));
+        Supervised::of(Arc::new(Mutex::new(self)), None, run)
+    }
+}
+
+impl<M, S> Supervised<M, S> {
+    fn of(model: Arc<Mutex<MixedPrecision<M>>>, forked_to: Option<Device>, run: Arc<Run>) -> Self {
+        let (snapshot, steps) = (OnceLock::new(), PhantomData);
+        Self {
+            model,
+            forked_to,
+            run,
+            snapshot,
+            steps,
+        }
+    }
+
+    /// Makes `schedule` advance only on this model's applied steps, for `Learner::new`. Give it all its groups first, and pass
+    /// the result on as it is. [`learner`](Self::learner) does this by itself.
+    pub fn on_applied_steps(&self, schedule: impl Into<ModuleLrScheduler>) -> ModuleLrScheduler {
+        OnAppliedSteps::scheduler(schedule.into(), None, self.run.clone())
+    }
+}
+
+impl<M: Module, S> Supervised<M, S> {
+    /// In place of `Learner::new`, for any optimizer: a fused one or one of Burn's, alone or [`Averaged`](crate::Averaged). With a fused
+    /// one, no step waits for the device. `schedule` is a number or a scheduler, and advances only on applied steps.
+    pub fn learner(
+        self,
+        optim: impl AmpOptimizer + CheckpointPart + Send + 'static,
+        schedule: impl Into<ModuleLrScheduler>,
+    ) -> Learner<Self>
+    where
+        Self: LearnerModel,
+    {
+        let optim: Arc<Mutex<dyn Optimizer>> = Arc::new(Mutex::new(optim));
+        *lock(&self.run.optimizer) = Some(optim.clone());
+        let schedule =
+            OnAppliedSteps::scheduler(schedule.into(), Some(optim.clone()), self.run.clone());
+        let bridge = bridge(optim, self.run.clone());
+        Learner::new(self, bridge, schedule)
+    }
+
+    /// The plain f32 module, if training went well.
+    ///
+    /// # Errors
+    ///
+    /// The error that stopped the run, or as [`MixedPrecision::finish`].
+    /// [`masters`](MixedPrecision::masters) still has the weights.
+    pub fn finish(&self) -> Result<M> {
+        let message = self.run.interrupter.error().map(|error| error.to_string());
+        let fault = self.run.fault.get().cloned();
+        let fault = fault.or(message.map(|message| Error::Learner { message }));
+        fault.map_or_else(|| self.current().finish(), Err)
+    }
+
+    /// As [`finish`](Self::finish), with the averaged weights.
+    ///
+    /// # Errors
+    ///
+    /// As `finish`, or if [`learner`](Self::learner) was given no average.
+    pub fn finish_averaged(&self) -> Result<M> {
+        let optim = lock(&self.run.optimizer).clone();
+        let mut optim = optim.as_deref().map(lock);
+        let average = optim.as_mut().and_then(|optim| optim.parts().average);
+        Average::put_into(average.as_deref(), &self.finish()?)
+    }
+
+    /// A copy of the model as it is now.
+    pub(super) fn current(&self) -> MixedPrecision<M> {
+        let model = lock(&self.model).clone();
+        match &self.forked_to {
+            Some(device) => model.fork(device),
+            None => model,
+        }
+    }
+
+    /// Another `model` in the same run.
+    pub(super) fn around(&self, model: MixedPrecision<M>) -> Self {
+        Self::of(Arc::new(Mutex::new(model)), None, self.run.clone())
+    }
+
+    fn update(&self, burns: &mut ModuleOptimizer, rates: ModuleLearningRate) -> Result<()> {
+        let parts = std::mem::take(&mut *lock(&self.run.grads));
+        let controls = lock(&self.run.controls).take();
+        self.run.fault.get().cloned().map_or(Ok(()), Err)?;
+        let mut model = lock(&self.model);
+        model.check_trainable()?;
+        let home = model.scaler().device().clone();
+        let (mut sums, mut devices) = (vec![ScaledGradients::default()], vec![home]);
+        for part in parts {
+            match part.device().filter(|it| *it != devices[0]) {
+                Some(device) => {
+                    devices.push(device);
+                    sums.push(part);
+                }
+                None => sums[0] = part,
+            }
+        }
+        let grads = ScaledGradients::sum_over(sums, &devices, &Copies(devices.clone()))?;
+
+        let mut schedule = controls.as_ref().map(|it| lock(&it.schedule));
+        let rate = schedule
+            .as_deref_mut()
+            .map_or(Rate::Given(rates), Rate::Scheduled);
+        let mut own = controls
+            .as_ref()
+            .and_then(|it| it.optimizer.as_deref())
+            .map(lock);
+        let optim = own
+            .as_mut()
+            .map_or_else(|| burns.parts(), |own| own.parts());
+        let (weights, stepper) = model.parts_mut();
+        let stepped = stepper.step(optim, rate, weights, grads, None);
+        self.run.add_report(stepper.scaler.later_report());
+        stepped
+    }
+}
+
+/// Finds whether `Learner`'s DDP strategy has marked the parameters.
+struct UsesDdp(bool);
+
+impl EachParam for UsesDdp {
+    fn param<const D: usize>(&mut self, _: &str, param: &Param<Tensor<D>>) {
+        self.0 |= param.is_distributed();
+    }
+}
+
+const NO_DDP: &str = "`Learner`'s DDP strategy is not supported, since its ranks would each choose their own loss scale. Use \
+    `ExecutionStrategy::multi`, or burn-amp's `DataParallel`";
+
+impl<M: Steps<S>, S> TrainStep for Supervised<M, S> {
+    type Input = M::Input;
+    type Output = M::Output;
+
+    fn step(&self, batch: M::Input) -> TrainOutput<M::Output> {
+        let model = lock(&self.model);
+        let (mut module, mut scale) = (M::clone(&model), model.scaler().scale());
+        let needs_scale = model.precision() == Precision::F16;
+        drop(model);
+        if let Some(device) = &self.forked_to {
+            let fork = ordered::fork(module, device);
+            // A fork gives each place of a tied parameter a leaf of its own.
+            module = walk::replace(fork.clone(), &walk::values(&fork));
+            scale = ordered::to_device(scale, &device.clone().without_autodiff());
+        }
+        let mut ddp = UsesDdp(false);
+        walk::visit(&module, &mut ddp);
+        if ddp.0 {
+            self.run.stop(Error::UnsupportedTraining(NO_DDP.into()));
+            module = module.valid().train();
+        }
+        let (grads, item) =
+            steps::collect(&module, scale, needs_scale, || module.train_step(batch));
+        _ = self
+            .run
+            .add_batch(grads)
+            .map_err(|error| self.run.stop(error));
+        let grads = GradientsParams::new();
+        TrainOutput { grads, item }
+    }
+
+    fn optimize(
+        self,
+        optim: &mut ModuleOptimizer,
+        rates: ModuleLearningRate,
+        _: GradientsParams,
+    ) -> Self {
+        // This is the model itself, and no worker's fork, so it has to be where it was forked to.
+        let home = lock(&self.model).scaler().device().clone();
+        let stepped = match self
+            .forked_to
+            .clone()
+            .filter(|it| it.clone().without_autodiff() != home)
+        {
+            Some(_) => self.around(self.current()),
+            None => Self::of(self.model, None, self.run),
+        };
+        _ = stepped
+            .update(optim, rates)
+            .map_err(|error| stepped.run.stop(error));
+        stepped
+    }
+
+    fn optimize_multi(
+        self,
+        optim: &mut ModuleOptimizer,
+        rates: ModuleLearningRate,
+        _: MultiGradientsParams,
+    ) -> Self {
+        self.optimize(optim, rates, GradientsParams::new())
+    }
+}
+
+impl<M: Steps<S>, S> InferenceStep for Supervised<M, S> {
+    type Input = M::TestInput;
+    type Output = M::TestOutput;
+
+    fn step(&self, batch: M::TestInput) -> M::TestOutput {
+        self.current().test_step(batch)
+    }
+}
+
+impl<M, S> Clone for Supervised<M, S> {
+    fn clone(&self) -> Self {
+        Self::of(self.model.clone(), self.forked_to.clone(), self.run.clone())
+    }
+}
+
+impl<M: Module, S> Deref for Supervised<M, S> {
+    type Target = MixedPrecision<M>;
+
+    fn deref(&self) -> &MixedPrecision<M> {
+        self.snapshot.get_or_init(|| self.current())
+    }
+}

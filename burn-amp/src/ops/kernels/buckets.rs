@@ -1,0 +1,191 @@
+//! Fills buckets, parts them, and sums their slices.
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::{DType, Shape};
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::ir::{ElemType, HardwareProperties};
+use cubecl::prelude::*;
+
+use super::batch::{self, Slot, Source, Strides, addressable, bind, bind_handle};
+use super::slots::{Span, read};
+use super::tuning;
+use crate::ops::types::{Mean, Pack, Unpack};
+use burn_amp_core::extension::Fallible;
+use burn_amp_core::extension::cube::Buffers;
+use burn_amp_core::extension::launch::{blank, grid, thread_index, units};
+
+/// Elements per cube.
+const CHUNK: usize = 16384;
+
+pub fn slots(hardware: &HardwareProperties) -> usize {
+    batch::slot_count(hardware, 1, 1)
+}
+
+/// With `as_words` both sides are plain bits, of which a software adapter moves more at a time.
+#[cube(launch_unchecked)]
+pub fn fill<G: Numeric, O: Numeric, N: Size, K: Size>(
+    tensors: Sequence<Box<[Vector<G, K>]>>,
+    bucket: &mut [Vector<O, N>],
+    slots: Sequence<Slot>,
+    layouts: Sequence<Strides>,
+    #[comptime] as_words: bool,
+    #[define(G, O)] _types: [ElemType; 2],
+) {
+    let width = N::value();
+    let strided = comptime!(layouts.len() > 0);
+    let share = batch::locate(&slots, &layouts, comptime!((CHUNK / width) as u32));
+    #[unroll]
+    for t in 0..tensors.len() {
+        if share.slot == t as u32 {
+            for i in range_stepped(share.start, share.end, CUBE_DIM_X) {
+                let to = (share.output + i) as usize;
+                if comptime!(as_words) {
+                    bucket[to] = Vector::cast_from(tensors[t][i as usize]);
+                } else {
+                    bucket[to] = Vector::cast_from(read::<G, K, N>(
+                        &tensors,
+                        &share,
+                        i,
+                        strided,
+                        comptime!(Span::new(t, 1)),
+                    ));
+                }
+            }
+        }
+    }
+}
+
+pub fn packed(op: &Pack, tensors: Buffers) -> CubeTensor {
+    let bucket = blank(&tensors[0], [op.len], op.dtype);
+    let (client, device) = (&bucket.client, bucket.client.properties());
+    let (word, count) = tuning::words(device);
+    let plainest = |tensor: CubeTensor| {
+        let (tensor, bytes) = (
+            addressable(tensor.clone()),
+            tensor.meta.num_elements() * tensor.dtype.size(),
+        );
+        match tensor.dtype == op.dtype
+            && tensor.is_contiguous()
+            && batch::is_aligned(&tensor)
+            && bytes.is_multiple_of(16)
+        {
+            true => batch::wrap(
+                &tensor,
+                tensor.handle.clone(),
+                Shape::new([bytes / word.size()]),
+                word,
+            ),
+            false => tensor,
+        }
+    };
+    let tensors: Buffers = tensors.into_iter().map(plainest).collect();
+    let source = |(index, it): (usize, &CubeTensor)| {
+        let width = if it.dtype == word {
+            count
+        } else {
+            tuning::width(&device.hardware, op.dtype)
+        };
+        Source::new(index, it, width, false)
+    };
+    let sources = tensors.iter().enumerate().map(source);
+    for batch in batch::batches(
+        device,
+        sources,
+        |_| (),
+        |_| slots(&device.hardware),
+        usize::MAX,
+    ) {
+        let as_words = batch.first().dtype == word;
+        let (stored, (read, read_count)) = (
+            if as_words { word } else { op.dtype },
+            batch.storage(device),
+        );
+        // SAFETY: a thread stays below its slot's length, which is that of the tensor and of its part of the bucket.
+        unsafe {
+            fill::launch_unchecked(
+                client,
+                batch.grid(CHUNK),
+                CubeDim::new_1d(tuning::units(&device.hardware)),
+                batch.first().width,
+                read_count,
+                batch.bind(&tensors),
+                bind_handle(&bucket.handle, stored.size()),
+                batch.slots(CHUNK, |at| {
+                    (Some(op.offsets[at] * op.dtype.size() / stored.size()), 0)
+                }),
+                batch.layouts(),
+                as_words,
+                [read, dtype_to_storage_type(stored)],
+            );
+        }
+    }
+    bucket
+}
+
+pub fn pack(op: &Pack, inputs: Buffers) -> Fallible<Buffers> {
+    Ok(vec![packed(op, inputs)])
+}
+
+pub fn unpack(op: &Unpack, mut inputs: Buffers) -> Fallible<Buffers> {
+    let bucket = batch::packed(inputs.remove(0));
+    let view = |part: &crate::ops::types::Span| {
+        batch::view(
+            &bucket,
+            &bucket.handle,
+            part.offset,
+            part.shape.clone(),
+            bucket.dtype,
+        )
+    };
+    Ok(op.parts.iter().map(view).collect())
+}
+
+/// A slice has `len` vectors.
+#[cube(launch_unchecked)]
+pub fn weighted_sum<F: Float, N: Size>(
+    slices: &[Vector<F, N>],
+    weights: &[f32],
+    output: &mut [Vector<F, N>],
+    len: u32,
+    count: u32,
+    #[define(F)] _elem: ElemType,
+) {
+    let at = thread_index();
+    if at < len {
+        let mut sum = Vector::<f32, N>::new(0.0);
+        for slice in 0..count {
+            sum += Vector::<f32, N>::cast_from(slices[(slice * len + at) as usize])
+                * Vector::new(weights[slice as usize]);
+        }
+        output[at as usize] = Vector::cast_from(sum);
+    }
+}
+
+pub fn mean(op: &Mean, mut inputs: Buffers) -> Fallible<Buffers> {
+    let slices = batch::packed(inputs.remove(0));
+    let (client, len) = (
+        &slices.client,
+        slices.meta.num_elements() / op.weights.len(),
+    );
+    let (output, width) = (
+        blank(&slices, [len], slices.dtype),
+        tuning::width(&client.properties().hardware, slices.dtype),
+    );
+    let weights = client.create_from_slice(f32::as_bytes(&op.weights));
+    // SAFETY: there are as many slices as weights, and each is a whole number of vectors.
+    unsafe {
+        weighted_sum::launch_unchecked(
+            client,
+            grid(len / width),
+            units(),
+            width,
+            bind(&slices),
+            bind_handle(&weights, DType::F32.size()),
+            bind(&output),
+            (len / width) as u32,
+            op.weights.len() as u32,
+            dtype_to_storage_type(slices.dtype),
+        );
+    }
+    Ok(vec![output])
+}

@@ -1,0 +1,161 @@
+//! One thread per parameter: counts the update, and works out the numbers that the update kernel
+//! needs for that parameter, so that no thread there repeats the work.
+//!
+//! It moves about 64 bytes per tensor.
+
+use std::ops::Range;
+
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+use super::batch::{bind, bind_handle};
+use super::reduce::{self, Partial};
+use super::table::{Row, Table, write_row};
+use super::tuning::UNITS;
+use crate::ops::types::{SHRINK, Update};
+use crate::optim::WithFormula;
+use crate::optim::formula::{Formula, Rates};
+use crate::scale::rule::{
+    CLIP_WORD, OUTCOME_WORD, POSITION_WORD, clip_factor, outcome, rate_index, unscale_factors,
+};
+
+/// Six buffers and the scalars.
+pub const BINDINGS: u32 = 7;
+
+/// Words that the host sends per step count: row, first and last partial, weight decay. A parameter
+/// without a gradient has no partials. [`Update::lrs`] follow.
+const REQUEST_WORDS: usize = 4;
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Counts {
+    requests: u32,
+    rows: u32,
+    first_row: u32,
+    positions: u32,
+    first_position: u32,
+}
+
+#[cube(launch_unchecked)]
+pub fn prepare<F: Formula>(
+    requests: &[u32],
+    partials: &[Partial],
+    scale: &[f32],
+    steps: &[u32],
+    new_steps: &mut [u32],
+    table: &mut [u32],
+    formula: F,
+    clip_norm: f32,
+    counts: Counts,
+    shrink: f32,
+) {
+    if ABSOLUTE_POS_X < counts.requests {
+        let own = ABSOLUTE_POS_X as usize;
+        let request = own * REQUEST_WORDS;
+        let (start, end) = (requests[request + 1], requests[request + 2]);
+        let apply = table[OUTCOME_WORD] == outcome::APPLIED && start < end;
+        let step = steps[own] + 1;
+        new_steps[own] = select(apply, step, step - 1);
+
+        if start < end {
+            let mut clip = f32::from_bits(table[CLIP_WORD]);
+            if clip_norm != 0.0 {
+                let mut summary = reduce::nothing();
+                for p in start..end {
+                    reduce::absorb(&mut summary, partials[p as usize]);
+                }
+                clip *= clip_factor(reduce::norm(&summary, shrink) * clip, clip_norm);
+            }
+            let (first, second) = unscale_factors(scale[0]);
+            let position = rate_index(
+                table[POSITION_WORD],
+                counts.first_position,
+                counts.positions,
+            );
+            let rate = position * counts.rows + requests[request];
+            let lr =
+                f32::from_bits(requests[counts.requests as usize * REQUEST_WORDS + rate as usize]);
+            let (step_size, correction) = F::schedule(&formula, lr, step);
+            let weight_decay = f32::from_bits(requests[request + 3]);
+            let rates = Rates {
+                lr,
+                weight_decay,
+                step_size,
+                correction,
+            };
+            let row = Row {
+                apply,
+                step,
+                unscale: first,
+                clip: second * clip,
+                rates,
+            };
+            write_row(table, counts.first_row, requests[request], &row);
+        }
+    }
+}
+
+/// What the scan would have found in gradients of these norms: a [`Partial`] for each.
+pub fn partials_of(norms: &[f32], client: &Client) -> (Handle, Vec<Range<usize>>) {
+    let partials = norms
+        .iter()
+        .flat_map(|norm| [norm * norm, (norm * SHRINK).powi(2), 0.0, 0.0]);
+    let buffer = client.create_from_slice(f32::as_bytes(&partials.collect::<Vec<_>>()));
+    (buffer, (0..norms.len()).map(|at| at..at + 1).collect())
+}
+
+/// `partials` has each target's.
+pub fn requests(op: &Update, partials: &[Range<usize>], steps: &CubeTensor) -> Handle {
+    let mut requests = vec![[0; REQUEST_WORDS]; steps.meta.num_elements()];
+    for (row, (target, partials)) in op.targets.iter().zip(partials).enumerate() {
+        let (start, end) = (partials.start as u32, partials.end as u32);
+        requests[target.moments.index] = [row as u32, start, end, target.weight_decay.to_bits()];
+    }
+    let mut words = requests.into_flattened();
+    words.extend(op.lrs.iter().map(|lr| lr.to_bits()));
+    steps.client.create_from_slice(u32::as_bytes(&words))
+}
+
+/// Writes a [`Row`] per target, and the new step counts.
+pub struct Launch<'a> {
+    pub requests: &'a Handle,
+    pub partials: &'a Handle,
+    pub scale: &'a CubeTensor,
+    /// The old ones and the new.
+    pub steps: [&'a CubeTensor; 2],
+    pub table: &'a Table,
+    pub op: &'a Update,
+}
+
+impl WithFormula for Launch<'_> {
+    type Output = ();
+
+    fn with<F: Formula>(self, formula: F) {
+        let count = self.steps[0].meta.num_elements() as u32;
+        // SAFETY: there is a request for each step count, and a rate for each row and position. A request's row is one of the
+        // table's, and its range is from the scan that filled `partials`.
+        unsafe {
+            prepare::launch_unchecked::<F>(
+                &self.scale.client,
+                CubeCount::new_1d(count.div_ceil(UNITS)),
+                CubeDim::new_1d(UNITS),
+                bind_handle(self.requests, size_of::<u32>()),
+                bind_handle(self.partials, size_of::<u32>()),
+                bind(self.scale),
+                bind(self.steps[0]),
+                bind(self.steps[1]),
+                self.table.bind(),
+                formula.argument(),
+                self.op.clipping.norm,
+                CountsLaunch::new(
+                    count,
+                    self.op.targets.len() as u32,
+                    self.table.first_row,
+                    self.op.positions(),
+                    self.op.first_position,
+                ),
+                SHRINK,
+            );
+        }
+    }
+}

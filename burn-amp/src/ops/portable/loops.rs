@@ -1,0 +1,193 @@
+//! The arithmetic on one chunk of a tensor. Each loop is compiled for every set of vector instructions that
+//! matters, and gives the same bits with all of them.
+
+use std::ops::Range;
+
+use burn::tensor::DType;
+use multiversion::multiversion;
+
+use super::array::{Array, narrow};
+use crate::ops::types::largest_weight;
+use crate::optim::formula::{Element, Formula, Rates};
+use crate::scale::rule::MAGNITUDE_MASK;
+
+/// Elements in one piece of work for a thread.
+pub const CHUNK: usize = 1 << 15;
+/// Elements that are converted at a time. They stay in the nearest cache.
+const BLOCK: usize = 512;
+const LANES: usize = 16;
+
+/// `range` in pieces of `size`.
+pub fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    range
+        .clone()
+        .step_by(size)
+        .map(move |start| start..range.end.min(start + size))
+}
+
+#[inline(always)]
+fn magnitude(value: f32) -> u32 {
+    value.to_bits() & MAGNITUDE_MASK
+}
+
+/// The sum of the unscaled values' squares, and their largest bit pattern.
+#[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
+pub fn scan(grad: &Array, range: Range<usize>, (first, second): (f32, f32)) -> (f64, u32) {
+    let (mut block, mut squares, mut peaks) = ([0.0; BLOCK], [0f64; LANES], [0; LANES]);
+    for range in pieces(range, BLOCK) {
+        let len = grad.widen(range, &mut block).len();
+        let padded = &mut block[..len.next_multiple_of(LANES)];
+        padded[len..].fill(0.0);
+        for values in padded.as_chunks::<LANES>().0 {
+            for lane in 0..LANES {
+                let value = values[lane] * first * second;
+                squares[lane] += f64::from(value) * f64::from(value);
+                peaks[lane] = magnitude(value).max(peaks[lane]);
+            }
+        }
+    }
+    (squares.iter().sum(), peaks.into_iter().fold(0, u32::max))
+}
+
+/// Adds the unscaled values in `range` to `sums`, or without `add` overwrites those.
+#[multiversion(targets("x86_64+avx2"))]
+pub fn unscale(
+    grad: &Array,
+    range: Range<usize>,
+    (first, second): (f32, f32),
+    sums: &mut [f32],
+    add: bool,
+) {
+    let mut block = [0.0; BLOCK];
+    for (range, sums) in pieces(range, BLOCK).zip(sums.chunks_mut(BLOCK)) {
+        for (sum, value) in sums.iter_mut().zip(grad.widen(range, &mut block)) {
+            let value = *value * first * second;
+            *sum = if add { value + *sum } else { value };
+        }
+    }
+}
+
+/// The weighted sum of the `range` of each of the `slices`, in their type.
+#[multiversion(targets("x86_64+avx2"))]
+pub fn mean(slices: &Array, weights: &[f32], range: Range<usize>, output: &mut [u8]) {
+    let (mut block, len) = ([0.0; BLOCK], slices.len() / weights.len());
+    for (range, output) in pieces(range, BLOCK).zip(output.chunks_mut(BLOCK * slices.dtype.size()))
+    {
+        let sums = &mut [0.0; BLOCK][..range.len()];
+        for (slice, weight) in weights.iter().enumerate() {
+            let values = slices.widen(
+                slice * len + range.start..slice * len + range.end,
+                &mut block,
+            );
+            sums.iter_mut()
+                .zip(values)
+                .for_each(|(sum, value)| *sum += *value * weight);
+        }
+        narrow(sums, slices.dtype, output);
+    }
+}
+
+/// A stretch of one parameter, and all that an update reads and writes for it.
+pub struct Chunk<'a> {
+    pub grad: &'a Array,
+    pub range: Range<usize>,
+    pub weights: &'a mut [f32],
+    /// The last is the average.
+    pub moments: [&'a mut [f32]; 4],
+    /// The type of the working copy, and its bytes if those are wanted.
+    pub half: Option<(DType, &'a mut [u8])>,
+}
+
+/// Replaces each weight with what `propose` makes of it, the gradient and the first `N` moments. Returns whether
+/// a weight would have left its range, and so stays as it was.
+#[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
+pub fn replace<const N: usize, P: Fn(&mut Element)>(
+    chunk: Chunk,
+    averaging: f32,
+    propose: P,
+) -> bool {
+    let Chunk {
+        grad,
+        range,
+        weights,
+        moments: [first, second, third, averages],
+        mut half,
+    } = chunk;
+    let largest = largest_weight(half.as_ref().map(|(dtype, _)| *dtype));
+    let (mut block, mut strayed) = ([0.0; BLOCK], 0);
+    for own in pieces(0..range.len(), BLOCK) {
+        let grads = grad.widen(range.start + own.start..range.start + own.end, &mut block);
+        let (len, weights) = (grads.len(), &mut weights[own.start..][..grads.len()]);
+        let kept = |moment: usize| {
+            if moment < N {
+                own.start..own.start + len
+            } else {
+                0..0
+            }
+        };
+        let (first, second, third) = (
+            &mut first[kept(0)],
+            &mut second[kept(1)],
+            &mut third[kept(2)],
+        );
+        for at in 0..len {
+            let mut it = Element {
+                weight: weights[at],
+                grad: grads[at],
+                moment_1: if N > 0 { first[at] } else { 0.0 },
+                moment_2: if N > 1 { second[at] } else { 0.0 },
+                moment_3: if N > 2 { third[at] } else { 0.0 },
+            };
+            propose(&mut it);
+            let strays = magnitude(it.weight) > largest.max(magnitude(weights[at]));
+            weights[at] = if strays { weights[at] } else { it.weight };
+            strayed |= u32::from(strays);
+            if N > 0 {
+                first[at] = it.moment_1;
+            }
+            if N > 1 {
+                second[at] = it.moment_2;
+            }
+            if N > 2 {
+                third[at] = it.moment_3;
+            }
+        }
+        for (average, weight) in averages
+            .get_mut(own.clone())
+            .into_iter()
+            .flatten()
+            .zip(&*weights)
+        {
+            *average += (*weight - *average) * averaging;
+        }
+        if let Some((dtype, bytes)) = half.as_mut().filter(|it| !it.1.is_empty()) {
+            narrow(weights, *dtype, &mut bytes[2 * own.start..2 * own.end]);
+        }
+    }
+    strayed != 0
+}
+
+/// One parameter's numbers for one step.
+#[derive(Clone, Copy)]
+pub struct Row {
+    /// The gradient is multiplied by these two in turn, and then clamped.
+    pub factors: [f32; 2],
+    pub limit: f32,
+    pub averaging: f32,
+    pub rates: Rates,
+}
+
+pub fn update<F: Formula>(formula: F, moments: usize, row: Row, chunk: Chunk) -> bool {
+    let propose = move |it: &mut Element| {
+        it.grad = (it.grad * row.factors[0] * row.factors[1])
+            .max(-row.limit)
+            .min(row.limit);
+        F::update(&formula, &row.rates, it);
+    };
+    match moments {
+        0 => replace::<0, _>(chunk, row.averaging, propose),
+        1 => replace::<1, _>(chunk, row.averaging, propose),
+        2 => replace::<2, _>(chunk, row.averaging, propose),
+        _ => replace::<3, _>(chunk, row.averaging, propose),
+    }
+}

@@ -1,0 +1,268 @@
+//! What the kernels take on trust, checked for an operation that has come over the network. Autocast may have
+//! stored any tensor in half, so all but the gradients are brought to their proper types.
+
+use std::collections::HashSet;
+
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::tensor::{DType, Shape};
+
+use super::types::*;
+use crate::device::tensor::cast;
+use crate::params::flat::Place;
+use crate::params::plane::Plane;
+use crate::scale::rule::{FINITE_BITS, STATE_WORDS};
+
+type Valid<T = ()> = Result<T, &'static str>;
+type Operands<'a> = &'a mut [DispatchTensor];
+
+fn require(holds: bool, otherwise: &'static str) -> Valid {
+    holds.then_some(()).ok_or(otherwise)
+}
+
+fn split(operands: Operands, count: usize) -> Valid<(Operands, Operands)> {
+    operands
+        .split_at_mut_checked(count)
+        .ok_or("tensors are missing")
+}
+
+fn is_float(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16 | DType::F32)
+}
+
+fn becomes(tensor: &mut DispatchTensor, dtype: DType) -> bool {
+    if is_float(tensor.dtype()) && is_float(dtype) {
+        *tensor = cast(tensor.clone(), dtype);
+    }
+    tensor.dtype() == dtype
+}
+
+/// The length of a vector of this type. A bank is padded, so it may be longer than any gradient.
+fn length(tensor: &mut DispatchTensor, dtype: DType) -> Option<usize> {
+    let len =
+        Some(tensor.shape().num_elements()).filter(|len| (1..=MAX_ELEMENTS + 1).contains(len));
+    len.filter(|_| tensor.rank() == 1 && becomes(tensor, dtype))
+}
+
+fn gradients(grads: &[DispatchTensor]) -> Valid {
+    let fits = |it: &DispatchTensor| {
+        (1..=MAX_ELEMENTS).contains(&it.shape().num_elements()) && is_float(it.dtype())
+    };
+    require(!grads.is_empty(), "there are no gradients")?;
+    require(
+        grads.iter().all(fits),
+        "a gradient is empty, too large or of another type",
+    )
+}
+
+fn scale(scale: &mut DispatchTensor) -> Valid {
+    require(
+        length(scale, DType::F32) == Some(1),
+        "the scale is not one f32",
+    )
+}
+
+/// A tensor of the same shape for each gradient, in the type that `dtype` gives for its index.
+fn paired(tensors: Operands, grads: &[DispatchTensor], dtype: impl Fn(usize) -> DType) -> Valid {
+    let counted = tensors.len() == grads.len();
+    let mut pairs = tensors.iter_mut().zip(grads).enumerate();
+    let fit = counted
+        && pairs.all(|(at, (it, grad))| it.shape() == grad.shape() && becomes(it, dtype(at)));
+    require(fit, "the weights or sums do not match the gradients")
+}
+
+pub fn unscale(op: &Unscale, inputs: Operands) -> Valid {
+    let (first, rest) = split(inputs, 1)?;
+    let (grads, sums) = split(rest, op.grads)?;
+    scale(&mut first[0]).and(gradients(grads))?;
+    match sums.is_empty() {
+        true => Ok(()),
+        false => paired(sums, grads, |_| DType::F32),
+    }
+}
+
+pub fn check(op: &Check, inputs: Operands) -> Valid {
+    let [first, losses, shared, own, grads @ ..] = inputs else {
+        return Err("tensors are missing");
+    };
+    scale(first).and(gradients(grads))?;
+    let counts = grads.len() == op.grads && (1..=op.grads).contains(&op.counted);
+    require(counts, "it counts other gradients than it has")?;
+    require(
+        op.grad_limit <= FINITE_BITS,
+        "the limit on gradients is not finite",
+    )?;
+    require(
+        length(losses, DType::F32).is_some(),
+        "the losses are not an f32 vector",
+    )?;
+    require(op.position < Some(1 << 31), "the schedule is past its end")?;
+    let whole = [shared, own]
+        .into_iter()
+        .all(|it| length(it, DType::I32) >= Some(STATE_WORDS));
+    require(whole, "a record is too short or of another type")
+}
+
+pub fn update(op: &Update, inputs: Operands) -> Valid {
+    let (checked, rest) = split(inputs, op.check.grads.saturating_add(Check::FIXED_INPUTS))?;
+    check(&op.check, checked)?;
+    let grads = &checked[Check::FIXED_INPUTS..][..op.check.counted];
+    let has_rates = !op.lrs.is_empty() && op.lrs.len().is_multiple_of(grads.len());
+    let lists = op.targets.len() == grads.len() && has_rates;
+    require(
+        lists && op.moments <= 3,
+        "the settings do not match the weights",
+    )?;
+    let is_whole = |it: &Decision| it.state.len() == STATE_WORDS && it.norms.len() == grads.len();
+    require(
+        op.decision.as_ref().is_none_or(is_whole),
+        "the decision does not match the weights",
+    )?;
+    let is_half = |half| matches!(half, DType::F16 | DType::BF16);
+    require(
+        op.targets.iter().filter_map(|it| it.half()).all(is_half),
+        "a working copy is not in half",
+    )?;
+
+    let (weights, rest) = split(rest, grads.len())?;
+    paired(weights, grads, |at| {
+        op.targets[at].half().unwrap_or(DType::F32)
+    })?;
+    let (masters, rest) = split(rest, op.master_banks)?;
+    let (steps, moments) = rest.split_last_mut().ok_or("tensors are missing")?;
+    let (steps, mut taken) = (length(steps, DType::I32), HashSet::new());
+    let mut indices = op.targets.iter().map(|it| it.moments.index);
+    require(
+        indices.all(|at| Some(at) < steps && taken.insert(at)),
+        "a step count is missing or shared",
+    )?;
+
+    let sized = op
+        .targets
+        .iter()
+        .zip(grads)
+        .map(|(it, grad)| (it, grad.shape().num_elements()));
+    within(
+        masters,
+        &[op.master_plane()],
+        sized
+            .clone()
+            .filter_map(|(it, len)| Some((it.master?.0, len)))
+            .collect(),
+    )?;
+    within(
+        moments,
+        &op.planes(),
+        sized.map(|(it, len)| (it.moments, len)).collect(),
+    )
+}
+
+/// Each of `places` has so many elements, in a bank of these `planes`.
+fn within(buffers: Operands, planes: &[Plane], mut places: Vec<(Place, usize)>) -> Valid {
+    let kinds = buffers.iter_mut().zip(planes.iter().cycle());
+    let lens: Option<Vec<_>> = kinds.map(|(it, plane)| length(it, plane.dtype)).collect();
+    let lens = lens.ok_or("a bank is not an f32 vector, or for compact state one of i32")?;
+    places.sort_unstable_by_key(|(place, _)| (place.bank, place.offset));
+    let mut free = (0, 0);
+    for (Place { bank, offset, .. }, len) in places {
+        require(
+            offset.is_multiple_of(Place::ALIGN),
+            "an offset is not aligned",
+        )?;
+        require((bank, offset) >= free, "two parameters overlap")?;
+        free = (bank, offset.saturating_add(len));
+        let own = lens
+            .get(bank.saturating_mul(planes.len())..)
+            .and_then(|it| it.get(..planes.len()));
+        require(
+            own.is_some_and(|it| {
+                it.iter()
+                    .zip(planes)
+                    .all(|(len, plane)| *len >= plane.len(free.1))
+            }),
+            "a parameter lies outside its bank",
+        )?;
+    }
+    Ok(())
+}
+
+pub fn assign(op: &Assign, inputs: Operands) -> Valid {
+    let (proposed, weights) = split(inputs, op.halves.len())?;
+    gradients(proposed)?;
+    paired(weights, proposed, |_| DType::F32)?;
+    require(
+        op.halves
+            .iter()
+            .flatten()
+            .all(|it| matches!(it, DType::F16 | DType::BF16)),
+        "a working copy is not in half",
+    )?;
+    require(
+        op.record.len() >= STATE_WORDS + 2 * op.halves.len(),
+        "the record is too short",
+    )
+}
+
+pub fn summarize(_: &Summarize, inputs: Operands) -> Valid {
+    let (first, tensors) = split(inputs, 1)?;
+    scale(&mut first[0]).and(gradients(tensors))
+}
+
+/// Parts of these offsets and lengths lie one after another in a bucket of `len` elements.
+fn in_bucket(parts: impl Iterator<Item = (usize, Option<usize>)>, len: usize) -> Valid {
+    let mut free = 0;
+    for (offset, elements) in parts {
+        require(
+            offset >= free && offset.is_multiple_of(Place::ALIGN),
+            "an offset is not aligned, or two parts overlap",
+        )?;
+        free = offset.saturating_add(
+            elements
+                .filter(|it| *it > 0)
+                .ok_or("a part is empty or too large")?,
+        );
+    }
+    require(
+        free <= len && u32::try_from(len).is_ok(),
+        "a part lies outside its bucket, or that is too large",
+    )
+}
+
+pub fn pack(op: &Pack, inputs: Operands) -> Valid {
+    gradients(inputs)?;
+    require(
+        op.offsets.len() == inputs.len() && is_float(op.dtype),
+        "the settings do not match the tensors",
+    )?;
+    in_bucket(
+        op.offsets
+            .iter()
+            .copied()
+            .zip(inputs.iter().map(|it| Some(it.shape().num_elements()))),
+        op.len,
+    )
+}
+
+fn bucket(inputs: Operands) -> Valid<usize> {
+    match inputs {
+        [bucket] if bucket.rank() == 1 && is_float(bucket.dtype()) => Ok(bucket.shape()[0]),
+        _ => Err("it takes one float vector"),
+    }
+}
+
+pub fn unpack(op: &Unpack, inputs: Operands) -> Valid {
+    let elements = |shape: &Shape| {
+        shape
+            .iter()
+            .try_fold(1usize, |all, size| all.checked_mul(*size))
+    };
+    let parts = op.parts.iter().map(|it| (it.offset, elements(&it.shape)));
+    in_bucket(parts, bucket(inputs)?)
+}
+
+pub fn mean(op: &Mean, inputs: Operands) -> Valid {
+    let len = bucket(inputs)?;
+    let is_even = len > 0
+        && len.is_multiple_of(op.weights.len() * Place::ALIGN)
+        && u32::try_from(len).is_ok();
+    require(is_even, "the vector has no aligned slice for each weight")
+}

@@ -1,0 +1,66 @@
+//! The one type of all fused optimizers.
+
+use burn::optim::OptimizerRecord;
+
+use super::config::Recipe;
+use super::record;
+use super::state::State;
+use crate::error::{Error, Result};
+
+/// An optimizer that checks, unscales, clips and applies all gradients in a few kernel launches.
+///
+/// Make one from a config such as [`FusedAdamWConfig`](crate::FusedAdamWConfig), and pass it to
+/// [`MixedPrecision::step`](crate::MixedPrecision::step), or to
+/// [`LossScaler::step`](crate::LossScaler::step) for a plain f32 model. The kernels decide on the
+/// device whether to skip, so the step does not wait for it. Clones of the optimizer and of the model
+/// never change.
+#[derive(Clone, Debug)]
+pub struct FusedOptimizer {
+    pub(crate) recipe: Result<Recipe>,
+    pub(crate) state: State,
+}
+
+impl FusedOptimizer {
+    pub(super) fn new(recipe: Result<Recipe>) -> Self {
+        Self {
+            recipe,
+            state: State::default(),
+        }
+    }
+
+    pub(crate) fn recipe(&self) -> Result<&Recipe> {
+        self.recipe.as_ref().map_err(Error::clone)
+    }
+
+    /// The size of the buffers that hold the moments. There are none before the first step.
+    pub fn state_bytes(&self) -> usize {
+        self.state.moments.bytes()
+    }
+
+    /// The moments and step counts, as a record that Burn's optimizer of the same name also loads.
+    /// Waits for the device. If the state is sharded, every rank must call it.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is invalid, or a rank or a device has failed.
+    pub fn to_record(&self) -> Result<OptimizerRecord> {
+        self.record_for(true)
+    }
+
+    /// An empty record unless this rank `wants` it.
+    pub(crate) fn record_for(&self, wants: bool) -> Result<OptimizerRecord> {
+        record::encode(self.recipe()?, self.state.whole(wants)?)
+    }
+
+    /// Replaces the state with a record from this kind of optimizer, or from Burn's of the same name.
+    /// State is matched by parameter id, so load the model's record too. It goes to the model's
+    /// device at the next step.
+    ///
+    /// # Errors
+    ///
+    /// If the record has the moments of another kind of optimizer. The state is then unchanged.
+    pub fn load_record(&mut self, record: OptimizerRecord) -> Result<()> {
+        self.state = State::loaded(record::decode(self.recipe()?, record)?);
+        Ok(())
+    }
+}

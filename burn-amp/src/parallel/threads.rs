@@ -1,0 +1,101 @@
+//! Runs the replicas of one step side by side.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering;
+
+use burn::backend::StreamId;
+use burn::module::Module;
+use burn_amp_core::norms::{Barrier, Fault, Membership, Team};
+
+use super::replica::Replica;
+use crate::error::{Error, Result, panic_text};
+use crate::gradients::ScaledGradients;
+
+pub type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// A panic, or else the first error, is more likely the cause of the others than their effect. So they sort in that order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Failed {
+    has_returned: bool,
+    /// How many replicas had ended before it, if they could affect each other.
+    place: usize,
+    rank: usize,
+    message: String,
+}
+
+/// Each replica's gradients, and what `work` returned for it. The first runs on this thread.
+pub fn run<M: Module, T: Send>(
+    replicas: Vec<Replica<M>>,
+    streams: &[Option<StreamId>],
+    syncs_norms: bool,
+    work: impl Fn(&mut Replica<M>) -> Result<T, Failure> + Sync,
+) -> Result<(Vec<ScaledGradients>, Vec<T>)> {
+    // Each stream has a memory pool of its own, so the new threads work on this one's.
+    let (current, team) = (StreamId::current(), Team::of(replicas.len()));
+    let barrier = (syncs_norms && replicas.len() > 1).then(|| Barrier::new(replicas.len()));
+    let in_group = |replica: &mut Replica<M>| -> Result<T, Failure> {
+        let explain = |Fault { rank, problem }| {
+            format!("cannot normalize across devices: replica {rank} {problem}")
+        };
+        let enter = |barrier| Membership::enter(barrier, replica.rank(), Barrier::TIME_LIMIT);
+        let member = barrier.as_ref().map(enter).transpose().map_err(explain)?;
+        let output = work(replica)?;
+        let fault = member.and_then(|member| member.participant.failure());
+        fault.map_or(Ok(output), |fault| Err(explain(fault).into()))
+    };
+    let run = |mut replica: Replica<M>| {
+        let rank = replica.rank();
+        let failed = |has_returned, message| Failed {
+            has_returned,
+            place: 0,
+            rank,
+            message,
+        };
+        let (output, place) = team.run(|| {
+            let stream = streams[rank].unwrap_or(current);
+            match catch_unwind(AssertUnwindSafe(|| {
+                stream.executes(|| in_group(&mut replica))
+            })) {
+                Ok(output) => output.map_err(|error| failed(true, error.to_string())),
+                Err(panic) => Err(failed(
+                    false,
+                    format!("it panicked: {}", panic_text(&*panic)),
+                )),
+            }
+        });
+        let output = output.map_err(|failed| Failed { place, ..failed })?;
+        Ok((replica.into_grads(), output))
+    };
+    let finished: Vec<Result<_, Failed>> = std::thread::scope(|scope| {
+        let mut replicas = replicas.into_iter();
+        let first = replicas.next();
+        let others: Vec<_> = replicas.map(|it| scope.spawn(|| run(it))).collect();
+        let first = first.map(run);
+        let others = others
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|it| resume_unwind(it)));
+        first.into_iter().chain(others).collect()
+    });
+
+    let (mut done, mut failures) = (Vec::new(), Vec::new());
+    for result in finished {
+        match result {
+            Ok(result) => done.push(result),
+            Err(failed) if team.shares_statistics.load(Ordering::SeqCst) => failures.push(failed),
+            Err(failed) => failures.push(Failed { place: 0, ..failed }),
+        }
+    }
+    failures.sort();
+    let Some(first) = failures.first() else {
+        return Ok(done.into_iter().unzip());
+    };
+    let alike = failures.iter().filter(|it| it.message == first.message);
+    let rank = alike.fold(first.rank, |lowest, it| lowest.min(it.rank));
+    let mut message = first.message.clone();
+    for other in &failures {
+        if !message.contains(&other.message) {
+            message += &format!(". Replica {} failed too: {}", other.rank, other.message);
+        }
+    }
+    Err(Error::Replica { rank, message })
+}

@@ -1,0 +1,261 @@
+//! Collectives among processes: through NCCL on CUDA, and else through the host and MPI.
+//!
+//! Each rank first does all that can fail for it alone. Then they meet, and only then does anything travel. A sum follows the
+//! [routes](super::routes), and each of its parts is computed by one rank alone.
+
+use std::sync::{Arc, Mutex};
+
+use burn::backend::Dispatch;
+use burn::backend::ops::FloatTensorOps;
+use burn::tensor::{DType, Device, Shape, Tensor};
+use burn_amp_core::{extension, lock};
+
+use super::launcher::Taken;
+use super::rendezvous::{Call, Rendezvous};
+use super::routes::Routes;
+use crate::buckets::{BUCKET_ELEMENTS, Collective};
+use crate::device::BackendChoice;
+use crate::device::nccl::{self, Communicator, Lent, Route, Transfer};
+use crate::device::queue::verify;
+use crate::error::{Error, Result};
+use crate::notice::warn_once;
+use crate::ops::Mean;
+use crate::ops::portable::{Array, write_mean};
+use crate::params::flat::Place;
+
+/// NCCL, unless the backend is another or the ranks have chosen to do without.
+pub fn best(mpi: &Arc<Mpi>, taken: &Taken) -> Result<Arc<dyn Collective>> {
+    if taken.backend != BackendChoice::Cuda {
+        return Ok(mpi.clone());
+    }
+    let switches = mpi.ranks.agree(Call::Start, Ok(nccl::is_switched_off()))?;
+    if switches.contains(&true) || taken.shares_gpus {
+        let reason = match taken.shares_gpus {
+            true => "NCCL refuses ranks that share a GPU",
+            false => "BURN_AMP_NCCL is 0",
+        };
+        warn_once(format!(
+            "gradients and weights go through the host, which is slower than NCCL: {reason}"
+        ));
+        return Ok(mpi.clone());
+    }
+    let hidden = if taken.hides_peers { HIDDEN_PEERS } else { "" };
+    match Nccl::connect(mpi.clone(), &taken.devices[0]) {
+        Err(Error::Job { problem }) => Err(Error::job(format!(
+            "{problem}.{hidden} With BURN_AMP_NCCL=0, tensors go through the host instead"
+        ))),
+        connected => Ok(Arc::new(connected?)),
+    }
+}
+
+const HIDDEN_PEERS: &str = " Each rank is shown only some of its machine's GPUs, which can hide the others from NCCL: under \
+    Slurm, ask with --gpus-per-node, and not with --gpus-per-task.";
+
+struct Nccl {
+    nccl: Communicator,
+    mpi: Arc<Mpi>,
+}
+
+impl Nccl {
+    fn connect(mpi: Arc<Mpi>, device: &Device) -> Result<Self> {
+        let link = &mpi.ranks.link;
+        let invitation = Communicator::invitation(device, link.rank == 0).map_err(Error::job);
+        let id = mpi.ranks.agree(Call::Start, invitation)?.remove(0);
+        let join = || Communicator::join(device, &id, link.rank, link.size);
+        let nccl = link.blocking("NCCL's set-up", join).map_err(Error::job)?;
+        let (size, connected) = (
+            link.size,
+            Self {
+                nccl,
+                mpi: mpi.clone(),
+            },
+        );
+
+        // NCCL connects two GPUs, and takes memory for that, when they first meet in a kind of transfer. A bad network or a small
+        // `/dev/shm` should show now, and not at the first step's peak of memory. It chooses its algorithm and channels by the size.
+        for len in [1, BUCKET_ELEMENTS] {
+            let slice = len.div_ceil(size).next_multiple_of(Place::ALIGN);
+            let tried = |transfer, slices: usize| {
+                connected.send(transfer, Ok(blank(slices * slice, DType::F16, device)))
+            };
+            let stages = mpi.routes.stages.iter();
+            for route in stages.flat_map(|stage| [&stage.inward, &stage.outward]) {
+                tried(Transfer::Along(route), route.slices_before())?;
+            }
+            tried(Transfer::AllGather, 1)?;
+            tried(Transfer::Broadcast(0), size)?;
+        }
+        device.memory_cleanup();
+        Ok(connected)
+    }
+
+    /// `own` goes into a new vector.
+    fn send(&self, transfer: Transfer, own: Result<Tensor<1>>) -> Result<Tensor<1>> {
+        let link = &self.mpi.ranks.link;
+        let lend = |own: Tensor<1>| {
+            let len = transfer.size_after(own.dims()[0], link.size);
+            let target = blank(len, own.dtype(), &own.device());
+            Ok(([Lent::of(&own)?, Lent::of(&target)?], target))
+        };
+        let (buffers, target) = self.mpi.ranks.when_ready(own.and_then(lend))?;
+        let send = || self.nccl.transfer(transfer, &buffers, link.rank, link.size);
+        link.blocking("NCCL", send).map_err(Error::job)?;
+        Ok(target)
+    }
+}
+
+impl Collective for Nccl {
+    fn sum(
+        &self,
+        terms: Result<Vec<Tensor<1>>>,
+        weights: &[f32],
+        whole: bool,
+    ) -> Result<Tensor<1>> {
+        let mut mean = terms.map(|mut own| own.remove(0));
+        for stage in &self.mpi.routes.stages {
+            let terms = self.send(Transfer::Along(&stage.inward), mean)?;
+            let weights = stage.weights(weights);
+            let sum = extension::run(Mean { weights }, vec![terms.into_dispatch()]);
+            mean = sum
+                .map(|mut it| Tensor::from_dispatch(it.remove(0)))
+                .map_err(Error::from);
+        }
+        match whole {
+            true => self.join_slices(mean),
+            false => self.mpi.ranks.when_ready(mean),
+        }
+    }
+
+    fn broadcast(&self, own: Result<Tensor<1>>, root: usize) -> Result<Vec<Tensor<1>>> {
+        Ok(vec![self.send(Transfer::Broadcast(root), own)?])
+    }
+
+    fn all_gather(&self, own: Result<Tensor<1>>) -> Result<Tensor<1>> {
+        self.send(Transfer::AllGather, own)
+    }
+
+    fn join_slices(&self, mut own: Result<Tensor<1>>) -> Result<Tensor<1>> {
+        if self.mpi.routes.stages.len() == 1 {
+            return self.all_gather(own);
+        }
+        for stage in self.mpi.routes.stages.iter().rev() {
+            own = Ok(self.send(Transfer::Along(&stage.outward), own)?);
+        }
+        own
+    }
+}
+
+pub struct Mpi {
+    ranks: Arc<Rendezvous>,
+    routes: Routes,
+    /// Buffers that are kept, since fresh memory takes longer to touch than to send.
+    spares: Mutex<Vec<Array>>,
+}
+
+impl Collective for Mpi {
+    fn sum(
+        &self,
+        terms: Result<Vec<Tensor<1>>>,
+        weights: &[f32],
+        whole: bool,
+    ) -> Result<Tensor<1>> {
+        let (mut mean, device) = self.download(terms.map(|mut own| own.remove(0)))?;
+        for stage in &self.routes.stages {
+            let (terms, weights) = (self.along(&stage.inward, mean)?, stage.weights(weights));
+            mean = self.room(terms.len() / weights.len(), terms.dtype);
+            write_mean(&terms, &weights, mean.bytes_mut());
+            self.keep(terms);
+        }
+        let mean = if whole { self.outward(mean)? } else { mean };
+        Ok(Tensor::from_dispatch(mean.into_tensor(&device)))
+    }
+
+    fn broadcast(&self, own: Result<Tensor<1>>, root: usize) -> Result<Vec<Tensor<1>>> {
+        let (own, device) = self.download(own)?;
+        let sent = self.ranks.link.broadcast(own, root).map_err(Error::job)?;
+        Ok(vec![self.upload(sent, &device)?])
+    }
+
+    fn all_gather(&self, own: Result<Tensor<1>>) -> Result<Tensor<1>> {
+        let (own, device) = self.download(own)?;
+        let room = Array::zeros(Shape::new([own.len() * self.ranks.link.size]), own.dtype);
+        let [_, all] = self.ranks.link.all_gather(own, room).map_err(Error::job)?;
+        Ok(Tensor::from_dispatch(all.into_tensor(&device)))
+    }
+
+    fn join_slices(&self, own: Result<Tensor<1>>) -> Result<Tensor<1>> {
+        let (own, device) = self.download(own)?;
+        self.upload(self.outward(own)?, &device)
+    }
+}
+
+impl Mpi {
+    pub(super) fn new(ranks: Arc<Rendezvous>, routes: Routes) -> Self {
+        let spares = Mutex::default();
+        Self {
+            ranks,
+            routes,
+            spares,
+        }
+    }
+
+    /// As [`Collective::join_slices`], for values that are on the host, and stay there.
+    pub fn join_floats(&self, values: &[f32]) -> Result<Array> {
+        let own = Array::zeros(Shape::new([values.len()]), DType::F32);
+        let mut own = self.ranks.when_ready(Ok(own))?;
+        own.floats_mut().copy_from_slice(values);
+        self.outward(own)
+    }
+
+    fn download(&self, own: Result<Tensor<1>>) -> Result<(Array, Device)> {
+        let read = |vector: Tensor<1>| Ok((vector.device(), Array::of(vector.into_dispatch())?));
+        let (device, values) = self.ranks.when_ready(own.and_then(read))?;
+        Ok((values, device))
+    }
+
+    /// For weights, which no rank may take unless all have found the memory for them.
+    fn upload(&self, values: Array, device: &Device) -> Result<Tensor<1>> {
+        let vector = values.into_tensor(device);
+        let written = verify(vec![vector.clone()], device).map_err(Error::from);
+        self.ranks
+            .when_ready(written.map(|()| Tensor::from_dispatch(vector)))
+    }
+
+    fn outward(&self, own: Array) -> Result<Array> {
+        let mut stages = self.routes.stages.iter().rev();
+        stages.try_fold(own, |own, stage| self.along(&stage.outward, own))
+    }
+
+    fn along(&self, route: &Route, own: Array) -> Result<Array> {
+        let room = self.room(route.size_after(own.len()), own.dtype);
+        let exchanged = self.ranks.link.exchange(route, own, room);
+        let [sent, arrived] = exchanged.map_err(Error::job)?;
+        self.keep(sent);
+        Ok(arrived)
+    }
+
+    /// A vector with any values, in the smallest spare buffer that has room for it and is at most twice as large.
+    fn room(&self, len: usize, dtype: DType) -> Array {
+        let (mut spares, needed) = (lock(&self.spares), len * dtype.size());
+        let fits = |at: &usize| (needed..=2 * needed).contains(&spares[*at].capacity());
+        let best = (0..spares.len())
+            .filter(fits)
+            .min_by_key(|at| spares[*at].capacity());
+        Array::recycled(best.map(|at| spares.remove(at)), len, dtype)
+    }
+
+    /// Makes `used` a spare buffer, in place of the oldest.
+    fn keep(&self, used: Array) {
+        const SPARES: usize = 4;
+        let mut spares = lock(&self.spares);
+        spares.insert(0, used);
+        spares.truncate(SPARES);
+    }
+}
+
+/// `Tensor::empty` would fix the device's default types, which the program may not have chosen yet.
+fn blank(len: usize, dtype: DType, device: &Device) -> Tensor<1> {
+    let device = device.clone().without_autodiff();
+    let blank = Dispatch::float_empty(Shape::new([len]), device.as_dispatch(), dtype.into());
+    Tensor::from_dispatch(blank)
+}

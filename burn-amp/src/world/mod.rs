@@ -1,0 +1,15 @@
+//! The processes of a job.
+
+mod collectives;
+mod launcher;
+mod link;
+mod mpi;
+mod norms;
+mod process;
+mod ranks;
+mod rendezvous;
+mod routes;
+
+pub use process::{World, WorldConfig, share_of};
+pub use ranks::{MastersService, Ranks};
+pub use rendezvous::Call;

@@ -1,0 +1,251 @@
+//! A world of several processes.
+//!
+//! A collective needs every rank, but some calls need not come from all: a rank may have no data, or want the masters by itself. So
+//! a rank *stands by* in those from wherever it is waiting. It takes part with zeros or with its shard, and then waits again.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::module::ParamId;
+use burn::tensor::{DType, Device, Shape, Tensor};
+use burn_amp_core::lock;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::collectives::{self, Mpi};
+use super::launcher::Taken;
+use super::rendezvous::{Arrivals, Call, Pass, Rendezvous};
+use super::routes::Routes;
+use crate::buckets::{Bucket, Collective, Member, Sum};
+use crate::error::{Error, Result};
+
+/// Gives this rank's shard of some masters to whoever fetches them.
+pub trait MastersService: Send + Sync {
+    fn revision(&self) -> u64;
+    fn serve(&self, ranks: &Ranks);
+}
+
+pub struct Ranks {
+    pub rank: usize,
+    pub size: usize,
+    /// The slice of each bucket that this rank sums, and keeps if the state is sharded.
+    pub slice: usize,
+    pub device: Device,
+    /// For tensors on the device.
+    pub collective: Arc<dyn Collective>,
+    /// For values on the host.
+    pub host: Arc<Mpi>,
+    /// The latest shard of each sharded model. It outlives the model, since another rank may still want its masters.
+    pub shards: Mutex<HashMap<u64, Arc<dyn MastersService>>>,
+    /// The models for which this rank has gradients that have not come to a step.
+    pub awaiting_step: Mutex<HashSet<u64>>,
+    /// The checksum of each parameter's path, since a parameter has another id in each process.
+    pub(super) paths: Mutex<HashMap<ParamId, u32>>,
+    /// The forward exchanges of shared norms so far.
+    pub(super) exchanges: AtomicU64,
+    /// The first failure in a shared norm since the latest step.
+    pub norm_failure: Mutex<Option<Error>>,
+    numbers: AtomicU64,
+    rendezvous: Arc<Rendezvous>,
+}
+
+/// What a rank brings to a mean in f32.
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    samples: usize,
+    /// By index.
+    shapes: BTreeMap<usize, Shape>,
+}
+
+impl Ranks {
+    pub(super) fn connect(rendezvous: Rendezvous, taken: &Taken) -> Result<Arc<Self>> {
+        let (rank, size) = (rendezvous.link.rank, rendezvous.link.size);
+        let rendezvous = Arc::new(rendezvous);
+        let routes = Routes::new(&taken.machines, rank);
+        let slice = routes.slice;
+        let host = Arc::new(Mpi::new(rendezvous.clone(), routes));
+        Ok(Arc::new(Self {
+            collective: collectives::best(&host, taken)?,
+            device: taken.devices[0].clone(),
+            shards: Mutex::default(),
+            awaiting_step: Mutex::default(),
+            paths: Mutex::default(),
+            exchanges: AtomicU64::new(0),
+            norm_failure: Mutex::default(),
+            numbers: AtomicU64::new(0),
+            rank,
+            size,
+            slice,
+            host,
+            rendezvous,
+        }))
+    }
+
+    pub fn upgrade(ranks: &Weak<Self>) -> Result<Arc<Self>> {
+        let gone = || Error::job("the `World` of this sharded state has been dropped");
+        ranks.upgrade().ok_or_else(gone)
+    }
+
+    /// A new number, which is the same on all ranks if all ask.
+    pub fn next_number(&self) -> u64 {
+        self.numbers.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Every rank's value, or an error on all if one has failed. That one gets its own.
+    pub fn agree<T: Serialize + DeserializeOwned>(
+        &self,
+        call: Call,
+        own: Result<T>,
+    ) -> Result<Vec<T>> {
+        Arrivals::agreed(own, |payload| self.meet(call, payload))
+    }
+
+    /// Stands by until it is the turn of `call`.
+    pub fn meet(&self, call: Call, payload: &impl Serialize) -> Result<Arrivals> {
+        loop {
+            let arrivals = self.rendezvous.meet(call, payload)?;
+            match next_turn(&arrivals.calls) {
+                Ok(Some(next)) if !next.joins(call) => self.stand_by(next),
+                Ok(_) => return Ok(arrivals),
+                Err(error) if matches!(call, Call::Norm(_)) => return Err(error),
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// A failure is that of the ranks that made the call.
+    fn stand_by(&self, call: Call) {
+        match call {
+            Call::Norm(pass) => {
+                let zeros = Tensor::zeros([pass.len], (&self.device, DType::F32));
+                _ = self.exchange_totals(pass, Ok(zeros));
+            }
+            Call::Masters { model, revision } => {
+                let shard = lock(&self.shards).get(&model).cloned();
+                match shard.filter(|it| it.revision() == revision) {
+                    Some(shard) => shard.serve(self),
+                    None => _ = self.agree::<()>(Call::Gather, Err(Error::job(OLD_SHARD))),
+                }
+            }
+            Call::Unscale { model } => {
+                let has_gradients = lock(&self.awaiting_step).contains(&model);
+                let none = Member {
+                    device: self.device.clone(),
+                    tensors: Vec::new(),
+                };
+                let own = (!has_gradients)
+                    .then_some(none)
+                    .ok_or_else(|| Error::job(NO_UNSCALE));
+                _ = self.mean_in_f32(own, 0);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn exchange_totals(&self, pass: Pass, own: Result<Tensor<1>>) -> Result<Tensor<1>> {
+        self.exchanges
+            .fetch_add((!pass.is_backward).into(), Ordering::Relaxed);
+        self.collective.all_gather(own)
+    }
+
+    /// The most samples that any rank has in the backward pass that this one is about to run.
+    pub fn most_samples(&self, samples: usize) -> Result<usize> {
+        let calls = self.meet(Call::Backward { samples }, &())?.calls;
+        let count = |call| match call {
+            Call::Backward { samples } => samples,
+            _ => 0,
+        };
+        Ok(calls.into_iter().map(count).fold(samples, usize::max))
+    }
+
+    /// The mean of the ranks' f32 tensors, weighted by their `samples`. All come from [`Call::Unscale`].
+    pub fn mean_in_f32(
+        &self,
+        own: Result<Member>,
+        samples: usize,
+    ) -> Result<Vec<Option<DispatchTensor>>> {
+        let offer = own.as_ref().map_err(Error::clone).map(|own| {
+            let tensors = own.tensors.iter().enumerate();
+            let shapes = tensors
+                .filter_map(|(at, it)| Some((at, it.as_ref()?.shape())))
+                .collect();
+            Offer { samples, shapes }
+        });
+        let (offers, mut own) = (self.rendezvous.agree(Call::Transfer, offer)?, own?);
+        let weights: Vec<_> = offers.iter().map(|it| it.samples as f32).collect();
+        let mut specs = vec![None; own.tensors.len()];
+        for (at, shape) in offers.into_iter().flat_map(|it| it.shapes) {
+            specs.resize(specs.len().max(at + 1), None);
+            specs[at] = Some((shape, DType::F32));
+        }
+        own.tensors.resize(specs.len(), None);
+        let wanted: Vec<_> = specs.iter().map(Option::is_some).collect();
+        let buckets = Bucket::all_for(specs, self.size);
+        let sum = Sum {
+            buckets: &buckets,
+            slices: None,
+            weights: &weights,
+            wanted: &wanted,
+        };
+        sum.run(&*self.collective, &mut [own])
+    }
+}
+
+const OLD_SHARD: &str = "it has not kept its shard from that step. Every rank must ask for the masters of an older copy";
+const NO_UNSCALE: &str =
+    "it has gradients too, and has not called `unscale`. Every rank with samples must";
+
+/// The call in which all others stand by now, if there is one. Those that come earlier in a step go first.
+fn next_turn(calls: &[Call]) -> Result<Option<Call>> {
+    let first = |wanted: fn(&Call) -> bool| calls.iter().copied().find(wanted);
+    if let Some(masters) = first(|it| matches!(it, Call::Masters { .. })) {
+        return Ok(Some(masters));
+    }
+    let backward = first(|it| matches!(it, Call::Backward { .. }));
+    let unscale = first(|it| matches!(it, Call::Unscale { .. }));
+    Ok(next_norm(calls)?.or(backward).or(unscale))
+}
+
+fn next_norm(calls: &[Call]) -> Result<Option<Call>> {
+    let mut norms = calls
+        .iter()
+        .enumerate()
+        .filter(|(_, it)| matches!(it, Call::Norm(_)));
+    // A rank whose batch was empty has no backward pass, and may be in its next micro-batch already.
+    let is_complete = |call: &&Call| {
+        let present = calls.iter().filter(|it| it.joins(**call)).count();
+        matches!(call, Call::Norm(pass) if pass.is_backward && pass.count == present)
+    };
+    let Some((rank, first)) = norms.next().filter(|_| !calls.contains(&Call::Leave)) else {
+        return Ok(None);
+    };
+    let Some((other, _)) = norms.find(|(_, call)| !call.joins(*first)) else {
+        return Ok(Some(*first));
+    };
+    let stuck = || {
+        Error::job(format!(
+            "ranks {rank} and {other} wait for each other in different norms. They must run the same layers in the same order. \
+         A backward pass goes by the graph's depth, so pad sequences to one length"
+        ))
+    };
+    calls
+        .iter()
+        .find(is_complete)
+        .map(|it| Some(*it))
+        .ok_or_else(stuck)
+}
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        self.rendezvous.leave(|| self.meet(Call::Leave, &()));
+    }
+}
+
+impl fmt::Debug for Ranks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Ranks({})", self.size)
+    }
+}

@@ -1,0 +1,45 @@
+//! The settings and the state that BatchNorm's two passes take.
+
+use burn::backend::DispatchTensor;
+use burn::tensor::Tensor;
+use serde::{Deserialize, Serialize};
+
+/// Normalizes with the batch's statistics, and updates the running ones where they stay finite.
+///
+/// - In: input, γ, β, then [`Running`].
+/// - Out: output, mean, inverse deviation (NaN where rejected), then [`Running`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Forward {
+    pub epsilon: f32,
+    pub momentum: f32,
+    /// Multiplies the batch's variance on its way into the running one.
+    pub correction: f32,
+}
+
+/// - In: input, the output's gradient, γ, mean, inverse deviation.
+/// - Out: the gradients of the input, γ and β.
+#[derive(Serialize, Deserialize)]
+pub struct Backward;
+
+/// The state that a training batch updates.
+pub struct Running {
+    pub mean: Tensor<1>,
+    pub variance: Tensor<1>,
+    /// Updates that were rejected.
+    pub rejected: Tensor<1>,
+}
+
+impl Running {
+    pub fn into_tensors(self) -> [DispatchTensor; 3] {
+        [self.mean, self.variance, self.rejected].map(Tensor::into_dispatch)
+    }
+
+    pub fn from_tensors(tensors: [DispatchTensor; 3]) -> Self {
+        let [mean, variance, rejected] = tensors.map(Tensor::from_dispatch);
+        Self {
+            mean,
+            variance,
+            rejected,
+        }
+    }
+}
