@@ -1,13 +1,12 @@
 """The cases of the Rust benchmarks in PyTorch, timed the same way. Prints one line of JSON per case.
 
-python benches/pytorch.py step|norm|train [CASE ...]
+python benches/pytorch.py norm|train [CASE ...]
 
 With --pytorch, the step benchmark runs this by itself, in turns with its own side.
 """
 
 import argparse
 import json
-import math
 import statistics
 import sys
 import time
@@ -46,30 +45,6 @@ def milliseconds(step: Callable[[], None]) -> float:
     return round(1e3 * statistics.median(seconds_per_step(step, steps) for _ in range(ROUNDS)), 3)
 
 
-def resnet50() -> Shapes:
-    def conv_norm(out: int, into: int, size: int) -> Shapes:
-        return [[out, into, size, size], [out], [out]]
-
-    shapes, into = conv_norm(64, 3, 7), 64
-    for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
-        for block in range(blocks):
-            shapes += conv_norm(width, into, 1) + conv_norm(width, width, 3) + conv_norm(4 * width, width, 1)
-            if block == 0:
-                shapes += conv_norm(4 * width, into, 1)
-            into = 4 * width
-    return [*shapes, [2048, 1000], [1000]]
-
-
-def gpt2() -> Shapes:
-    d = 768
-    attention = [[d], [d], [d, 3 * d], [3 * d], [d, d], [d]]
-    mlp = [[d], [d], [d, 4 * d], [4 * d], [4 * d, d], [d]]
-    return [[50_257, d], [1024, d], *(attention + mlp) * 12, [d], [d]]
-
-
-STEP_SHAPES = {"small": [[1024]] * 160, "large": [[65_536]] * 160, "resnet50": resnet50(), "gpt2": gpt2()}
-
-
 def optimizer_step(shapes: Shapes, channels_last: bool) -> Callable[[], None]:
     """GradScaler with fused AdamW. Its gradients are f32, and it keeps no half copy of the weights."""
 
@@ -91,12 +66,6 @@ def optimizer_step(shapes: Shapes, channels_last: bool) -> Callable[[], None]:
         scaler.update()
 
     return step
-
-
-def time_step(case: str) -> Figures:
-    shapes = STEP_SHAPES[case]
-    ms = milliseconds(optimizer_step(shapes, False))
-    return {"tensors": len(shapes), "elements": sum(map(math.prod, shapes)), "ms": ms}
 
 
 def take_turns() -> None:
@@ -358,15 +327,12 @@ def time_norm(case: str) -> Figures:
 
 
 BENCHMARKS: dict[str, tuple[Callable[[str], Figures], list[str]]] = {
-    "step": (time_step, list(STEP_SHAPES)),
-    "norm": (time_norm, [case + suffix for suffix in ["", "-f16"] for case in NORM_SHAPES]),
-    "train": (time_train, ["transformer", "cnn", "cnn-groupnorm"]),
-}
-# These run only when they are named.
-NAMED = {
-    "step": [],
-    "norm": [case + suffix for suffix in ["", "-f16"] for case in ROW_NORMS],
-    "train": ["transformer-fused", "cross-entropy", *(f"{a}-{b}" for a in REAL_MODELS for b in DTYPES)],
+    "norm": (time_norm, [case + suffix for suffix in ["", "-f16"] for case in [*NORM_SHAPES, *ROW_NORMS]]),
+    "train": (
+        time_train,
+        ["transformer", "cnn", "cnn-groupnorm", "transformer-fused", "cross-entropy"]
+        + [f"{model}-{dtype}" for model in REAL_MODELS for dtype in DTYPES],
+    ),
 }
 
 
@@ -376,9 +342,8 @@ def main() -> None:
     parser.add_argument("cases", nargs="*")
     args = parser.parse_args()
     measure, cases = BENCHMARKS[args.benchmark]
-    known = cases + NAMED[args.benchmark]
-    if unknown := set(args.cases) - set(known):
-        parser.error(f"there is no case {unknown.pop()!r}; the cases are {', '.join(known)}")
+    if unknown := set(args.cases) - set(cases):
+        parser.error(f"there is no case {unknown.pop()!r}; the cases are {', '.join(cases)}")
 
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True

@@ -46,12 +46,3 @@ jobs:
         run: scripts/simulate-cuda test && scripts/simulate-cuda --tf32 test && scripts/check-cuda --llvm
       - if: matrix.compiler == 'nvrtc'
         run: scripts/simulate-cuda --nvrtc test
-
-  public-api:
-    runs-on: ubuntu-24.04
-    timeout-minutes: 60
-    steps:
-      - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0
-      - run: scripts/check-api

@@ -35,7 +35,7 @@ pub struct NoFlags {}
 struct Args<Own: clap::Args> {
     #[command(flatten)]
     own: Own,
-    /// The cases to run, instead of the default ones
+    /// The cases to run, instead of all
     cases: Vec<String>,
     #[arg(long, default_value = "auto", value_parser = backend::parser())]
     backend: BackendChoice,
@@ -65,17 +65,9 @@ pub struct Bench {
     hosted: OnceLock<Device>,
 }
 
-/// When a case runs without being named.
-#[derive(Clone, Copy, PartialEq)]
-pub enum When {
-    Always,
-    OnRealGpu,
-    Named,
-}
-
 pub fn run(
     args: Vec<OsString>,
-    cases: &[(&str, When)],
+    cases: &[&str],
     measure: impl Fn(&Bench, &str) -> Result<Value>,
 ) -> ExitCode {
     run_with(args, cases, |bench, case, NoFlags {}| measure(bench, case))
@@ -83,16 +75,15 @@ pub fn run(
 
 pub fn run_with<Own: clap::Args>(
     args: Vec<OsString>,
-    cases: &[(&str, When)],
+    cases: &[&str],
     measure: impl Fn(&Bench, &str, &Own) -> Result<Value>,
 ) -> ExitCode {
     let args = Args::<Own>::parse_from(args);
     let all = || {
-        let names: Vec<_> = cases.iter().map(|(name, _)| *name).collect();
-        if let Some(unknown) = args.cases.iter().find(|it| !names.contains(&it.as_str())) {
+        if let Some(unknown) = args.cases.iter().find(|it| !cases.contains(&it.as_str())) {
             bail!(
                 "there is no case `{unknown}`; the cases are {}",
-                names.join(", ")
+                cases.join(", ")
             );
         }
         let mut bench = Bench::open(args.backend, args.rounds.get())?;
@@ -100,10 +91,8 @@ pub fn run_with<Own: clap::Args>(
         let adapter = DeviceSet::name_of(&bench.device);
         eprintln!("backend {} on {adapter}", bench.backend);
 
-        for (name, when) in cases {
-            let due = *when == When::Always || *when == When::OnRealGpu && bench.large;
-            let by_default = args.cases.is_empty() && due;
-            if !by_default && !args.cases.iter().any(|it| it == name) {
+        for name in cases {
+            if !args.cases.is_empty() && !args.cases.iter().any(|it| it == name) {
                 continue;
             }
             let mut line = Map::new();
@@ -181,7 +170,6 @@ impl Bench {
         }
         let server = Server::new([self.device.clone().inner()]).with_autocast(Precision::F16);
         let device = server.with_ops(remote::ops()).host()?.remove(0).autodiff();
-        remote::assume_registered(&device);
         Ok(self.hosted.get_or_init(|| device).clone())
     }
 

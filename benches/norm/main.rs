@@ -26,23 +26,22 @@ fn main() -> ExitCode {
 }
 
 pub fn run(args: Vec<OsString>) -> ExitCode {
-    use common::When::{Always, Named};
     let cases = [
-        ("resnet", Always),
-        ("stem", Always),
-        ("deep", Always),
-        ("mlp", Always),
-        ("resnet-channels-last", Always),
-        ("resnet-f16", Always),
-        ("stem-f16", Always),
-        ("deep-f16", Always),
-        ("mlp-f16", Always),
-        ("resnet-channels-last-f16", Always),
-        ("layer-norm", Named),
-        ("rms-norm", Named),
-        ("layer-norm-f16", Named),
-        ("rms-norm-f16", Named),
-        ("streaming", Named),
+        "resnet",
+        "stem",
+        "deep",
+        "mlp",
+        "resnet-channels-last",
+        "resnet-f16",
+        "stem-f16",
+        "deep-f16",
+        "mlp-f16",
+        "resnet-channels-last-f16",
+        "layer-norm",
+        "rms-norm",
+        "layer-norm-f16",
+        "rms-norm-f16",
+        "streaming",
     ];
     common::run(args, &cases, |bench, case| {
         let dtype = if case.ends_with("-f16") {

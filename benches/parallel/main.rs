@@ -21,7 +21,7 @@ use burn_amp::{
 };
 use serde_json::{Value, json};
 
-use common::{Bench, When, median, rounded};
+use common::{Bench, median, rounded};
 use ranks::Case;
 use traffic::TRAFFIC;
 
@@ -60,22 +60,13 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
         "resnet50/1",
         "resnet50/2",
         "resnet50/4",
-    ];
-    let with_mpi = if cfg!(feature = "mpi") {
-        When::Always
-    } else {
-        When::Named
-    };
-    let processes = [
         "small/ranks-2",
         "resnet50/ranks-2",
         "resnet50/ranks-4",
         "resnet50/shards-2",
         "resnet50/shards-4",
+        "resnet50/shards-8",
     ];
-    let mut cases = cases.map(|it| (it, When::Always)).to_vec();
-    cases.extend(processes.map(|it| (it, with_mpi)));
-    cases.push(("resnet50/shards-8", When::Named));
     common::run_with(args, &cases, |bench, case, flags: &Flags| {
         let (model, count) = case.split_once('/').unwrap_or_default();
         let sizes: Vec<usize> = shapes::of(model, bench.is_gpu)

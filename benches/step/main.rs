@@ -20,7 +20,7 @@ use burn::optim::{AdamWConfig, GradientsParams};
 use burn::tensor::{DType, Tensor};
 use serde_json::{Value, json};
 
-use common::{Bench, When, rounded};
+use common::{Bench, rounded};
 use pytorch::PyTorch;
 use tensors::{LEARNING_RATE, Ours, SCALE, Tensors, distance, for_pairs};
 
@@ -40,7 +40,7 @@ fn main() -> ExitCode {
 }
 
 pub fn run(args: Vec<OsString>) -> ExitCode {
-    let light = [
+    let cases = [
         "small",
         "large",
         "resnet50",
@@ -48,21 +48,14 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
         "base",
         "tensors-x10",
         "size-x10",
+        "gpt2",
+        "host",
+        "staggered",
+        "wrapping",
+        "large-compact",
+        "resnet50-compact",
+        "gpt2-compact",
     ];
-    let mut cases = light.map(|name| (name, When::Always)).to_vec();
-    cases.insert(4, ("gpt2", When::OnRealGpu));
-    // These print other fields.
-    cases.extend(
-        [
-            "host",
-            "staggered",
-            "wrapping",
-            "large-compact",
-            "resnet50-compact",
-            "gpt2-compact",
-        ]
-        .map(|name| (name, When::Named)),
-    );
     common::run_with(args, &cases, |bench, case, flags: &Flags| match case {
         "host" => host::per_tensor(bench, 160),
         "staggered" => host::staggered(bench),

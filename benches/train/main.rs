@@ -31,7 +31,7 @@ use burn_amp::{
 };
 use serde_json::{Value, json};
 
-use common::{Bench, Cast, When, rounded};
+use common::{Bench, Cast, rounded};
 use models::{Images, Movable, Text, Workload};
 
 const LEARNING_RATE: f64 = 1e-4;
@@ -41,11 +41,16 @@ fn main() -> ExitCode {
 }
 
 pub fn run(args: Vec<OsString>) -> ExitCode {
-    let usual = ["transformer", "cnn", "cnn-groupnorm", "soak"].map(|name| (name, When::Always));
-    let named = ["deep", "transformer-fused", "cross-entropy"].map(|name| (name, When::Named));
-    let passes = passes::CASES.map(|name| (name, When::Named));
-    let real = real::CASES.map(|name| (name, When::OnRealGpu));
-    let cases = [&usual[..], &named, &passes, &real].concat();
+    let own = [
+        "transformer",
+        "cnn",
+        "cnn-groupnorm",
+        "soak",
+        "deep",
+        "transformer-fused",
+        "cross-entropy",
+    ];
+    let cases = [&own[..], &passes::CASES, &real::CASES].concat();
     common::run(args, &cases, |bench, case| {
         let (large, device) = (bench.large, &bench.device);
         device.seed(0);

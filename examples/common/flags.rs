@@ -48,7 +48,7 @@ pub struct Flags {
     #[arg(long)]
     pub skip_spikes: bool,
 
-    /// Raises the learning rate over this many applied steps. The whole schedule then follows applied steps
+    /// Raises the learning rate over this many applied steps
     #[arg(long, value_name = "N")]
     pub warmup: Option<usize>,
 
@@ -60,7 +60,7 @@ pub struct Flags {
     #[arg(long)]
     pub audit: bool,
 
-    /// Trains on this many devices. The default is one, or with --remote all
+    /// Trains on this many devices in each process. The default is one, or with --remote all
     #[arg(long, value_name = "N")]
     pub devices: Option<usize>,
 
@@ -77,9 +77,8 @@ pub struct Flags {
     )]
     pub remote: Vec<String>,
 
-    /// Trains as one of the processes of mpirun or srun, each with one device. Only the first prints and saves. It needs
-    /// a build with --features mpi
-    #[arg(long, conflicts_with_all = ["devices", "remote"])]
+    /// Trains as one of the processes of mpirun or srun, each with one device or with --devices. Only the first prints and saves
+    #[arg(long, conflicts_with = "remote")]
     pub distributed: bool,
 
     /// Gives each of those processes only its part of the masters and the moments

@@ -13,10 +13,8 @@ pub struct Hardware {
     pub backend: String,
     /// This process's, without autodiff. There is at least one.
     pub devices: Vec<Device>,
-    /// The first, without autocast.
-    pub local: Device,
-    /// Under --distributed.
-    pub world: Option<World>,
+    /// Without --distributed, this process is its only rank.
+    pub world: World,
     /// The server of each device, under --remote.
     urls: Vec<String>,
 }
@@ -28,34 +26,29 @@ impl Hardware {
             true => Self::local(flags)?,
             false => Self::remote(flags)?,
         };
-        for device in &hardware.devices {
-            if remote::ops().all(|(name, _)| device.hosts_op(name)) {
-                remote::assume_registered(device);
-            }
-        }
         hardware.devices[0].seed(flags.seed);
         Ok(hardware)
     }
 
     fn local(flags: &Flags) -> Result<Self> {
-        let (backend, mut devices, world) = if flags.distributed {
-            let world = World::options()
+        let count = flags.devices.unwrap_or(1);
+        let (backend, world) = if flags.distributed {
+            let config = World::options()
                 .with_backend(flags.backend)
-                .with_shared_gpus(flags.share_adapter)
-                .init()?;
+                .with_devices(count);
+            let world = config.with_shared_gpus(flags.share_adapter).init()?;
             program::become_rank(&world);
-            (world.backend(), vec![world.device()], Some(world))
+            (world.backend(), world)
         } else {
             warn_if_launched();
-            let (found, count) = (DeviceSet::find(flags.backend)?, flags.devices.unwrap_or(1));
-            let devices = if flags.share_adapter {
-                found.share_first(count)?
-            } else {
-                found.take(count)?
+            let found = DeviceSet::find(flags.backend)?;
+            let devices = match flags.share_adapter {
+                true => found.share_first(count)?,
+                false => found.take(count)?,
             };
-            (found.backend(), devices, None)
+            (found.backend(), World::alone(&devices))
         };
-        let local = devices[0].clone();
+        let mut devices = world.devices().to_vec();
         if flags.mode == Mode::Autocast {
             // This is `device.amp(precision)`, with the norm's kernels too.
             let server = Server::new(devices).with_autocast(flags.precision);
@@ -63,7 +56,6 @@ impl Hardware {
         }
         Ok(Self {
             backend: backend.to_string(),
-            local,
             world,
             devices,
             urls: Vec::new(),
@@ -99,8 +91,7 @@ impl Hardware {
         let (devices, urls): (Vec<_>, _) = found.into_iter().take(count).unzip();
         Ok(Self {
             backend: "remote".to_owned(),
-            local: devices[0].clone(),
-            world: None,
+            world: World::alone(&devices),
             devices,
             urls,
         })
@@ -108,19 +99,16 @@ impl Hardware {
 
     /// The devices of all ranks.
     pub fn count(&self) -> usize {
-        self.world.as_ref().map_or(self.devices.len(), World::size)
+        self.world.size() * self.devices.len()
     }
 
     pub fn rank(&self) -> usize {
-        self.world.as_ref().map_or(0, World::rank)
+        self.world.rank()
     }
 
     /// Whether it `holds` on any rank. It waits for them all.
     pub fn anywhere(&self, holds: bool) -> Result<bool> {
-        Ok(match &self.world {
-            Some(world) => world.all_gather(holds)?.contains(&true),
-            None => holds,
-        })
+        Ok(self.world.all_gather(holds)?.contains(&true))
     }
 
     /// For a download, which the others then find in the cache.
@@ -132,12 +120,7 @@ impl Hardware {
 
     /// Fails unless all ranks have the same `facts`.
     pub fn expect_alike<const N: usize>(&self, facts: [String; N]) -> Result<()> {
-        let all = self
-            .world
-            .as_ref()
-            .map(|it| it.all_gather(facts.to_vec()))
-            .transpose()?
-            .unwrap_or_default();
+        let all = self.world.all_gather(facts.to_vec())?;
         for (rank, theirs) in all.iter().enumerate() {
             if let Some((first, other)) = all[0]
                 .iter()

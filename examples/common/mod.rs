@@ -4,7 +4,6 @@
 mod backend;
 mod batches;
 mod classifier;
-mod engine;
 mod flags;
 mod hardware;
 pub mod hub;

@@ -59,11 +59,10 @@ impl Plot {
         Ok(Self { path, points })
     }
 
-    pub fn add(&mut self, step: usize, shares: &[Tensor<1>], report: StepReport) -> Result<()> {
-        let shares = shares.iter().map(|it| it.clone().try_into_scalar::<f64>());
+    pub fn add(&mut self, step: usize, loss: &Tensor<1>, report: StepReport) -> Result<()> {
         self.points.push(Point {
             step: step as f64,
-            loss: shares.sum::<Result<_, _>>()?,
+            loss: loss.clone().try_into_scalar()?,
             scale: report.scale().into(),
             headroom: report.headroom_bits().map_or(f64::NAN, f64::from),
             outcome: report.outcome(),

@@ -20,8 +20,8 @@ pub struct Progress {
     /// Those still to come.
     steps: Range<usize>,
     lines: usize,
-    /// For each step, each device's share of the loss.
-    unread: Vec<Vec<Tensor<1>>>,
+    /// The losses of the steps since the latest read.
+    unread: Vec<Tensor<1>>,
     loss: Option<f32>,
     samples: usize,
     started: Instant,
@@ -45,14 +45,8 @@ impl Progress {
         })
     }
 
-    pub fn step(
-        &mut self,
-        shares: Vec<Tensor<1>>,
-        samples: usize,
-        scaler: &LossScaler,
-    ) -> Result<()> {
-        let devices = shares.len();
-        self.unread.push(shares);
+    pub fn step(&mut self, loss: Tensor<1>, samples: usize, scaler: &LossScaler) -> Result<()> {
+        self.unread.push(loss);
         self.samples += samples;
         self.steps.start += 1;
         self.bar.inc(1);
@@ -60,14 +54,8 @@ impl Progress {
             return Ok(());
         }
 
-        let unread = std::mem::take(&mut self.unread);
-        let mut losses = vec![0.0; unread.len()];
-        for device in 0..devices {
-            let shares = Tensor::cat(unread.iter().map(|it| it[device].clone()).collect(), 0);
-            for (loss, share) in losses.iter_mut().zip(shares.try_into_vec_as::<f32>()?) {
-                *loss += share;
-            }
-        }
+        let unread = Tensor::cat(std::mem::take(&mut self.unread), 0);
+        let mut losses = unread.try_into_vec_as::<f32>()?;
         losses.retain(|loss| loss.is_finite());
         let mean = losses.iter().sum::<f32>() / losses.len() as f32;
         self.loss = mean.is_finite().then_some(mean);

@@ -105,7 +105,7 @@ impl Checkpoints {
         if !self.exists {
             return Ok(());
         }
-        let saved = match optim.load(model, &self.path) {
+        let saved = match model.load_checkpoint::<Place>(&self.path, optim) {
             Err(error) if error.to_string().contains("AveragedFusedOptimizer") => {
                 return Err(error).context("--ema cannot be added or left out when a run resumes");
             }

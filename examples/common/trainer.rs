@@ -6,13 +6,15 @@ use std::io::Write;
 use anyhow::{Context, Result, anyhow, bail};
 use burn::module::Module;
 use burn::tensor::{DType, Device, Tensor};
-use burn_amp::{Cause, Divergence, Error, LossScaler, MixedPrecision, MixedPrecisionConfig};
+use burn_amp::{
+    Cause, DataParallel, Distributed, Divergence, Error, LossScaler, MixedPrecision,
+    MixedPrecisionConfig, Schedule,
+};
 use serde_json::json;
 
 use super::batches::{Batches, derived_seed};
-use super::engine::Engine;
 use super::flags::Mode;
-use super::optimizer::{LearningRate, Optimizer};
+use super::optimizer::{self, Optimizer};
 use super::plot::Plot;
 use super::program::{say, without_panic};
 use super::progress::Progress;
@@ -38,10 +40,11 @@ struct Run<'a, N, T> {
     task: &'a T,
     hardware: &'a Hardware,
     flags: &'a Flags,
-    engine: Engine<'a, N>,
+    model: DataParallel<N>,
+    optim: Optimizer,
+    schedule: Schedule,
     /// The type of the model's inputs.
     dtype: DType,
-    rate: LearningRate,
     batches: Batches,
     checkpoints: Option<Checkpoints>,
     /// Where this process took the run up.
@@ -62,7 +65,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             .with_half_on_cpu(flags.half_on_cpu)
             .with_scaler(task.scaler(flags.scaler()))
             .init(net)?;
-        let mut optim = Optimizer::new(flags, task.weight_decay())?;
+        let mut optim = optimizer::optimizer(flags, task.weight_decay())?;
         let (samples, devices) = (task.samples(Part::Train), hardware.count());
 
         let checkpoints = Checkpoints::open(flags, &hardware.devices)?;
@@ -106,13 +109,21 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
                 String::new()
             }
         ));
+        let model = match flags.shard {
+            true => Distributed::sharded(model, &hardware.world)?,
+            false => Distributed::new(model, &hardware.world)?,
+        };
+        if task.sync_norm() {
+            hardware.world.sync_norms();
+        }
         Ok(Self {
-            rate: LearningRate::new(flags, peak, steps.end, &model.report()?)?,
+            schedule: optimizer::schedule(flags, peak, steps.end, &model.report()?)?,
             dtype: match flags.mode {
                 Mode::Master => model.computes_in().dtype(),
                 Mode::Autocast => DType::F32,
             },
-            engine: Engine::new((model, optim), task.sync_norm(), hardware, flags)?,
+            model: DataParallel::new(model, &hardware.devices)?,
+            optim,
             steps,
             task,
             hardware,
@@ -143,7 +154,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             .transpose()?;
         let audit_findings = if flags.audit { self.audit()? } else { None };
         let before = (T::PRETRAINED && is_first)
-            .then(|| evaluate(self.task, &self.engine.net().valid(), self.place()));
+            .then(|| evaluate(self.task, &N::valid(&self.model), self.place()));
         let initial_test_loss = before.transpose()?.map(|it| it.test_loss);
 
         let mut outputs = Outputs {
@@ -163,29 +174,29 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         if let Some(checkpoints) = self.checkpoints.as_ref().filter(|_| was_interrupted) {
             bail!(
                 "interrupted after {} steps, which are saved in {}. --resume continues the run",
-                steps_taken(self.engine.scaler())?,
+                steps_taken(self.model.scaler())?,
                 checkpoints.path.display()
             );
         }
-        self.engine
+        self.model
             .scaler()
             .check()
             .map_err(|error| self.explained(error.into()))?;
 
-        let state_bytes = self.engine.state_bytes();
-        let Some((model, optim)) = self.engine.whole()? else {
+        let state_bytes = self.model.master_bytes() + self.optim.optimizer().state_bytes();
+        let Some((model, optim)) = self.model.gather(&self.optim)? else {
             return Ok(());
         };
         self.task.keep(model.finish()?)?;
         let model = model.valid();
-        let average = optim
-            .average(&model)?
-            .map(|it| evaluate(self.task, &*it, self.place()));
+        let average = flags
+            .ema
+            .map(|_| evaluate(self.task, &*optim.average_of(&model)?, self.place()));
         let results = Results {
             evaluation: evaluate(self.task, &*model, self.place())?,
             initial_test_loss,
             ema_test_loss: average.transpose()?.map(|it| it.test_loss),
-            learning_rate: self.rate.of_last_applied_step(&model.report()?)?,
+            learning_rate: self.schedule.last_rate()?,
             norm_fallbacks: self.fallbacks(),
             audit_findings,
             state_bytes,
@@ -217,8 +228,8 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
                 None,
             )
         };
-        self.engine
-            .whole()?
+        self.model
+            .gather(&self.optim)?
             .map(|(model, _)| replay::audit(&model, loss_of))
             .transpose()
     }
@@ -233,7 +244,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             }
             _ => return error,
         };
-        let Ok(Some((model, _))) = self.engine.whole() else {
+        let Ok(Some((model, _))) = self.model.gather(&self.optim) else {
             return error;
         };
         let steps = steps.map(|step| (step as usize - 1).max(self.steps.start));
@@ -256,29 +267,23 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
     /// Returns whether a signal has stopped it.
     fn run_steps(&mut self, outputs: &mut Outputs) -> Result<bool> {
         for step in self.steps.clone() {
-            let (losses, samples) = (self.step(step)?, self.batches.at(step));
-            let scaler = self.engine.scaler();
+            let (loss, samples) = (self.step(step)?, self.batches.at(step));
+            let scaler = self.model.scaler();
             if let Some(plot) = &mut outputs.plot {
-                plot.add(step, &losses, scaler.report()?)?;
+                plot.add(step, &loss, scaler.report()?)?;
             }
             if let Some(file) = &mut outputs.losses {
-                let loss = losses
-                    .iter()
-                    .map(|it| it.clone().try_into_scalar::<f32>())
-                    .sum::<Result<f32, _>>()?;
+                let loss = loss.clone().try_into_scalar::<f32>()?;
                 let report = scaler.report()?;
                 let is_applied = report.last_applied_step() == Some(step as u64 + 1);
-                let rate = self
-                    .rate
-                    .of_last_applied_step(&report)?
-                    .filter(|_| is_applied);
+                let rate = self.schedule.last_rate()?.filter(|_| is_applied);
                 writeln!(
                     file,
                     "{}",
                     json!({ "step": step, "samples": samples, "loss": loss, "learning_rate": rate })
                 )?;
             }
-            outputs.progress.step(losses, samples.len(), scaler)?;
+            outputs.progress.step(loss, samples.len(), scaler)?;
             match &self.checkpoints {
                 Some(_) if self.hardware.anywhere(interrupted())? => return Ok(true),
                 Some(_) if (step + 1) % self.flags.save_every == 0 => {
@@ -291,19 +296,32 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         Ok(false)
     }
 
-    /// Returns shares that add up to the mean loss.
-    fn step(&mut self, step: usize) -> Result<Vec<Tensor<1>>> {
+    /// Returns the mean loss, which is still on the device.
+    fn step(&mut self, step: usize) -> Result<Tensor<1>> {
         let (task, corruption, dtype) = (self.task, self.flags.corruption(step), self.dtype);
-        let seed = derived_seed(!self.flags.seed, step) ^ (self.hardware.rank() as u64) << 40;
-        self.hardware.devices[0].seed(seed);
-        let loss_of = |net: &N, device: &Device, samples: &[usize]| {
-            loss(task, net, (device, dtype), samples, corruption)
+        let (hardware, size) = (self.hardware, self.flags.batch_size.get());
+        let seed = derived_seed(!self.flags.seed, step) ^ (hardware.rank() as u64) << 40;
+        hardware.devices[0].seed(seed);
+
+        // The micro-batches are dealt out to the devices of all ranks in turn.
+        let (indices, devices) = (self.batches.at(step), hardware.devices.len());
+        let batches_of = |replica: usize| {
+            let place = hardware.rank() * devices + replica;
+            indices.chunks(size).skip(place).step_by(hardware.count())
         };
-        let indices = self.batches.at(step);
-        match &mut self.rate.schedule {
-            Some(schedule) => self.engine.step(indices, schedule, loss_of),
-            None => self.engine.step(indices, self.rate.at(step), loss_of),
-        }
+        let samples = (0..devices).flat_map(batches_of).map(<[_]>::len).sum();
+        let (grads, _) = self.model.backward(samples, |replica| {
+            for own in batches_of(replica.rank()) {
+                let loss = loss(task, &**replica, (replica.device(), dtype), own, corruption);
+                replica.backward(loss, own.len())?;
+            }
+            Ok(())
+        })?;
+        self.model
+            .step(&mut self.optim, &mut self.schedule, grads)?;
+        self.model
+            .mean_loss_on_device()
+            .context("a step had no samples")
     }
 
     /// Where evaluation runs, and in which type.
@@ -312,25 +330,26 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
     }
 
     fn fallbacks(&self) -> u64 {
-        self.start.norm_fallbacks + self.task.norm_fallbacks(self.engine.net())
+        self.start.norm_fallbacks + self.task.norm_fallbacks(&self.model)
     }
 
     fn save(&self) -> Result<()> {
         let Some(checkpoints) = &self.checkpoints else {
             return Ok(());
         };
-        if let Some((model, optim)) = self.engine.whole()? {
-            checkpoints.before_saving(matches!(model.scaler().check(), Err(Error::Diverged(_))))?;
-            // The steps after a divergence were not taken, so the scaler's count is the one to go by.
-            let place = Place {
-                position: self.batches.position(steps_taken(model.scaler())?),
-                norm_fallbacks: self.fallbacks(),
-                ..self.start.clone()
-            };
-            optim.save(&model, &checkpoints.path, &place)?;
+        let scaler = self.model.scaler();
+        if self.hardware.rank() == 0 {
+            checkpoints.before_saving(matches!(scaler.check(), Err(Error::Diverged(_))))?;
         }
-        // No rank may say that the run is saved before it is.
-        self.hardware.anywhere(false).map(drop)
+        // The steps after a divergence were not taken, so the scaler's count is the one to go by.
+        let place = Place {
+            position: self.batches.position(steps_taken(scaler)?),
+            norm_fallbacks: self.fallbacks(),
+            ..self.start.clone()
+        };
+        Ok(self
+            .model
+            .save_checkpoint(&checkpoints.path, &self.optim, &place)?)
     }
 }
 

@@ -75,7 +75,7 @@ fn train(
         let sizes = &mut folder.sizes;
         [sizes.embd_pdrop, sizes.attn_pdrop, sizes.resid_pdrop] = [share; 3];
     }
-    check_room(&folder.sizes, &hardware.local)?;
+    check_room(&folder.sizes, &hardware.world.device())?;
     if hardware.rank() == 0 {
         folder.check_output(&output)?;
     }

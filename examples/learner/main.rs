@@ -1,4 +1,4 @@
-//! Mixed precision under Burn's `Learner`.
+//! Mixed precision under Burn's `Learner`. The comments that begin with "AMP" mark what differs from an f32 program.
 
 #[path = "../common/backend.rs"]
 mod backend;
@@ -19,16 +19,16 @@ use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::nn::{Linear, LinearConfig};
-use burn::optim::AdamWConfig;
 use burn::prelude::*;
 use burn::tensor::{DType, activation::relu};
 use burn::train::metric::AccuracyMetric;
 use burn::train::{
-    ClassificationOutput, ExecutionStrategy, Learner, MultiDeviceOptim, SupervisedTraining,
+    ClassificationOutput, ExecutionStrategy, InferenceStep, MultiDeviceOptim, SupervisedTraining,
+    TrainOutput, TrainStep,
 };
 use burn_amp::{
-    BackendChoice, DeviceSet, FiniteLossMetric, LossStep, MixedPrecisionConfig, Precision,
-    ScalerMetric,
+    BackendChoice, DeviceSet, FiniteLossMetric, FusedAdamWConfig, MixedPrecisionConfig, Precision,
+    ScalerMetric, scaled,
 };
 use clap::Parser;
 
@@ -66,12 +66,9 @@ struct Net {
 
 type Batch = (Tensor<4>, Tensor<1, Int>);
 
-// This takes the place of `TrainStep` and `InferenceStep`.
-impl LossStep for Net {
-    type Input = Batch;
-    type Output = ClassificationOutput;
-
-    fn loss(&self, (images, labels): Batch) -> (Tensor<1>, ClassificationOutput) {
+impl Net {
+    fn classify(&self, (images, labels): Batch) -> ClassificationOutput {
+        // AMP: half in, f32 out.
         let x = images.flatten::<2>(1, 3).cast(self.hidden.weight.dtype());
         let logits = self
             .head
@@ -79,10 +76,27 @@ impl LossStep for Net {
             .cast(DType::F32);
         let cross_entropy = CrossEntropyLossConfig::new().init(&logits.device());
         let loss = cross_entropy.forward(logits.clone(), labels.clone());
-        (
-            loss.clone(),
-            ClassificationOutput::new(loss, logits, labels),
-        )
+        ClassificationOutput::new(loss, logits, labels)
+    }
+}
+
+impl TrainStep for Net {
+    type Input = Batch;
+    type Output = ClassificationOutput;
+
+    fn step(&self, batch: Batch) -> TrainOutput<ClassificationOutput> {
+        let item = self.classify(batch);
+        // AMP: only f16 needs `scaled`.
+        TrainOutput::new(self, scaled(item.loss.clone()).backward(), item)
+    }
+}
+
+impl InferenceStep for Net {
+    type Input = Batch;
+    type Output = ClassificationOutput;
+
+    fn step(&self, batch: Batch) -> ClassificationOutput {
+        self.classify(batch)
     }
 }
 
@@ -130,6 +144,7 @@ fn train(args: Args) -> Result<()> {
     };
 
     let training = SupervisedTraining::new(&args.folder, train, test);
+    // AMP: an error, such as a divergence, stops the run.
     let model = MixedPrecisionConfig::new(Precision::F16).init(net)?;
     let model = model.stopping(training.interrupter());
 
@@ -157,7 +172,8 @@ fn train(args: Args) -> Result<()> {
         training = training.checkpoint(epoch);
     }
 
-    let result = training.launch(Learner::new(model, AdamWConfig::new().init(), 3e-3));
+    // AMP: in place of `Learner::new`, which takes only Burn's optimizers.
+    let result = training.launch(model.learner(FusedAdamWConfig::new().init(), 3e-3));
     drop(result.renderer);
     let (net, report): (Net, _) = (result.model.finish()?, result.model.report()?);
     writeln!(

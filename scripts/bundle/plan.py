@@ -11,6 +11,7 @@ NORMS = [
     for suffix in ["-f16", ""]
     for shape in ["resnet-channels-last", "resnet", "stem", "deep", "mlp", "layer-norm", "rms-norm"]
 ]
+DEVICES = [f"{model}/{count}" for model in ["small", "resnet50"] for count in [1, 2, 4]]
 PASSES = ["pass-encoder", "pass-causal", "pass-groupnorm", "pass-batchnorm", "pass-segmenter", "pass-flow"]
 # Tests whose names start like this run first. Most of the others would pass or fail without a GPU too.
 KERNEL_TESTS = tuple(
@@ -112,7 +113,7 @@ class Planner:
                 self.benchmark(backend, "step", "compact state", ["large-compact", "gpt2-compact"]),
                 self.benchmark(backend, "train", "passes", PASSES),
                 self.benchmark(backend, "train", "socket", ["deep"]),
-                self.benchmark(backend, "parallel", "devices", []),
+                self.benchmark(backend, "parallel", "devices", DEVICES),
             ]
         return Stage(1, jobs)
 

@@ -103,12 +103,7 @@ fn each_applied_step_takes_the_next_rate_and_nothing_more_is_read() {
                 let slope = if at % 3 == 1 { f32::NAN } else { 1.0 };
                 match follows {
                     true => step(&mut model, &mut optim, &mut schedule, slope),
-                    false => step(
-                        &mut model,
-                        optim.optimizer_mut(),
-                        820.0 / 1024.0 / 40.0,
-                        slope,
-                    ),
+                    false => step(&mut model, &mut optim, 820.0 / 1024.0 / 40.0, slope),
                 }
             }
         });
@@ -198,9 +193,6 @@ fn an_average_can_begin_late_and_takes_in_a_parameter_that_is_unfrozen() {
         let grads = first_only(&model);
         model.step(&mut optim, 1.0, grads).unwrap();
         step(&mut model, &mut optim, 1.0, 1.0);
-        // The moments get new places.
-        let record = optim.optimizer().to_record().unwrap();
-        optim.optimizer_mut().load_record(record).unwrap();
         let grads = model.backward(model.w[1].val().cast(DType::F32).sum());
         model.step(&mut optim, 1.0, grads).unwrap();
 

@@ -159,7 +159,7 @@ fn a_part_that_does_not_fit_is_named_and_nothing_is_loaded() {
         &["also has `fused`", "allow_unused"],
     );
     refused(
-        CheckpointReader::new().part("fused", gan.fused.optimizer_mut()),
+        CheckpointReader::new().part("fused", &mut gan.fused.optimizer().clone()),
         &["`fused`", "AveragedFusedOptimizer"],
     );
     gan.adam = Averaged::new(SgdConfig::new().init(), 0.6).unwrap();

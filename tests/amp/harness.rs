@@ -45,6 +45,15 @@ pub fn is_about_speed(line: &str) -> bool {
 
 /// What the library logs at `level` while `work` runs.
 pub fn logged(level: Level, work: impl FnOnce()) -> Vec<String> {
+    lines_at(|at| at == level, work)
+}
+
+/// The same at `level` and all that are more severe.
+pub fn logged_up_to(level: Level, work: impl FnOnce()) -> Vec<String> {
+    lines_at(|at| at <= level, work)
+}
+
+fn lines_at(wanted: impl Fn(Level) -> bool, work: impl FnOnce()) -> Vec<String> {
     if log::set_logger(&PerThread).is_ok() {
         println!("capturing the log");
     }
@@ -54,7 +63,7 @@ pub fn logged(level: Level, work: impl FnOnce()) -> Vec<String> {
     let lines = LINES
         .take()
         .into_iter()
-        .filter(|(at, line)| *at == level && !is_about_speed(line));
+        .filter(|(at, line)| wanted(*at) && !is_about_speed(line));
     lines.map(|(_, line)| line).collect()
 }
 

@@ -6,17 +6,19 @@ use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::InMemDataset;
 use burn::lr_scheduler::exponential::ExponentialLrSchedulerConfig;
-use burn::lr_scheduler::module_lr_scheduler::{ModuleLrScheduler, ModuleLrSchedulerConfig};
+use burn::lr_scheduler::module_lr_scheduler::{
+    ModuleLearningRate, ModuleLrScheduler, ModuleLrSchedulerConfig,
+};
 use burn::module::{Module, ModuleMapper, Param, ParamGroup};
 use burn::nn::LinearConfig;
-use burn::optim::{RmsPropConfig, SgdConfig};
+use burn::optim::{GradientsParams, ModuleOptimizer, RmsPropConfig, SgdConfig};
 use burn::store::ModuleRecord;
 use burn::tensor::{DType, Device, Tensor};
 use burn::train::*;
 use burn_amp::*;
 use burn_safe_norm::BatchNorm;
 
-use super::harness::local_device_sets;
+use super::harness::{assert_says, local_device_sets, logged_up_to};
 use super::norm::{layer, statistics};
 use super::programs::{Run, program};
 use super::support::*;
@@ -26,6 +28,7 @@ use super::support::*;
 struct Slope {
     weight: Param<Tensor<1>>,
     norm: BatchNorm,
+    frozen: Option<Param<Tensor<1>>>,
 }
 
 impl LossStep for Slope {
@@ -56,7 +59,14 @@ impl Batcher<f32, Tensor<1>> for Numbers {
 
 fn wrapped(device: &Device) -> MixedPrecision<Slope> {
     let (weight, norm) = (Param::from_tensor(vector(&[0.0], device)), layer(1, device));
-    wrap(Slope { weight, norm }, modest().with_patience(Some(3)))
+    wrap(
+        Slope {
+            weight,
+            norm,
+            frozen: None,
+        },
+        modest().with_patience(Some(3)),
+    )
 }
 
 type Training = SupervisedTraining<Supervised<Slope>>;
@@ -215,6 +225,172 @@ fn a_run_that_learner_itself_stops_does_not_finish_well() {
     );
 }
 
+/// A module with a `TrainStep` of its own, which does not scale its loss. It may have its own `optimize` too.
+macro_rules! with_train_step {
+    ($name:ident $(, $optimize:item)?) => {
+        #[derive(Module, Debug)]
+        struct $name {
+            weights: Weights,
+        }
+
+        impl InferenceStep for $name {
+            type Input = Tensor<1>;
+            type Output = RegressionOutput;
+
+            fn step(&self, slope: Tensor<1>) -> RegressionOutput {
+                let loss = self.weights.sum() * slope;
+                let shown = loss.clone().unsqueeze::<2>();
+                RegressionOutput::new(loss, shown.clone(), shown)
+            }
+        }
+
+        impl TrainStep for $name {
+            type Input = Tensor<1>;
+            type Output = RegressionOutput;
+
+            fn step(&self, slope: Tensor<1>) -> TrainOutput<RegressionOutput> {
+                let item = InferenceStep::step(self, slope);
+                TrainOutput::new(self, item.loss.backward(), item)
+            }
+
+            $($optimize)?
+        }
+    };
+}
+
+with_train_step!(Unchanged);
+with_train_step!(
+    Clipped,
+    fn optimize(
+        self,
+        optim: &mut ModuleOptimizer,
+        rates: ModuleLearningRate,
+        grads: GradientsParams,
+    ) -> Self {
+        optim.step(rates, self, grads).map(&mut Clip)
+    }
+);
+
+struct Clip;
+
+impl ModuleMapper for Clip {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        param.map(|weight| weight.clamp(-0.1, 0.1).detach().require_grad())
+    }
+}
+
+fn quiet<M>(slopes: &[f32], device: &Device, folder: &Path) -> SupervisedTraining<M>
+where
+    M: LearnerModel + TrainStep<Input = Tensor<1>> + InferenceStep<Input = Tensor<1>>,
+{
+    let loader = |items: &[f32]| {
+        let builder = DataLoaderBuilder::new(Numbers)
+            .batch_size(1)
+            .set_device(device.clone());
+        builder.build(InMemDataset::new(items.to_vec()))
+    };
+    SupervisedTraining::new(folder, loader(slopes), loader(&[1.0]))
+        .with_application_logger(None)
+        .renderer(Box::new(renderer::CliMetricsRenderer::new()))
+}
+
+#[test]
+fn an_unchanged_train_step_trains_in_bf16_and_f32_and_is_an_error_in_f16() {
+    for precision in [Precision::Bf16, Precision::F32, Precision::F16] {
+        let folder = tempfile::tempdir().unwrap();
+        let training = quiet(&[1.0, f32::NAN, 2.0], &cpu(), folder.path());
+        let weights = Weights::new(&[&[0.0]], &cpu());
+        let model = in_half(precision).init(Unchanged { weights }).unwrap();
+        let learner = model
+            .stopping(training.interrupter())
+            .learner(FusedSgdConfig::new().init(), 1.0);
+        let model = training.launch(learner).model;
+        match model.finish() {
+            Ok(net) => assert!(precision != Precision::F16 && net.weights.values() == [[-3.0]]),
+            Err(error) => {
+                assert!(
+                    precision == Precision::F16 && matches!(error, Error::Loss(_)),
+                    "{error}"
+                );
+                assert_says(&error, &["scaled(loss).backward()"]);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_train_step_with_its_own_update_is_refused() {
+    let weights = Weights::new(&[&[0.05]], &cpu());
+    let model = in_half(Precision::F32).init(Clipped { weights }).unwrap();
+    let error = model.stopping(Interrupter::new()).finish().unwrap_err();
+    assert!(matches!(error, Error::UnsupportedTraining(_)), "{error}");
+}
+
+/// It also pins the names by which the model knows `Learner`'s visitors: a frozen master on the host would be fetched for each.
+#[test]
+fn with_a_fused_optimizer_no_step_waits_for_the_device_or_asks_for_the_masters() {
+    for count in [1, 2] {
+        let folder = tempfile::tempdir().unwrap();
+        let strategy =
+            ExecutionStrategy::multi(gpus()[..count].to_vec(), MultiDeviceOptim::OptimMainDevice);
+        let mut training = quiet(&[1.0; 120], &gpu(), folder.path()).grads_accumulation(2);
+        if count > 1 {
+            training = training.with_training_strategy(strategy.into());
+        }
+        let weight = Param::from_tensor(vector(&[0.0], &gpu()));
+        let frozen = Some(Param::from_tensor(vector(&[1.0], &gpu())).no_grad());
+        let config = in_half(Precision::F16)
+            .with_scaler(modest())
+            .with_frozen_on_host(true);
+        let model = config
+            .init(Slope {
+                weight,
+                norm: layer(1, &gpu()),
+                frozen,
+            })
+            .unwrap();
+        let learner = model
+            .stopping(training.interrupter())
+            .learner(FusedSgdConfig::new().init(), 0.125);
+        let mut net = None;
+        let lines = logged_up_to(log::Level::Trace, || {
+            net = Some(training.launch(learner).model.finish().unwrap())
+        });
+        let count_of = |part: &str| lines.iter().filter(|it| it.contains(part)).count();
+        assert!(
+            count_of("waiting for the device") <= 2 && count_of("frozen weights") == 0,
+            "{lines:?}"
+        );
+        assert_eq!(values(net.unwrap().weight.val()), [-15.0]);
+    }
+}
+
+#[test]
+fn a_checkpoint_with_another_kind_of_optimizer_stops_the_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = |epochs| {
+        let training = quiet(&[1.0], &cpu(), folder.path())
+            .metrics((FiniteLossMetric::new(),))
+            .with_default_checkpointers()
+            .num_epochs(epochs);
+        (wrapped(&cpu()).stopping(training.interrupter()), training)
+    };
+    let (model, training) = start(1);
+    training
+        .launch(model.learner(FusedAdamConfig::new().init(), 0.1))
+        .model
+        .finish()
+        .unwrap();
+    let (model, training) = start(2);
+    let resumed = training
+        .checkpoint(1)
+        .launch(model.learner(FusedLionConfig::new().init(), 0.1));
+    assert_says(
+        &resumed.model.finish().unwrap_err(),
+        &["another kind of optimizer"],
+    );
+}
+
 #[test]
 fn ddp_is_refused() {
     let folder = tempfile::tempdir().unwrap();
@@ -281,12 +457,6 @@ fn the_example_trains_resumes_and_reports_a_divergence() {
 
 #[test]
 fn a_wasserstein_gan_trains_with_two_optimizers_and_clipped_weights() {
-    struct Clip;
-    impl ModuleMapper for Clip {
-        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-            param.map(|weight| weight.clamp(-0.1, 0.1))
-        }
-    }
     for device in devices() {
         let mut generator = wrap(Weights::new(&[&[0.0]], &device), LossScalerConfig::new());
         let mut critic = wrap(

@@ -13,8 +13,13 @@ mod counts;
 mod decorator;
 mod devices;
 mod diagnosis;
-#[cfg(feature = "mpi")]
+// The GPU bundle has no launcher.
+#[cfg(not(feature = "bundle"))]
 mod distributed;
+mod drivers;
+// Nor has it the examples that stand alone.
+#[cfg(not(feature = "bundle"))]
+mod examples;
 mod failures;
 mod formats;
 mod frozen;

@@ -24,7 +24,6 @@ fn build() -> PathBuf {
     let features = [
         ("cuda", cfg!(feature = "cuda")),
         ("nvrtc", cfg!(feature = "nvrtc")),
-        ("mpi", cfg!(feature = "mpi")),
         ("metal", cfg!(feature = "metal")),
         ("vulkan", cfg!(feature = "vulkan")),
         ("autotune", cfg!(feature = "autotune")),

@@ -147,7 +147,7 @@ fn a_loss_that_is_cut_off_or_comes_from_a_stale_clone_is_an_error_once_patience_
             assert_says(&result.unwrap_err(), &["for 50 steps", "`detach`", "clone"]);
             // The clone has the model's weights for one step.
             assert_eq!(taken, 50 + usize::from(stale));
-            assert!(matches!(model.finish(), Err(Error::Untrainable { .. })));
+            assert!(matches!(model.finish(), Err(Error::NoGradients(_))));
 
             run(&mut model, &mut optim, 1, |it, _| (it.sum(), 0.5)).unwrap();
             assert!(model.finish().is_ok());

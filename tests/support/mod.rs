@@ -105,11 +105,7 @@ pub fn with_bindings(bindings: u32) -> Device {
 pub fn hosted(device: Device, with_norm: bool) -> Device {
     let ops = burn_safe_norm::remote::ops().filter(|_| with_norm);
     let server = Server::new([device]).with_autocast(Precision::F16);
-    let device = server.with_ops(ops).host().unwrap().remove(0).autodiff();
-    if with_norm {
-        burn_safe_norm::remote::assume_registered(&device);
-    }
-    device
+    server.with_ops(ops).host().unwrap().remove(0).autodiff()
 }
 
 /// The CPU and the GPU, then the GPU under autocast with and without the norm's operations, and the

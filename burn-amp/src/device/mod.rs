@@ -71,8 +71,10 @@ pub fn autocast(device: &Device) -> Option<Precision> {
 /// Whether `device` is `local`, or is served from it in this process.
 pub fn computes_on(device: &Device, local: &Device) -> bool {
     #[cfg(feature = "serve")]
-    if let Some(Some(served)) = Host::of(device, |host| host.local.clone()) {
-        return computes_on(&served, local);
+    if let Some(Some(served)) = Host::of(device, |host| host.local.clone())
+        && computes_on(&served, local)
+    {
+        return true;
     }
     device.clone().without_autodiff() == *local
 }

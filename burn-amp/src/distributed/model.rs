@@ -74,7 +74,7 @@ pub struct Distributed<M> {
 impl<M: Module> From<MixedPrecision<M>> for Distributed<M> {
     fn from(model: MixedPrecision<M>) -> Self {
         Self {
-            world: World::alone(model.scaler().device().clone()),
+            world: World::alone(std::slice::from_ref(model.scaler().device())),
             model,
             number: 0,
             is_sharded: false,

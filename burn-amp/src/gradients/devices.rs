@@ -26,8 +26,11 @@ impl ScaledGradients {
             parts.iter_mut().try_for_each(|it| it.divide(1.0))?;
         }
         let scale = parts.iter().find_map(|part| part.scale.clone());
-        let mut sum = Self::default();
-        sum.scale = scale.map(|it| transfer(it, &devices[0])).transpose()?;
+        let scale = scale.map(|it| transfer(it, &devices[0])).transpose()?;
+        let mut sum = Self {
+            scale,
+            ..Self::default()
+        };
         let samples: usize = parts.iter().map(Self::samples).sum();
 
         // The losses come first in each list, as one number.

@@ -3,7 +3,7 @@
 //! `Learner` gets one of Burn's optimizers, with a group that has state for one made-up parameter. Saving and loading that
 //! state saves and loads the real optimizer.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use burn::module::ParamGroup;
 use burn::optim::{
@@ -14,28 +14,44 @@ use burn::tensor::{Device, TensorData};
 use burn_amp_core::lock;
 use burn_pack::{Scalar, Writer};
 
-use super::run::{Optimizer, Run};
-use crate::checkpoint::PIECE_BYTES;
+use super::run::Run;
+use crate::checkpoint::{Checkpoint, PIECE_BYTES, Problem};
 use crate::error::Error;
 
 /// The id of the made-up parameter.
 const ID: &str = "0";
 const FOREIGN: &str = "the checkpoint has the state of an optimizer that was given to `Learner::new`. Resume it in the same way";
 
-pub fn bridge(optimizer: Arc<Mutex<dyn Optimizer>>, run: Arc<Run>) -> ModuleOptimizer {
+pub fn bridge(run: Arc<Run>) -> ModuleOptimizer {
     let entry = Writer::new(Vec::new()).with_scalar(&format!("{ID}.__rank"), Scalar::UInt(1));
     let entry = entry.into_bytes().expect("a scalar can be written");
     let entry = OptimizerRecord::from_bytes(entry).expect("it has just been written");
-    let group = Bridge { optimizer, run };
+    let group = Bridge(run);
     SgdConfig::new()
         .init()
         .with_group(ParamGroup::all(), group, None)
         .load_record(entry)
 }
 
-struct Bridge {
-    optimizer: Arc<Mutex<dyn Optimizer>>,
-    run: Arc<Run>,
+struct Bridge(Arc<Run>);
+
+impl Bridge {
+    fn save(&self) -> Result<Vec<u8>, Problem> {
+        let all = lock(&self.0.optimizers);
+        let parts = all.iter().map(|it| it.optimizer.save());
+        let (parts, state) = (parts.collect::<Result<_, _>>()?, Vec::new());
+        let writer = Checkpoint { parts, state }.into_writer()?;
+        Ok(writer.into_bytes()?.to_vec())
+    }
+
+    fn load(&self, bytes: Vec<u8>) -> Result<(), Problem> {
+        let (saved, mut all) = (Checkpoint::from_bytes(bytes)?, lock(&self.0.optimizers));
+        if saved.parts.len() != all.len() {
+            return Err("it has another number of optimizers".into());
+        }
+        let mut pairs = all.iter_mut().zip(saved.parts);
+        pairs.try_for_each(|(own, saved)| own.optimizer.load(saved))
+    }
 }
 
 impl DynOptimizer for Bridge {
@@ -56,7 +72,7 @@ impl DynOptimizer for Bridge {
 
     fn state_flatten(&self, prefix: &str, _: &DynState, out: &mut StateSink) {
         // Burn's own optimizers panic here too. Going on would replace a good checkpoint with one that has no state.
-        let saved = lock(&self.optimizer).save();
+        let saved = self.save();
         let bytes = saved.unwrap_or_else(|problem| panic!("cannot save the optimizer: {problem}"));
         for (at, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
             let data = TensorData::new(piece.to_vec(), [piece.len()]);
@@ -72,7 +88,7 @@ impl DynOptimizer for Bridge {
         _: &Device,
     ) -> Option<DynState> {
         if prefix != ID {
-            self.run.stop(Error::record(FOREIGN));
+            self.0.stop(Error::record(FOREIGN));
             return None;
         }
         let pieces = (0..).map_while(|at| source.take_tensor(prefix, &format!("burn_amp.{at}")));
@@ -81,9 +97,9 @@ impl DynOptimizer for Bridge {
             .collect::<Vec<_>>()
             .concat();
         if !bytes.is_empty()
-            && let Err(problem) = lock(&self.optimizer).load(bytes)
+            && let Err(problem) = self.load(bytes)
         {
-            self.run.stop(Error::record(problem));
+            self.0.stop(Error::record(problem));
         }
         Some(DynState::create((), rank))
     }

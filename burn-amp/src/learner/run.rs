@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use burn::module::ParamGroup;
 use burn::train::Interrupter;
 use burn_amp_core::lock;
 
-use crate::checkpoint::{Checkpoint, CheckpointPart, Named, Problem};
+use crate::checkpoint::{CheckpointPart, Named, Problem};
 use crate::error::{Error, Result};
 use crate::gradients::ScaledGradients;
 use crate::optim::any::AmpOptimizer;
@@ -17,37 +18,40 @@ const KEPT_REPORTS: usize = 16;
 
 /// An optimizer of any type, in place of the one that `Learner` holds.
 pub trait Optimizer: AmpOptimizer + Send {
-    fn save(&self) -> Result<Vec<u8>, Problem>;
-    fn load(&mut self, bytes: Vec<u8>) -> Result<(), Problem>;
+    fn save(&self) -> Result<Named, Problem>;
+    fn load(&mut self, saved: Named) -> Result<(), Problem>;
 }
 
 impl<O: AmpOptimizer + CheckpointPart + Send> Optimizer for O {
-    fn save(&self) -> Result<Vec<u8>, Problem> {
+    fn save(&self) -> Result<Named, Problem> {
         let (name, kind, part) = (String::new(), self.kind(), self.to_part(true)?);
-        let (parts, state) = (vec![Named { name, kind, part }], Vec::new());
-        Ok(Checkpoint { parts, state }
-            .into_writer()?
-            .into_bytes()?
-            .to_vec())
+        Ok(Named { name, kind, part })
     }
 
-    fn load(&mut self, bytes: Vec<u8>) -> Result<(), Problem> {
-        let saved = Checkpoint::from_bytes(bytes)?.parts.pop();
-        let saved = saved.filter(|it| it.kind == self.kind());
-        *self = self.with_part(
-            saved
-                .ok_or("it is from another kind of optimizer, or differs in its average")?
-                .part,
-        )?;
+    fn load(&mut self, saved: Named) -> Result<(), Problem> {
+        if saved.kind != self.kind() {
+            return Err("it is from another kind of optimizer, or differs in its average".into());
+        }
+        *self = self.with_part(saved.part)?;
         Ok(())
     }
 }
 
-/// What a step takes in place of `Learner`'s rates and optimizer.
+/// An optimizer, and the parameters that it takes from those that no earlier one has taken.
+pub struct Assigned {
+    /// `None` takes all.
+    pub group: Option<ParamGroup>,
+    pub optimizer: Box<dyn Optimizer>,
+}
+
+pub type Optimizers = Arc<Mutex<Vec<Assigned>>>;
+
+/// What a step takes in place of `Learner`'s rates, and of its optimizer unless the list is empty.
 #[derive(Clone)]
 pub struct Controls {
-    pub schedule: Arc<Mutex<Schedule>>,
-    pub optimizer: Option<Arc<Mutex<dyn Optimizer>>>,
+    /// One for each optimizer.
+    pub schedules: Arc<Mutex<Vec<Schedule>>>,
+    pub optimizers: Optimizers,
 }
 
 #[derive(Clone)]
@@ -74,8 +78,8 @@ pub struct Run {
     pub grads: Mutex<Vec<ScaledGradients>>,
     /// The scheduler leaves these for the next step, since only one number can pass through `Learner`.
     pub controls: Mutex<Option<Controls>>,
-    /// The optimizer that was last given to `Supervised::learner`.
-    pub optimizer: Mutex<Option<Arc<Mutex<dyn Optimizer>>>>,
+    /// The optimizers that have been given to the model.
+    pub optimizers: Optimizers,
     feed: Mutex<Feed>,
 }
 

@@ -6,7 +6,7 @@ use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::lr_scheduler::{LrScheduler, LrSchedulerRecord};
 use burn_amp_core::lock;
 
-use super::run::{Controls, Optimizer, Run};
+use super::run::{Controls, Optimizers, Run};
 use crate::scale::Schedule;
 
 /// Where Burn keeps a schedule's first group, and where this one keeps them all.
@@ -21,16 +21,17 @@ pub struct OnAppliedSteps {
 }
 
 impl OnAppliedSteps {
-    /// The steps that it precedes take `optimizer`, if there is one.
+    /// The steps that it precedes take `optimizers`, if there are any.
     pub fn scheduler(
         start: ModuleLrScheduler,
-        optimizer: Option<Arc<Mutex<dyn Optimizer>>>,
+        optimizers: Optimizers,
         run: Arc<Run>,
     ) -> ModuleLrScheduler {
-        let schedule = Arc::new(Mutex::new(Schedule::new(start.clone())));
+        let count = lock(&optimizers).len().max(1);
+        let schedules = Arc::new(Mutex::new(vec![Schedule::new(start.clone()); count]));
         let controls = Controls {
-            schedule,
-            optimizer,
+            schedules,
+            optimizers,
         };
         ModuleLrScheduler::new(Self {
             start,
@@ -44,12 +45,12 @@ impl LrScheduler for OnAppliedSteps {
     /// The number is only for `Learner` to show.
     fn step(&mut self) -> f64 {
         *lock(&self.run.controls) = Some(self.controls.clone());
-        lock(&self.controls.schedule).likely_rate()
+        lock(&self.controls.schedules)[0].likely_rate()
     }
 
     /// A schedule of one group has the same record with this wrapper as without.
     fn to_record(&self) -> LrSchedulerRecord {
-        let settled = lock(&self.controls.schedule).settled_scheduler();
+        let settled = lock(&self.controls.schedules)[0].settled_scheduler();
         let all = settled
             .unwrap_or_else(|error| panic!("cannot save the schedule: {error}"))
             .to_record();
@@ -62,6 +63,6 @@ impl LrScheduler for OnAppliedSteps {
             all = all.with_record(FIRST_GROUP, record);
         }
         let schedule = Schedule::new(self.start.clone().load_record(all));
-        self.controls.schedule = Arc::new(Mutex::new(schedule));
+        lock(&self.controls.schedules).fill(schedule);
     }
 }

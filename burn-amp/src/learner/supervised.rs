@@ -5,14 +5,14 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
-use burn::module::{Module, Param};
+use burn::module::{Module, Param, ParamGroup};
 use burn::optim::{GradientsParams, ModuleOptimizer, MultiGradientsParams};
 use burn::tensor::{Device, Tensor};
 use burn::train::{InferenceStep, Interrupter, Learner, LearnerModel, TrainOutput, TrainStep};
 use burn_amp_core::lock;
 
 use super::bridge::bridge;
-use super::run::{Optimizer, Run};
+use super::run::{Assigned, Run};
 use super::schedule::OnAppliedSteps;
 use super::steps::{self, ByLossStep, Steps};
 use crate::buckets::Copies;
@@ -25,7 +25,6 @@ use crate::optim::any::AmpOptimizer;
 use crate::optim::average::Average;
 use crate::params::walk::{self, EachParam};
 use crate::precision::MixedPrecision;
-use crate::scale::Rate;
 
 /// A [`MixedPrecision`] model as Burn's `Learner` takes it. The module has Burn's `TrainStep` and `InferenceStep`, or else a
 /// [`LossStep`](crate::LossStep), and `S` says which. The example `learner` is a whole program.
@@ -72,11 +71,23 @@ impl<M, S> Supervised<M, S> {
     /// Makes `schedule` advance only on this model's applied steps, for `Learner::new`. Give it all its groups first, and pass
     /// the result on as it is. [`learner`](Self::learner) does this by itself.
     pub fn on_applied_steps(&self, schedule: impl Into<ModuleLrScheduler>) -> ModuleLrScheduler {
-        OnAppliedSteps::scheduler(schedule.into(), None, self.run.clone())
+        OnAppliedSteps::scheduler(schedule.into(), Default::default(), self.run.clone())
     }
 }
 
 impl<M: Module, S> Supervised<M, S> {
+    /// Gives the parameters in `group` an optimizer of their own, for [`learner`](Self::learner). The first group that matches counts.
+    #[must_use]
+    pub fn with_group(
+        self,
+        group: ParamGroup,
+        optim: impl AmpOptimizer + CheckpointPart + Send + 'static,
+    ) -> Self {
+        let (group, optimizer) = (Some(group), Box::new(optim));
+        lock(&self.run.optimizers).push(Assigned { group, optimizer });
+        self
+    }
+
     /// In place of `Learner::new`, for any optimizer: a fused one or one of Burn's, alone or [`Averaged`](crate::Averaged). With a fused
     /// one, no step waits for the device. `schedule` is a number or a scheduler, and advances only on applied steps.
     pub fn learner(
@@ -87,12 +98,17 @@ impl<M: Module, S> Supervised<M, S> {
     where
         Self: LearnerModel,
     {
-        let optim: Arc<Mutex<dyn Optimizer>> = Arc::new(Mutex::new(optim));
-        *lock(&self.run.optimizer) = Some(optim.clone());
+        let (run, optimizer) = (self.run.clone(), Box::new(optim));
+        let mut all = lock(&run.optimizers);
+        all.retain(|earlier| earlier.group.is_some());
+        all.push(Assigned {
+            group: None,
+            optimizer,
+        });
+        drop(all);
         let schedule =
-            OnAppliedSteps::scheduler(schedule.into(), Some(optim.clone()), self.run.clone());
-        let bridge = bridge(optim, self.run.clone());
-        Learner::new(self, bridge, schedule)
+            OnAppliedSteps::scheduler(schedule.into(), run.optimizers.clone(), run.clone());
+        Learner::new(self, bridge(run), schedule)
     }
 
     /// The plain f32 module, if training went well.
@@ -114,10 +130,10 @@ impl<M: Module, S> Supervised<M, S> {
     ///
     /// As `finish`, or if [`learner`](Self::learner) was given no average.
     pub fn finish_averaged(&self) -> Result<M> {
-        let optim = lock(&self.run.optimizer).clone();
-        let mut optim = optim.as_deref().map(lock);
-        let average = optim.as_mut().and_then(|optim| optim.parts().average);
-        Average::put_into(average.as_deref(), &self.finish()?)
+        let mut all = lock(&self.run.optimizers);
+        let mut averages = all.iter_mut().filter_map(|it| it.optimizer.parts().average);
+        let first = Average::put_into(averages.next().as_deref(), &self.finish()?)?;
+        averages.try_fold(first, |module, next| Average::put_into(Some(next), &module))
     }
 
     /// A copy of the model as it is now.
@@ -139,7 +155,6 @@ impl<M: Module, S> Supervised<M, S> {
         let controls = lock(&self.run.controls).take();
         self.run.fault.get().cloned().map_or(Ok(()), Err)?;
         let mut model = lock(&self.model);
-        model.check_trainable()?;
         let home = model.scaler().device().clone();
         let (mut sums, mut devices) = (vec![ScaledGradients::default()], vec![home]);
         for part in parts {
@@ -151,22 +166,28 @@ impl<M: Module, S> Supervised<M, S> {
                 None => sums[0] = part,
             }
         }
-        let grads = ScaledGradients::sum_over(sums, &devices, &Copies(devices.clone()))?;
+        let mut grads = ScaledGradients::sum_over(sums, &devices, &Copies(devices.clone()))?;
 
-        let mut schedule = controls.as_ref().map(|it| lock(&it.schedule));
-        let rate = schedule
-            .as_deref_mut()
-            .map_or(Rate::Given(rates), Rate::Scheduled);
-        let mut own = controls
-            .as_ref()
-            .and_then(|it| it.optimizer.as_deref())
-            .map(lock);
-        let optim = own
-            .as_mut()
-            .map_or_else(|| burns.parts(), |own| own.parts());
-        let (weights, stepper) = model.parts_mut();
-        let stepped = stepper.step(optim, rate, weights, grads, None);
-        self.run.add_report(stepper.scaler.later_report());
+        let stepped = match &controls {
+            None => model.step(burns, rates, grads),
+            Some(controls) => {
+                let (mut all, mut schedules) =
+                    (lock(&controls.optimizers), lock(&controls.schedules));
+                match all.is_empty() {
+                    true => model.step(burns, &mut schedules[0], grads),
+                    false => all
+                        .iter_mut()
+                        .zip(&mut *schedules)
+                        .try_for_each(|(own, schedule)| {
+                            let part = own.group.as_ref().map(|group| grads.split_off(group));
+                            let part = part.unwrap_or_else(|| std::mem::take(&mut grads));
+                            model.step(&mut *own.optimizer, schedule, part)
+                        }),
+                }
+            }
+        };
+        self.run
+            .add_report(model.scaler().stepper.scaler.later_report());
         stepped
     }
 }

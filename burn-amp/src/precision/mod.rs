@@ -225,7 +225,7 @@ impl<M: Module> MixedPrecision<M> {
     /// `init` would refuse.
     pub fn step(
         &mut self,
-        optim: &mut impl AmpOptimizer,
+        optim: &mut (impl AmpOptimizer + ?Sized),
         lr: impl AmpLearningRate,
         grads: impl Into<ScaledGradients>,
     ) -> Result<()> {

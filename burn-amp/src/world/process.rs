@@ -91,9 +91,15 @@ impl World {
         WorldConfig::new()
     }
 
-    /// For a model that is in no job.
-    pub(crate) fn alone(device: Device) -> Self {
-        let (devices, backend) = (vec![device], BackendChoice::Auto);
+    /// A world of this process alone, whatever launcher has started it, on `devices` that the program has opened, such as remote ones.
+    ///
+    /// # Panics
+    ///
+    /// If there is no device.
+    pub fn alone(devices: &[Device]) -> Self {
+        assert!(!devices.is_empty(), "a world needs a device");
+        let devices = devices.iter().cloned().map(Device::without_autodiff);
+        let (devices, backend) = (devices.collect(), BackendChoice::Auto);
         Self {
             devices,
             backend,
@@ -122,7 +128,7 @@ impl World {
         &self.devices
     }
 
-    /// The backend of all ranks: `Cuda`, `Wgpu` or `Cpu`.
+    /// The backend of all ranks: `Cuda`, `Wgpu` or `Cpu`. It is `Auto` if the program has opened the devices.
     pub fn backend(&self) -> BackendChoice {
         self.backend
     }

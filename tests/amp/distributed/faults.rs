@@ -116,12 +116,10 @@ fn a_step_that_cannot_be_taken_changes_nothing_and_the_next_goes_ahead() {
                 rank == 0,
                 "{error}"
             );
-            assert_says(
-                &model
-                    .step(&mut sgd(), 0.1, other.backward(other.sum(), 1))
-                    .unwrap_err(),
-                &["another model"],
-            );
+            let error = model
+                .step(&mut sgd(), 0.1, other.backward(other.sum(), 1))
+                .unwrap_err();
+            assert!(matches!(error, Error::Mismatch(_)), "{error}");
 
             let mut optim = sgd();
             let error = match rank {
@@ -148,7 +146,7 @@ fn a_step_that_cannot_be_taken_changes_nothing_and_the_next_goes_ahead() {
                     &other
                         .step(&mut optim, 0.1, other.backward(other.sum(), 1))
                         .unwrap_err(),
-                    &["another model's state"],
+                    &["none of this module's parameters"],
                 );
                 assert_says(
                     &model

@@ -1,6 +1,7 @@
 //! Several processes, under Open MPI's `mpirun`.
 
 mod faults;
+mod layers;
 mod machines;
 mod norms;
 mod steps;

@@ -4,7 +4,7 @@ use burn::module::Module;
 use burn::nn::{Linear, LinearConfig};
 use burn::tensor::{DType, Device, Tensor};
 use burn_amp::*;
-use burn_safe_norm::{BatchNorm, SyncGroup};
+use burn_safe_norm::BatchNorm;
 
 use super::super::harness::assert_says;
 use super::super::norm::{layer, statistics};
@@ -63,10 +63,8 @@ impl Net {
 #[test]
 fn ranks_with_unequal_empty_and_no_batches_normalize_as_one_process() {
     on_ranks(3, |world| {
-        let (device, group) = (
-            world.device().autodiff(),
-            SyncGroup::across(world.rank(), world.norm_exchange()),
-        );
+        let device = world.device().autodiff();
+        world.sync_norms();
         for sharded in [false, true] {
             let (mut one, mut its) = (Net::wrapped(&device), FusedSgdConfig::new().init());
             let (mut model, mut optim) = (
@@ -100,14 +98,12 @@ fn ranks_with_unequal_empty_and_no_batches_normalize_as_one_process() {
                 }
                 one.step(&mut its, 0.3, whole).unwrap();
 
-                let (guard, mut grads) =
-                    (group.enter(world.rank()).unwrap(), RankGradients::default());
+                let mut grads = ScaledGradients::default();
                 for batch in ranks[world.rank()] {
                     grads
                         .accumulate(model.backward(model.loss(batch), batch.len()))
                         .unwrap();
                 }
-                guard.finish().unwrap();
                 model.step(&mut optim, 0.3, grads).unwrap();
                 assert_close(&model.numbers(), &one.numbers(), 1e-4);
                 assert_alike(&world, &model.numbers());
@@ -143,47 +139,66 @@ fn without_a_group_all_get_the_running_statistics_of_the_lowest_rank_with_data()
 #[test]
 fn ranks_in_different_layers_and_a_wrong_use_are_errors_and_the_next_step_works() {
     on_ranks_of(&[BackendChoice::Cpu], 2, |world| {
-        let (rank, group) = (
-            world.rank(),
-            SyncGroup::across(world.rank(), world.norm_exchange()),
-        );
+        let rank = world.rank();
+        world.sync_norms();
         let (mut model, x) = (
             spread(Net::wrapped(&cpu()), false, &world),
             Tensor::<2>::ones([2, 3], &cpu()),
         );
-        assert_says(&group.enter(1 - rank).unwrap_err(), &["another process"]);
+        let mut optim = FusedSgdConfig::new().init();
+        let output = model.norms[rank].forward(x.clone());
+        assert!(values(output.clone())[0].is_nan());
+        let error = model
+            .step(&mut optim, 0.1, model.backward(output.sum(), 2))
+            .unwrap_err();
+        assert_says(&error, &["ranks 0 and 1", "different norms"]);
 
-        let guard = group.enter(rank).unwrap();
-        assert!(values(model.norms[rank].forward(x.clone()))[0].is_nan());
-        assert_says(
-            &guard.finish().unwrap_err(),
-            &["ranks 0 and 1", "different norms"],
-        );
-
-        // One leaves the last layer out, and so is in its backward pass too early.
-        let guard = group.enter(rank).unwrap();
+        // Only rank 1 runs the last layer. A layer that is in no model of the world keeps to itself.
+        let own = layer(3, &cpu());
+        _ = own.forward(x.clone() * rank as f32);
+        assert_eq!(statistics(&own)[0] == 0.0, rank == 0);
         let loss = model.norms[..=rank]
             .iter()
-            .fold(x.clone(), |x, it| it.forward(x))
+            .fold(x, |x, it| it.forward(x))
             .sum();
-        drop(model.backward(loss, 2));
-        assert_says(&guard.finish().unwrap_err(), &["different norms"]);
-
-        let guard = group.enter(rank).unwrap();
-        _ = layer(3, &cpu()).forward(x);
-        assert_says(&guard.finish().unwrap_err(), &["in no `Distributed` model"]);
-
-        let guard = group.enter(rank).unwrap();
-        let grads = model.backward(model.loss(&[rank as f32]), 1);
-        guard.finish().unwrap();
         model
-            .step(&mut FusedSgdConfig::new().init(), 0.1, grads)
+            .step(&mut optim, 0.1, model.backward(loss, 2))
             .unwrap();
-        assert_eq!(model.report().unwrap().outcome(), Some(Outcome::Applied));
+        assert_eq!(model.report().unwrap().applied_steps(), 1);
 
         // A graph that no backward pass frees must not keep the job from ending.
-        let guard = group.enter(rank).unwrap();
         _ = model.loss(&[rank as f32]);
-        guard.finish().unwrap();
+    });
+}
+
+#[test]
+fn the_devices_of_several_processes_normalize_as_one_device() {
+    on_ranks(2, |world| {
+        world.sync_norms();
+        let device = world.device().autodiff();
+        let devices = DeviceSet::find(world.backend())
+            .unwrap()
+            .share_first(2)
+            .unwrap();
+        let (mut one, mut its) = (Net::wrapped(&device), FusedSgdConfig::new().init());
+        let model = spread(Net::wrapped(&device), true, &world);
+        let (mut model, mut optim) = (
+            DataParallel::new(model, &devices).unwrap(),
+            FusedSgdConfig::new().init(),
+        );
+        // Then one device has nothing, and then one process.
+        for batch in [&[0.1, 0.9, -0.7, 0.3, 0.5][..], &[0.4, -1.0, 0.8], &[0.7]] {
+            one.step(&mut its, 0.3, one.backward(one.loss(batch)))
+                .unwrap();
+            let own = world.share(batch);
+            let work = |replica: &mut Replica<Net>| match replica.share(own) {
+                [] => Ok(()),
+                part => Ok(replica.backward(replica.loss(part), part.len())?),
+            };
+            let (grads, _) = model.backward(own.len(), work).unwrap();
+            model.step(&mut optim, 0.3, grads).unwrap();
+            assert_close(&model.numbers(), &one.numbers(), 1e-4);
+            assert_alike(&world, &model.numbers());
+        }
     });
 }

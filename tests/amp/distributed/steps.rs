@@ -118,7 +118,7 @@ fn unequal_ranks_give_the_step_of_one_process_with_clipping_groups_a_schedule_an
                     .unwrap();
 
                 let (mut grads, (batches, reached)) =
-                    (RankGradients::default(), ranks[world.rank()]);
+                    (ScaledGradients::default(), ranks[world.rank()]);
                 for batch in batches {
                     grads
                         .accumulate(model.backward(loss(&model, batch, reached), batch.len()))
@@ -283,7 +283,8 @@ fn a_checkpoint_is_the_same_run_sharded_or_not_and_in_one_process() {
                 (spread(model(0, modest(), &device), before, &world), adamw());
             steps(&mut saved, &mut optim, 0..2);
             saved.save_checkpoint(&path, &optim, &7).unwrap();
-            assert_eq!(optim.to_record().is_err(), before);
+            let record = optim.to_record().unwrap().into_bytes().unwrap();
+            assert!(record.len() > 3 * 4 * SIZES.iter().sum::<usize>());
 
             let (mut resumed, mut optim) = (model(5, modest(), &device), adamw());
             assert_eq!(resumed.load_checkpoint::<u8>(&path, &mut optim).unwrap(), 7);
@@ -351,7 +352,7 @@ fn with_more_ranks_than_pieces_and_with_no_data_anywhere_nobody_waits() {
             let (mut model, mut optim) =
                 (spread(start, sharded, &world), FusedSgdConfig::new().init());
             model
-                .step(&mut optim, 0.5, RankGradients::default())
+                .step(&mut optim, 0.5, ScaledGradients::default())
                 .unwrap();
             assert_eq!(
                 (model.mean_loss(), model.report().unwrap().applied_steps()),
