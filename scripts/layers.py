@@ -1,25 +1,70 @@
-"""Checks that burn-amp's modules import only from those that lib.rs lists after them, not from the root."""
+"""Checks that no modules of a library import each other in a circle, and that burn-amp's follow the order of its lib.rs."""
 
 import re
 import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
-SOURCE = Path(__file__).resolve().parent.parent / "burn-amp/src"
+ROOT = Path(__file__).resolve().parent.parent
+Module = tuple[str, ...]
 
 
-def main() -> None:
-    order = re.findall(r"^mod (\w+);", (SOURCE / "lib.rs").read_text(), re.MULTILINE)
-    problems = []
-    for path in sorted(SOURCE.rglob("*.rs")):
-        own = path.relative_to(SOURCE).parts[0].removesuffix(".rs")
-        allowed = order[order.index(own) :] if own in order else order
-        for number, line in enumerate(path.read_text().splitlines(), 1):
-            for name in re.findall(r"\bcrate::(\w+|\{)", line.split("//")[0]):
-                if name not in allowed:
-                    problems.append(f"{path}:{number}: `{own}` may not import `crate::{name}`")
-    if problems:
-        sys.exit("\n".join(problems))
+def paths(text: str) -> Iterator[list[str]]:
+    """Each path in the code of a file, with the braces of a `use` multiplied out."""
+    code = re.sub(r"//.*", "", text)
+    group = re.compile(r"((?:\w+::)+)\{([^{}]*)\}")
+    while group.search(code):
+        code = group.sub(lambda found: ",".join(found[1] + part.strip() for part in found[2].split(",")), code)
+    return (path.split("::") for path in re.findall(r"\w+(?:::\w+)+", code))
+
+
+def imports(source: Path) -> dict[Module, set[Module]]:
+    """For each module, those that it names. A name that a parent hands on counts for the module that defines it."""
+    texts = {
+        tuple(part for part in path.relative_to(source).with_suffix("").parts if part not in ("mod", "lib")): path.read_text()
+        for path in source.rglob("*.rs")
+    }
+    homes = {
+        (*module, path[-1]): (*module, path[0])
+        for module, text in texts.items()
+        for path in paths("\n".join(re.findall(r"^(?:pub )?use [^;]+", text, re.MULTILINE)))
+        if (*module, path[0]) in texts
+    }
+    found: dict[Module, set[Module]] = defaultdict(set)
+    for module, text in texts.items():
+        for path in (path for path in paths(text) if path[0] in ("crate", "super")):
+            target: Module = () if path[0] == "crate" else module[:-1]
+            for name in path[1:]:
+                target = (*target, name) if (*target, name) in texts else homes.get((*target, name), target)
+            found[module].add(target)
+    return found
+
+
+def among_siblings(source: Path) -> dict[Module, set[Module]]:
+    """The same, with each import lifted to the two modules that share a folder."""
+    lifted: dict[Module, set[Module]] = defaultdict(set)
+    for module, targets in imports(source).items():
+        for target in targets:
+            depth = next((at for at, (ours, theirs) in enumerate(zip(module, target)) if ours != theirs), None)
+            if depth is not None:
+                lifted[module[: depth + 1]].add(target[: depth + 1])
+    return lifted
+
+
+def problems() -> Iterator[str]:
+    for crate in ("burn-amp", "burn-amp/core", "burn-safe-norm"):
+        try:
+            TopologicalSorter(among_siblings(ROOT / crate / "src")).prepare()
+        except CycleError as error:
+            yield f"{crate} has a circle of imports: " + " <- ".join("::".join(module) for module in error.args[1])
+    order = re.findall(r"^mod (\w+);", (ROOT / "burn-amp/src/lib.rs").read_text(), re.MULTILINE)
+    for (module, *inner), targets in among_siblings(ROOT / "burn-amp/src").items():
+        for target, *_ in targets:
+            if not inner and order.index(target) < order.index(module):
+                yield f"burn-amp's `{module}` may not import `{target}`, which lib.rs lists before it"
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit("\n".join(problems()) or None)

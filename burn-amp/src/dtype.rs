@@ -38,11 +38,8 @@ impl Precision {
     /// The smallest normal value, and the smallest of all.
     pub(crate) fn smallest(self) -> (f32, f32) {
         match self {
-            Self::F16 => (
-                f16::MIN_POSITIVE.to_f32(),
-                f16::MIN_POSITIVE_SUBNORMAL.to_f32(),
-            ),
-            Self::Bf16 => (f32::MIN_POSITIVE, bf16::MIN_POSITIVE_SUBNORMAL.to_f32()),
+            Self::F16 => (f16::MIN_POSITIVE.into(), f16::from_bits(1).into()),
+            Self::Bf16 => (f32::MIN_POSITIVE, bf16::from_bits(1).into()),
             Self::F32 => (f32::MIN_POSITIVE, f32::from_bits(1)),
         }
     }

@@ -4,7 +4,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use burn::backend::{DispatchTensor, RemoteDevice, TensorMetadata};
 use burn::module::Module;
-use burn::tensor::{DType, Device, Shape, Tensor};
+use burn::tensor::{DType, Device, Tensor};
+use burn_amp_core::extension::remote::send;
+use burn_amp_core::extension::{Tensors, spec, vector};
+use burn_amp_core::norms::{self, Request};
 
 use crate::device::host::{Command, WATCH, as_remote};
 use crate::device::tensor::{from_floats, read_words};
@@ -16,9 +19,6 @@ use crate::error::{Error, Result, panic_text};
 use crate::gradients::ScaledLoss;
 use crate::params::{Values, walk};
 use crate::precision::MixedPrecision;
-use burn_amp_core::extension::remote::send;
-use burn_amp_core::extension::{Tensors, spec};
-use burn_amp_core::norms::{self, Request};
 
 impl<M: Module> MixedPrecision<M> {
     /// Replays one batch, and finds the first operation that made the loss or a gradient not finite. `None` if all are finite.
@@ -53,17 +53,10 @@ impl<M: Module> MixedPrecision<M> {
         &self,
         mut loss_of: impl FnMut(&Self) -> Tensor<D>,
     ) -> Result<Option<Diagnosis>> {
-        let mut seen = self.replay(
-            self.scaler().stepper.scaler.settings.min_scale,
-            &mut loss_of,
-        )?;
-        let mut faults = std::mem::take(&mut seen.summaries)
-            .into_iter()
-            .map(|it| it.fault);
-        let first = faults
-            .next()
-            .flatten()
-            .or_else(|| faults.flatten().min_by_key(|it| it.order));
+        let seen = self.replay(self.min_scale(), &mut loss_of)?;
+        let mut faults = seen.summaries.into_iter().map(|summary| summary.fault);
+        let of_loss = faults.next().flatten();
+        let first = of_loss.or_else(|| faults.flatten().min_by_key(|note| note.order));
         Ok(first.map(|note| Diagnosis(self.account(note, &seen.parameters))))
     }
 
@@ -97,37 +90,30 @@ impl<M: Module> MixedPrecision<M> {
         &self,
         mut loss_of: impl FnMut(&Self) -> Tensor<D>,
     ) -> Result<Audit> {
-        let (mut scale, floor) = (
-            self.report()?.scale(),
-            self.scaler().stepper.scaler.settings.min_scale,
-        );
+        let (mut scale, floor) = (self.report()?.scale(), self.min_scale());
         loop {
             let seen = self.replay(scale, &mut loss_of)?;
-            let mut notes = seen
-                .summaries
-                .iter()
-                .flat_map(|it| it.fault.iter().chain(&it.suspect));
+            let summaries = seen.summaries.iter();
+            let mut notes = summaries.flat_map(|it| it.fault.iter().chain(&it.suspect));
             if scale > floor && notes.any(|it| it.event == Event::Overflow && it.is_scaled) {
                 let excess = seen.summaries[0].largest_scaled / Precision::F16.largest();
                 scale = (scale / excess.max(2.0).log2().ceil().exp2() / 2.0).max(floor);
                 continue;
             }
             let account = |note| self.account(note, &seen.parameters);
-            return Ok(Audit::new(
-                seen.summaries,
-                &seen.gradients,
-                tolerance(self.precision()),
-                account,
-            ));
+            let limit = tolerance(self.precision());
+            return Ok(Audit::new(seen.summaries, &seen.gradients, limit, account));
         }
     }
 
+    fn min_scale(&self) -> f32 {
+        self.scaler().stepper.scaler.settings.min_scale
+    }
+
     fn account(&self, note: Note, parameters: &[String]) -> Account {
+        let path = note.parameter.and_then(|at| parameters.get(at as usize));
         Account {
-            path: note
-                .parameter
-                .and_then(|at| parameters.get(at as usize))
-                .cloned(),
+            path: path.cloned(),
             precision: self.precision(),
             autocast: crate::device::autocast(self.scaler().device()).is_some(),
             note,
@@ -167,10 +153,8 @@ impl<M: Module> MixedPrecision<M> {
         scale: f32,
         loss_of: &mut dyn FnMut(&Self) -> Tensor<D>,
     ) -> Result<Seen> {
-        let mut module = norms::request(
-            walk::with_own_states(&self.masters()),
-            Request::SeparateCounts,
-        );
+        let copy = walk::with_own_states(&self.masters());
+        let mut module = norms::request(copy, Request::SeparateCounts);
         if device != self.scaler().device() {
             let context = module.devices().remove(0);
             module = module.fork(&device.clone().with_autodiff_context_from(&context));
@@ -180,10 +164,8 @@ impl<M: Module> MixedPrecision<M> {
         watch.tell(Command::Begin, tolerance(self.precision()).to_bits().into())?;
         let (mut labelled, mut parameters) = (Values::new(), Vec::new());
         walk::visit(&module, &mut |id, path: &str, value: DispatchTensor| {
-            if value.dtype().is_float()
-                && value.shape().num_elements() > 0
-                && !labelled.contains_key(&id)
-            {
+            let has_values = value.dtype().is_float() && value.shape().num_elements() > 0;
+            if has_values && !labelled.contains_key(&id) {
                 labelled.insert(id, watch.label(Command::Parameter, parameters.len(), value));
                 parameters.push(path.to_owned());
             }
@@ -199,11 +181,8 @@ impl<M: Module> MixedPrecision<M> {
         }
         let is_tracked = loss.is_tracked();
         let mut tensors = vec![loss.clone().without_autodiff().into_dispatch()];
-        let scale = watch.label(
-            Command::Scale,
-            0,
-            from_floats(vec![scale], device).into_dispatch(),
-        );
+        let scale = from_floats(vec![scale], device).into_dispatch();
+        let scale = watch.label(Command::Scale, 0, scale);
         let loss = ScaledLoss::new(loss, Tensor::from_dispatch(scale))?;
         // Without the loss as an input, Fusion could move this ahead of the forward pass.
         watch.ask(Command::Backward, 0, tensors.clone(), 1)?;
@@ -235,25 +214,18 @@ struct Seen {
 }
 
 fn cannot_replay(problem: impl ToString) -> Error {
-    Error::Replay {
-        problem: problem.to_string(),
-    }
+    let problem = problem.to_string();
+    Error::Replay { problem }
 }
 
 /// The client's end of the watch.
 struct Watch(RemoteDevice);
 
 impl Watch {
-    fn ask(
-        &self,
-        command: Command,
-        number: u64,
-        tensors: Tensors,
-        words: usize,
-    ) -> Result<Vec<u32>> {
-        let answer = vec![(Shape::new([words]), DType::I32)];
+    fn ask(&self, command: Command, number: u64, about: Tensors, len: usize) -> Result<Vec<u32>> {
+        let (scalars, answer) = ([command as u64, number], vec![vector(len, DType::I32)]);
         Ok(read_words(
-            send(&self.0, WATCH, &[command as u64, number], tensors, answer).remove(0),
+            send(&self.0, WATCH, &scalars, about, answer).remove(0),
         )?)
     }
 
@@ -262,27 +234,15 @@ impl Watch {
     }
 
     fn label(&self, command: Command, index: usize, tensor: DispatchTensor) -> DispatchTensor {
-        let same = vec![spec(&tensor)];
-        send(
-            &self.0,
-            WATCH,
-            &[command as u64, index as u64],
-            vec![tensor],
-            same,
-        )
-        .remove(0)
+        let (scalars, same) = ([command as u64, index as u64], vec![spec(&tensor)]);
+        send(&self.0, WATCH, &scalars, vec![tensor], same).remove(0)
     }
 
     fn summarize(&self, tensors: Tensors) -> Result<Vec<Summary>> {
         let words = tensors.len() * SUMMARY_WORDS;
-        let bytes: Vec<_> = self
-            .ask(Command::Summarize, 0, tensors, words)?
-            .into_iter()
-            .map(|it| it as u8)
-            .collect();
-        bytes
-            .chunks(SUMMARY_WORDS)
-            .map(|it| postcard::from_bytes(it).map_err(cannot_replay))
-            .collect()
+        let words = self.ask(Command::Summarize, 0, tensors, words)?;
+        let bytes: Vec<_> = words.into_iter().map(|word| word as u8).collect();
+        let decode = |bytes| postcard::from_bytes(bytes).map_err(cannot_replay);
+        bytes.chunks(SUMMARY_WORDS).map(decode).collect()
     }
 }

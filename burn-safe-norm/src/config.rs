@@ -1,6 +1,6 @@
 use burn::module::{Param, RunningState};
 use burn::tensor::{DType, Device, Tensor};
-use burn_amp_core::config;
+use burn_amp_core::{config, or_panic};
 
 use crate::error::Error;
 use crate::layer::BatchNorm;
@@ -31,10 +31,7 @@ impl BatchNormConfig {
     /// Where [`try_init`](Self::try_init) returns an error, as Burn's layer does.
     #[track_caller]
     pub fn init(&self, device: &Device) -> BatchNorm {
-        match self.try_init(device) {
-            Ok(layer) => layer,
-            Err(error) => panic!("{error}"),
-        }
+        or_panic(self.try_init(device))
     }
 
     /// As [`init`](Self::init), for settings that come from a file or a user.

@@ -123,12 +123,8 @@ impl SyncGuard {
 
 impl Drop for SyncGuard {
     fn drop(&mut self) {
-        if let Some(fault) = self
-            .membership
-            .participant
-            .failure()
-            .filter(|_| !self.reported)
-        {
+        let failure = self.membership.participant.failure();
+        if let Some(fault) = failure.filter(|_| !self.reported) {
             log::error!("{}", Error::from(fault));
         }
     }

@@ -64,10 +64,7 @@ impl BatchNorm {
     /// Where [`try_forward`](Self::try_forward) returns an error, as Burn's layer does.
     #[track_caller]
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        match self.try_forward(input) {
-            Ok(output) => output,
-            Err(error) => panic!("{error}"),
-        }
+        burn_amp_core::or_panic(self.try_forward(input))
     }
 
     /// As [`forward`](Self::forward), for input that may not fit the layer.
@@ -246,12 +243,10 @@ impl BatchNorm {
         let (statistics, running) = ops::merge(settings, batch.totals, batch.values, running);
         store(&self.running_mean, running.mean);
         store(&self.running_var, running.variance);
-        let rejected = if batch.leads {
-            running.rejected
-        } else {
-            before
-        };
-        history.rejected.push(rejected);
+        history.rejected.push(match batch.leads {
+            true => running.rejected,
+            false => before,
+        });
         drop(history);
         if own == 0 {
             return self.with_running_statistics(input);
@@ -261,13 +256,8 @@ impl BatchNorm {
         let backward = move |own: Tensor<1>| {
             (batch.backward)(own.clone()).unwrap_or_else(|| own.full_like(f32::NAN))
         };
-        let output = ops::normalize(
-            input.clone(),
-            parameters,
-            statistics,
-            batch.values,
-            backward,
-        );
+        let values = batch.values;
+        let output = ops::normalize(input.clone(), parameters, statistics, values, backward);
         output.unwrap_or_else(|| {
             exchange.fail("is on a backend whose feature burn-safe-norm was built without");
             self.spoiled(input)

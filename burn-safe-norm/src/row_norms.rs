@@ -2,7 +2,7 @@
 
 use burn::module::{Content, DisplaySettings, Module, ModuleDisplay, Param};
 use burn::tensor::{DType, Device, Tensor};
-use burn_amp_core::config;
+use burn_amp_core::{config, or_panic};
 
 use crate::error::Error;
 use crate::module::{KeepF32, joining};
@@ -106,10 +106,8 @@ fn gamma(
 ) -> Result<Param<Tensor<1>>, Error> {
     kind.check("d_model", d_model, d_model >= 1, "at least 1")?;
     kind.check_epsilon(epsilon)?;
-    Ok(Param::from_tensor(Tensor::ones(
-        [d_model],
-        (device, DType::F32),
-    )))
+    let ones = Tensor::ones([d_model], (device, DType::F32));
+    Ok(Param::from_tensor(ones))
 }
 
 /// A layer, as its forward pass sees it.
@@ -198,10 +196,7 @@ macro_rules! alike {
             /// Where [`try_init`](Self::try_init) returns an error.
             #[track_caller]
             pub fn init(&self, device: &Device) -> $layer {
-                match self.try_init(device) {
-                    Ok(layer) => layer,
-                    Err(error) => panic!("{error}"),
-                }
+                or_panic(self.try_init(device))
             }
         }
 
@@ -213,10 +208,7 @@ macro_rules! alike {
             /// Where [`try_forward`](Self::try_forward) returns an error, as Burn's layer does.
             #[track_caller]
             pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-                match self.try_forward(input) {
-                    Ok(output) => output,
-                    Err(error) => panic!("{error}"),
-                }
+                or_panic(self.try_forward(input))
             }
 
             /// As [`forward`](Self::forward), for input that may not fit the layer.

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use burn::tensor::{DType, Tensor};
 use burn_amp_core::Library;
 
-use crate::Error;
+use crate::error::Error;
 
 pub const LIBRARY: Library = Library {
     name: "burn-safe-norm",

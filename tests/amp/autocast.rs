@@ -401,7 +401,7 @@ fn a_fused_step_runs_as_kernels_and_never_waits_for_the_device() {
         assert!(
             names
                 .iter()
-                .any(|it| it.contains("burn_amp::step::kernels::update")),
+                .any(|it| it.contains("burn_amp::ops::kernels::update")),
             "{names:#?}"
         );
         assert_eq!(

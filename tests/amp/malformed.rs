@@ -112,7 +112,7 @@ fn checking(counted: usize) -> impl Serialize {
     (rule, 1usize, counted, 1e9f32.to_bits(), false, Some(0u32))
 }
 
-/// Those of AdamW on one parameter, with the index, bank and offset of its master and of its moments.
+/// Those of AdamW on one parameter, with the index, arena and offset of its master and of its moments.
 fn updating(master: [usize; 3], moments: [usize; 3]) -> Vec<u8> {
     updating_as(master, moments, false, None)
 }
@@ -409,23 +409,23 @@ fn an_operation_that_does_not_fit_its_tensors_is_an_error_before_any_launch() {
                     "counts other gradients",
                 ),
                 (with_input(&update, 5, &[4]), "do not match"),
-                (with_input(&update, 6, &[4]), "outside its bank"),
-                (with_input(&update, 8, &[4]), "outside its bank"),
+                (with_input(&update, 6, &[4]), "outside its arena"),
+                (with_input(&update, 8, &[4]), "outside its arena"),
                 (
                     with_settings(&update, updating([0; 3], [1, 0, 0])),
                     "step count",
                 ),
                 (
                     with_settings(&update, updating([0; 3], [0, 1, 0])),
-                    "outside its bank",
+                    "outside its arena",
                 ),
                 (
                     with_settings(&update, updating([0; 3], [0, 0, 128])),
-                    "outside its bank",
+                    "outside its arena",
                 ),
                 (
                     with_settings(&update, updating([0, 0, 128], [0; 3])),
-                    "outside its bank",
+                    "outside its arena",
                 ),
                 (
                     with_settings(&update, updating([0; 3], [0, 0, 3])),

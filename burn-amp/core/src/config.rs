@@ -102,12 +102,16 @@ pub fn load<C: Config>(path: &Path) -> Result<C, ConfigError> {
     let name = path.display();
     let unreadable = |error| ConfigError::FileNotFound(format!("{name}: {error}"));
     let bytes = std::fs::read(path).map_err(unreadable)?;
-    match encoding_rs::UTF_8.decode_with_bom_removal(&bytes) {
-        (text, false) => C::load_binary(text.as_bytes()),
-        _ => Err(ConfigError::InvalidFormat(format!(
+    let (text, is_malformed) = encoding_rs::UTF_8.decode_with_bom_removal(&bytes);
+    let refusal = || {
+        Err(ConfigError::InvalidFormat(format!(
             "{name} is not in utf-8"
-        ))),
+        )))
+    };
+    if is_malformed {
+        return refusal();
     }
+    C::load_binary(text.as_bytes())
 }
 
 /// The version of a format whose newest is `N`. That one is written, and any up to it is read.
@@ -121,12 +125,12 @@ thread_local! {
 
 /// Whether a format whose `newest` version is this can be read in version `number`.
 pub fn accept_version(number: u64, newest: u64) -> Result<u64, String> {
-    let problem =
-        || format!("it has format version {number}, and this release reads up to version {newest}");
-    (1..=newest)
-        .contains(&number)
-        .then_some(number)
-        .ok_or_else(problem)
+    match (1..=newest).contains(&number) {
+        true => Ok(number),
+        false => Err(format!(
+            "it has format version {number}, and this release reads up to version {newest}"
+        )),
+    }
 }
 
 impl<const N: u64> Serialize for Version<N> {

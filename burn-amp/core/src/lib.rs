@@ -17,6 +17,15 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use library::Library;
 
+/// For a method that fails as Burn's own do. The panic names the user's line.
+#[track_caller]
+pub fn or_panic<T>(result: Result<T, impl std::fmt::Display>) -> T {
+    match result {
+        Ok(value) => value,
+        Err(error) => panic!("{error}"),
+    }
+}
+
 /// Locks `mutex`, also after a panic. Burn reports some failures by panicking, and a run may go on after those.
 pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

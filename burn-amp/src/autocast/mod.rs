@@ -16,10 +16,11 @@ use std::marker::PhantomData;
 
 use burn::backend::distributed::{CollectiveTensor, DistributedOps, ReduceOperation};
 use burn::backend::{
-    Backend, BackendGraph, BackendTypes, DTypeUsageSet, Device, DeviceId, ExecutionError,
-    MemoryPoolUsage, ProfileDuration, ProfileOptions, ProfileToken, SlicedPoolReport,
+    Backend, BackendGraph, BackendTypes, DTypeUsageSet, Device, DeviceId, MemoryPoolUsage,
+    ProfileDuration, ProfileOptions, ProfileToken, SlicedPoolReport,
 };
 use burn::tensor::{DType, TensorData};
+use burn_amp_core::extension::Fallible;
 
 pub use tensor::{AmpDevice, AmpTensor};
 use tensor::{Carried, Form, Mark};
@@ -66,8 +67,6 @@ macro_rules! on_inner_device {
     )+};
 }
 
-type Fallible<T> = Result<T, ExecutionError>;
-
 #[deny(clippy::missing_trait_methods)]
 impl<B: Backend> Backend for Amp<B> {
     on_inner_device! {
@@ -96,15 +95,11 @@ impl<B: Backend> Backend for Amp<B> {
         B::device_count(inner_id::<B>(DeviceId::new(type_id, 0)).type_id)
     }
 
-    fn memory_persistent_allocations<
-        Output: Send,
-        Input: Send,
-        Func: Fn(Input) -> Output + Send,
-    >(
+    fn memory_persistent_allocations<O: Send, I: Send, F: Fn(I) -> O + Send>(
         device: &Self::Device,
-        input: Input,
-        func: Func,
-    ) -> Output {
+        input: I,
+        func: F,
+    ) -> O {
         B::memory_persistent_allocations(&device.inner, input, func)
     }
 

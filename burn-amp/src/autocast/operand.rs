@@ -12,20 +12,20 @@ use burn::tensor::IndexingUpdateOp;
 
 use super::Amp;
 use super::failure::{Failure, Slot};
-use super::plan::Plan;
+use super::plan::CastPlan;
 use super::tensor::{AmpDevice, AmpTensor, Carried};
 
 /// An argument.
 pub trait Operand<B: Backend> {
     type Inner;
-    fn note(&self, _plan: &mut Plan) {}
-    fn lower(self, plan: &Plan) -> Self::Inner;
+    fn note(&self, _plan: &mut CastPlan) {}
+    fn lower(self, plan: &CastPlan) -> Self::Inner;
 }
 
 /// A result.
 pub trait Output<B: Backend> {
     type Inner;
-    fn lift(inner: Self::Inner, plan: &Plan) -> Self;
+    fn lift(inner: Self::Inner, plan: &CastPlan) -> Self;
     fn failed(failure: &Failure) -> Self;
 }
 
@@ -34,7 +34,7 @@ macro_rules! unchanged {
     (@one $type:ty, $wrapper:ident<$kept:ty>, $copy:expr) => {
         impl<B: Backend> Operand<B> for $type {
             type Inner = Self;
-            fn lower(self, _: &Plan) -> Self {
+            fn lower(self, _: &CastPlan) -> Self {
                 self
             }
         }
@@ -64,92 +64,92 @@ unchanged! {
 
 impl<B: Backend> Operand<B> for FloatDType {
     type Inner = Self;
-    fn lower(self, _: &Plan) -> Self {
+    fn lower(self, _: &CastPlan) -> Self {
         self
     }
 }
 
 impl<B: Backend> Operand<B> for Scalar {
     type Inner = Self;
-    fn note(&self, plan: &mut Plan) {
+    fn note(&self, plan: &mut CastPlan) {
         plan.note_scalar(self.elem());
     }
-    fn lower(self, _: &Plan) -> Self {
+    fn lower(self, _: &CastPlan) -> Self {
         self
     }
 }
 
 impl<B: Backend> Operand<B> for PadMode {
     type Inner = Self;
-    fn note(&self, plan: &mut Plan) {
+    fn note(&self, plan: &mut CastPlan) {
         if let PadMode::Constant(value) = *self {
             plan.note_scalar(value.into());
         }
     }
-    fn lower(self, _: &Plan) -> Self {
+    fn lower(self, _: &CastPlan) -> Self {
         self
     }
 }
 
 impl<'a, B: Backend, D> Operand<B> for &'a AmpDevice<D> {
     type Inner = &'a D;
-    fn note(&self, plan: &mut Plan) {
+    fn note(&self, plan: &mut CastPlan) {
         plan.precision = self.precision;
     }
-    fn lower(self, _: &Plan) -> &'a D {
+    fn lower(self, _: &CastPlan) -> &'a D {
         &self.inner
     }
 }
 
 impl<B: Backend> Operand<B> for AmpTensor<B> {
     type Inner = B::FloatTensorPrimitive;
-    fn note(&self, plan: &mut Plan) {
+    fn note(&self, plan: &mut CastPlan) {
         plan.note_tensor(self);
     }
-    fn lower(self, plan: &Plan) -> Self::Inner {
+    fn lower(self, plan: &CastPlan) -> Self::Inner {
         plan.lower(self)
     }
 }
 
 impl<B: Backend, T> Operand<B> for Carried<T> {
     type Inner = T;
-    fn note(&self, plan: &mut Plan) {
+    fn note(&self, plan: &mut CastPlan) {
         plan.precision = self.precision;
     }
-    fn lower(self, _: &Plan) -> T {
+    fn lower(self, _: &CastPlan) -> T {
         self.inner.take()
     }
 }
 
 impl<B: Backend, T: Operand<B>> Operand<B> for Option<T> {
     type Inner = Option<T::Inner>;
-    fn note(&self, plan: &mut Plan) {
+    fn note(&self, plan: &mut CastPlan) {
         self.iter().for_each(|operand| operand.note(plan));
     }
-    fn lower(self, plan: &Plan) -> Self::Inner {
+    fn lower(self, plan: &CastPlan) -> Self::Inner {
         self.map(|operand| operand.lower(plan))
     }
 }
 
 impl<B: Backend, T: Operand<B>> Operand<B> for Vec<T> {
     type Inner = Vec<T::Inner>;
-    fn note(&self, plan: &mut Plan) {
+    fn note(&self, plan: &mut CastPlan) {
         self.iter().for_each(|operand| operand.note(plan));
     }
-    fn lower(self, plan: &Plan) -> Self::Inner {
+    fn lower(self, plan: &CastPlan) -> Self::Inner {
         self.into_iter().map(|it| it.lower(plan)).collect()
     }
 }
 
 impl<B: Backend> Operand<B> for TensorPrimitive<Amp<B>> {
     type Inner = TensorPrimitive<B>;
-    fn note(&self, plan: &mut Plan) {
+    fn note(&self, plan: &mut CastPlan) {
         match self {
             Self::Float(tensor) => plan.note_tensor(tensor),
             Self::QFloat(tensor) => plan.precision = tensor.precision,
         }
     }
-    fn lower(self, plan: &Plan) -> Self::Inner {
+    fn lower(self, plan: &CastPlan) -> Self::Inner {
         match self {
             Self::Float(tensor) => TensorPrimitive::Float(plan.lower(tensor)),
             Self::QFloat(tensor) => TensorPrimitive::QFloat(tensor.inner.take()),
@@ -159,7 +159,7 @@ impl<B: Backend> Operand<B> for TensorPrimitive<Amp<B>> {
 
 impl<B: Backend> Operand<B> for QuantizationParametersPrimitive<Amp<B>> {
     type Inner = QuantizationParametersPrimitive<B>;
-    fn lower(self, _: &Plan) -> Self::Inner {
+    fn lower(self, _: &CastPlan) -> Self::Inner {
         QuantizationParametersPrimitive {
             scales: self.scales.into_inner(),
             global: self.global.map(AmpTensor::into_inner),
@@ -169,7 +169,7 @@ impl<B: Backend> Operand<B> for QuantizationParametersPrimitive<Amp<B>> {
 
 impl<B: Backend> Output<B> for AmpTensor<B> {
     type Inner = B::FloatTensorPrimitive;
-    fn lift(inner: Self::Inner, plan: &Plan) -> Self {
+    fn lift(inner: Self::Inner, plan: &CastPlan) -> Self {
         plan.lift(inner)
     }
     fn failed(failure: &Failure) -> Self {
@@ -179,7 +179,7 @@ impl<B: Backend> Output<B> for AmpTensor<B> {
 
 impl<B: Backend, T> Output<B> for Carried<T> {
     type Inner = T;
-    fn lift(inner: T, plan: &Plan) -> Self {
+    fn lift(inner: T, plan: &CastPlan) -> Self {
         plan.carry(inner)
     }
     fn failed(failure: &Failure) -> Self {
@@ -189,7 +189,7 @@ impl<B: Backend, T> Output<B> for Carried<T> {
 
 impl<B: Backend, T: Output<B>> Output<B> for Option<T> {
     type Inner = Option<T::Inner>;
-    fn lift(inner: Self::Inner, plan: &Plan) -> Self {
+    fn lift(inner: Self::Inner, plan: &CastPlan) -> Self {
         inner.map(|inner| T::lift(inner, plan))
     }
     fn failed(failure: &Failure) -> Self {
@@ -199,7 +199,7 @@ impl<B: Backend, T: Output<B>> Output<B> for Option<T> {
 
 impl<B: Backend, T: Output<B>, U: Output<B>> Output<B> for (T, U) {
     type Inner = (T::Inner, U::Inner);
-    fn lift((first, second): Self::Inner, plan: &Plan) -> Self {
+    fn lift((first, second): Self::Inner, plan: &CastPlan) -> Self {
         (T::lift(first, plan), U::lift(second, plan))
     }
     fn failed(failure: &Failure) -> Self {
@@ -209,7 +209,7 @@ impl<B: Backend, T: Output<B>, U: Output<B>> Output<B> for (T, U) {
 
 impl<B: Backend> Output<B> for TensorPrimitive<Amp<B>> {
     type Inner = TensorPrimitive<B>;
-    fn lift(inner: Self::Inner, plan: &Plan) -> Self {
+    fn lift(inner: Self::Inner, plan: &CastPlan) -> Self {
         match inner {
             TensorPrimitive::Float(tensor) => Self::Float(plan.lift(tensor)),
             TensorPrimitive::QFloat(tensor) => Self::QFloat(plan.carry(tensor)),
@@ -225,7 +225,7 @@ macro_rules! results {
     ($($name:ident { $($field:ident)+; $($wide:ident)* })+) => {$(
         impl<B: Backend> Output<B> for $name<Amp<B>> {
             type Inner = $name<B>;
-            fn lift(inner: $name<B>, plan: &Plan) -> Self {
+            fn lift(inner: $name<B>, plan: &CastPlan) -> Self {
                 Self {
                     $($field: Output::<B>::lift(inner.$field, plan),)+
                     $($wide: Output::<B>::lift(inner.$wide, &plan.for_parameters()),)*

@@ -10,7 +10,7 @@ use crate::dtype::Precision;
 use crate::notice::warn_once;
 
 #[derive(Clone, Copy)]
-pub struct Plan {
+pub struct CastPlan {
     compute: Compute,
     keep: Keep,
     pub precision: Precision,
@@ -27,7 +27,7 @@ pub struct Plan {
     depth: u8,
 }
 
-impl Plan {
+impl CastPlan {
     #[inline(always)]
     pub fn new(op: &str) -> Self {
         let (compute, keep) = policy::rule(op);

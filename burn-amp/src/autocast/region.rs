@@ -4,9 +4,9 @@
 //! backward pass interleaves branches. Whatever is computed from a tensor inside it is inside too.
 
 use burn::tensor::Tensor;
+use burn_amp_core::extension::autodiff::attach;
 
 use crate::device::host::Crossing;
-use burn_amp_core::extension::autodiff::attach;
 
 /// Starts a region that runs in f32, forward and backward, on an autocast device. It holds all that is
 /// computed from the result, up to [`leave_f32`]. On any other device both do nothing.
@@ -49,11 +49,7 @@ fn cross<const D: usize>(tensor: Tensor<D>, [forward, backward]: [Crossing; 2]) 
     let Some(strategy) = tensor.gradient_checkpointing_strategy() else {
         return Tensor::from_dispatch(output);
     };
-    let output = attach(
-        output,
-        ([tensor.into_dispatch()], 0),
-        strategy,
-        move |_, grad| vec![backward.of(grad)],
-    );
+    let backward = move |_, grad| vec![backward.of(grad)];
+    let output = attach(output, ([tensor.into_dispatch()], 0), strategy, backward);
     Tensor::from_dispatch(output.expect("an autocast device is remote"))
 }

@@ -138,10 +138,9 @@ impl<B: Backend> AmpTensor<B> {
     }
 
     pub(crate) fn new(stored: B::FloatTensorPrimitive, mark: Mark) -> Self {
-        Self {
-            mark,
-            ..Self::lacking(Slot::Held(stored))
-        }
+        let mut tensor = Self::lacking(Slot::Held(stored));
+        tensor.mark = mark;
+        tensor
     }
 
     /// For a slot that holds no tensor.

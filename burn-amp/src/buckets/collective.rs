@@ -2,10 +2,13 @@
 
 use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Device, Tensor};
-use burn_amp_core::extension::{Tensors, spec};
+use burn_amp_core::extension::{Spec, Tensors, spec};
 
 use super::layout::{Bucket, Placement};
 use crate::error::Result;
+
+/// One for each of a rank's devices.
+pub type Vectors = Vec<Tensor<1>>;
 
 /// Moves vectors among the devices of one process, which is then the only rank, or among ranks with one device each. It does so by
 /// copies, through NCCL or through MPI.
@@ -14,11 +17,10 @@ use crate::error::Result;
 pub trait Collective: Send + Sync {
     /// `terms` has a bucket from each of this rank's devices. Their sum is taken in f32, and the ranks' sums are averaged with these
     /// `weights`. Returns the `whole` result, or only this rank's slice.
-    fn sum(&self, terms: Result<Vec<Tensor<1>>>, weights: &[f32], whole: bool)
-    -> Result<Tensor<1>>;
+    fn sum(&self, terms: Result<Vectors>, weights: &[f32], whole: bool) -> Result<Tensor<1>>;
 
     /// The vector as the rank `root` has it, on each of this rank's devices.
-    fn broadcast(&self, own: Result<Tensor<1>>, root: usize) -> Result<Vec<Tensor<1>>>;
+    fn broadcast(&self, own: Result<Tensor<1>>, root: usize) -> Result<Vectors>;
 
     /// The vectors of all ranks, one after another.
     fn all_gather(&self, own: Result<Tensor<1>>) -> Result<Tensor<1>> {
@@ -66,6 +68,24 @@ pub struct Sum<'a> {
 }
 
 impl Sum<'_> {
+    /// The whole sum of each tensor that has one of the `specs`, among so many `ranks`.
+    pub fn of_all(
+        specs: Vec<Option<Spec>>,
+        ranks: usize,
+        weights: &[f32],
+        collective: &dyn Collective,
+        members: &mut [Member],
+    ) -> Result<Vec<Option<DispatchTensor>>> {
+        let wanted = &Vec::from_iter(specs.iter().map(Option::is_some));
+        let (buckets, slices) = (&Bucket::all_for(specs, ranks), None);
+        Sum {
+            buckets,
+            slices,
+            weights,
+            wanted,
+        }
+        .run(collective, members)
+    }
     pub fn run(
         &self,
         collective: &dyn Collective,

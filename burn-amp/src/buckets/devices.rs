@@ -5,7 +5,7 @@ use std::sync::Arc;
 use burn::tensor::{DType, Device, Tensor};
 use burn_amp_core::extension;
 
-use super::collective::Collective;
+use super::collective::{Collective, Vectors};
 use crate::device::nccl::Communicator;
 use crate::device::ordered;
 use crate::device::transfer::transfer;
@@ -19,11 +19,7 @@ pub fn among_devices(devices: Vec<Device>) -> Arc<dyn Collective> {
         Some(Ok(nccl)) => return Arc::new(Nccl { nccl, devices }),
         Some(Err(reason)) => {
             let is_direct = ordered::races(&devices[0], &devices[devices.len() - 1]);
-            let route = if is_direct {
-                "the first GPU"
-            } else {
-                "the host"
-            };
+            let route = ["the host", "the first GPU"][usize::from(is_direct)];
             warn_once(format!(
                 "gradients and weights go through {route}, which is slower than NCCL's all-reduce: {reason}"
             ));
@@ -37,20 +33,18 @@ pub fn among_devices(devices: Vec<Device>) -> Arc<dyn Collective> {
 pub struct Copies(pub Vec<Device>);
 
 impl Collective for Copies {
-    fn sum(&self, terms: Result<Vec<Tensor<1>>>, _: &[f32], _: bool) -> Result<Tensor<1>> {
+    fn sum(&self, terms: Result<Vectors>, _: &[f32], _: bool) -> Result<Tensor<1>> {
         let one = Tensor::<1>::ones([1], (&self.0[0], DType::F32));
         let mut sum = Vec::new();
         for term in terms? {
             let inputs = [one.clone(), transfer(term, &self.0[0])?].map(Tensor::into_dispatch);
-            sum = extension::run(
-                Unscale { grads: 1 },
-                inputs.into_iter().chain(sum).collect(),
-            )?;
+            let inputs = inputs.into_iter().chain(sum).collect();
+            sum = extension::run(Unscale { grads: 1 }, inputs)?;
         }
         Ok(Tensor::from_dispatch(sum.remove(0)))
     }
 
-    fn broadcast(&self, own: Result<Tensor<1>>, _: usize) -> Result<Vec<Tensor<1>>> {
+    fn broadcast(&self, own: Result<Tensor<1>>, _: usize) -> Result<Vectors> {
         let mut copies = vec![own?];
         for device in &self.0[1..] {
             copies.push(transfer(copies[0].clone(), device)?);
@@ -65,20 +59,17 @@ struct Nccl {
 }
 
 impl Collective for Nccl {
-    fn sum(&self, terms: Result<Vec<Tensor<1>>>, _: &[f32], _: bool) -> Result<Tensor<1>> {
+    fn sum(&self, terms: Result<Vectors>, _: &[f32], _: bool) -> Result<Tensor<1>> {
         let mut terms = terms?;
         self.nccl.all_reduce(&terms)?;
         Ok(terms.swap_remove(0))
     }
 
-    fn broadcast(&self, own: Result<Tensor<1>>, _: usize) -> Result<Vec<Tensor<1>>> {
-        let mut copies = vec![own?];
-        for device in &self.devices[1..] {
-            copies.push(Tensor::empty(
-                copies[0].shape(),
-                (device, copies[0].dtype()),
-            ));
-        }
+    fn broadcast(&self, own: Result<Tensor<1>>, _: usize) -> Result<Vectors> {
+        let own = own?;
+        let blank = |device| Tensor::empty(own.shape(), (device, own.dtype()));
+        let mut copies = vec![own.clone()];
+        copies.extend(self.devices[1..].iter().map(blank));
         self.nccl.broadcast(&copies)?;
         Ok(copies)
     }

@@ -58,14 +58,12 @@ impl Bucket {
     pub fn pack(&self, tensors: Tensors) -> Result<Tensor<1>> {
         let Self { len, dtype, .. } = *self;
         let offsets = self.parts.iter().map(|part| part.offset).collect();
-        let mut packed = extension::run(
-            Pack {
-                len,
-                dtype,
-                offsets,
-            },
-            tensors,
-        )?;
+        let pack = Pack {
+            len,
+            dtype,
+            offsets,
+        };
+        let mut packed = extension::run(pack, tensors)?;
         Ok(Tensor::from_dispatch(packed.remove(0)))
     }
 

@@ -4,6 +4,6 @@ mod collective;
 mod devices;
 mod layout;
 
-pub use collective::{Collective, Member, Sum, broadcast};
+pub use collective::{Collective, Member, Sum, Vectors, broadcast};
 pub use devices::{Copies, among_devices};
 pub use layout::{BUCKET_ELEMENTS, Bucket, Placement};

@@ -10,10 +10,8 @@ pub type Problem = Box<dyn std::error::Error>;
 
 pub fn replace(path: &Path, writer: Writer) -> Result<(), Problem> {
     let path = target_of(path)?;
-    let folder = path
-        .parent()
-        .filter(|it| !it.as_os_str().is_empty())
-        .unwrap_or(Path::new("."));
+    let folder = path.parent().filter(|it| !it.as_os_str().is_empty());
+    let folder = folder.unwrap_or(Path::new("."));
     // Every writer shares a lock on the folder, so whoever has it alone knows that no scratch file is in
     // use. Where a folder cannot be locked, they stay.
     let lock = File::open(folder);
@@ -49,10 +47,8 @@ fn target_of(path: &Path) -> Result<PathBuf, Problem> {
 fn remove_stranded(path: &Path, folder: &Path) {
     let is_scratch = |name: &str| {
         let rest = name.strip_prefix(path.file_name()?.to_str()?)?;
-        let (pid, count) = rest
-            .strip_prefix('.')?
-            .strip_suffix(".tmp")?
-            .split_once('-')?;
+        let middle = rest.strip_prefix('.')?.strip_suffix(".tmp")?;
+        let (pid, count) = middle.split_once('-')?;
         pid.parse::<u32>().and(count.parse::<u64>()).ok()
     };
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {

@@ -29,6 +29,11 @@ const PARTS: &str = "burn_amp.parts";
 const STATE: &str = "burn_amp.state.";
 pub const MODEL: &str = "model";
 pub const OPTIMIZER: &str = "optimizer";
+/// The parts of every file of version 1.
+const FIRST_PARTS: [(&str, Kind); 2] = [
+    (MODEL, Kind::MixedPrecision),
+    (OPTIMIZER, Kind::FusedOptimizer),
+];
 /// Burn refuses to read a tensor above a limit, which an optimizer's whole record can pass.
 pub const PIECE_BYTES: usize = 1 << 30;
 
@@ -81,12 +86,7 @@ pub struct Checkpoint {
 fn entries(index: usize, name: &str) -> [String; 3] {
     match name {
         MODEL => ["", "burn_amp.model.", "burn_amp.scaler"].map(String::from),
-        OPTIMIZER => [
-            "burn_amp.average.",
-            "burn_amp.optimizer.",
-            "burn_amp.moments",
-        ]
-        .map(String::from),
+        OPTIMIZER => ["average.", "optimizer.", "moments"].map(|entry| format!("burn_amp.{entry}")),
         _ => ["tensor.", "record.", "text"].map(|entry| format!("burn_amp.{index}.{entry}")),
     }
 }
@@ -132,32 +132,21 @@ impl Checkpoint {
         let (mut metadata, mut all) = verified(bytes)?;
         let list: Vec<(String, Kind)> = match metadata.get(PARTS) {
             Some(list) => serde_json::from_str(list)?,
-            None => vec![
-                (MODEL.into(), Kind::MixedPrecision),
-                (OPTIMIZER.into(), Kind::FusedOptimizer),
-            ],
+            None => FIRST_PARTS.map(|(name, kind)| (name.into(), kind)).into(),
         };
         let (state, mut parts) = (take_joined(STATE, &mut all)?, Vec::new());
         for (index, (name, kind)) in list.into_iter().enumerate() {
             let [prefix, record, text] = entries(index, &name);
             let is_own = |it: &mut Tensor| {
-                it.name
-                    .strip_prefix(&prefix)
-                    .is_some_and(|rest| !rest.starts_with("burn_amp."))
+                let rest = it.name.strip_prefix(&prefix);
+                rest.is_some_and(|rest| !rest.starts_with("burn_amp."))
             };
             let mut tensors: Vec<_> = all.extract_if(.., is_own).collect();
             for tensor in &mut tensors {
                 tensor.name.replace_range(..prefix.len(), "");
             }
-            let record = take_joined(&record, &mut all)?;
-            let text = metadata.remove(&text).unwrap_or_default();
-            let ids = HashSet::new();
-            let part = Part {
-                tensors,
-                record,
-                text,
-                ids,
-            };
+            let mut part = Part::of_text(metadata.remove(&text).unwrap_or_default());
+            (part.tensors, part.record) = (tensors, take_joined(&record, &mut all)?);
             parts.push(Named { name, kind, part });
         }
         Ok(Self { parts, state })
@@ -166,10 +155,8 @@ impl Checkpoint {
 
 fn pieces(prefix: &str, bytes: &[u8]) -> impl Iterator<Item = Tensor> {
     let piece = move |(at, piece): (usize, &[u8])| {
-        let (name, bytes) = (
-            format!("{prefix}{at:04}"),
-            Bytes::from_elems(piece.to_vec()),
-        );
+        let name = format!("{prefix}{at:04}");
+        let bytes = Bytes::from_elems(piece.to_vec());
         Tensor::new(name, DType::U8, [piece.len()], None, bytes)
     };
     bytes.chunks(PIECE_BYTES).enumerate().map(piece)
@@ -190,10 +177,8 @@ fn damaged(error: burn_pack::Error) -> String {
 fn verified(bytes: Vec<u8>) -> Result<(BTreeMap<String, String>, Vec<Tensor>), Problem> {
     let reader = Reader::from_bytes(Bytes::from_elems(bytes)).map_err(damaged)?;
     let number = |name: &str| u64::try_from(*reader.scalars().get(name)?).ok();
-    accept_version(
-        number(VERSION).ok_or("it is one of Burn's records, but not a checkpoint")?,
-        NEWEST,
-    )?;
+    let version = number(VERSION).ok_or("it is one of Burn's records, but not a checkpoint")?;
+    accept_version(version, NEWEST)?;
 
     let (expected, metadata) = (number(CHECKSUM), reader.metadata().clone());
     let tensors = reader.into_tensors().map_err(damaged)?;

@@ -125,12 +125,10 @@ impl<'a> CheckpointWriter<'a> {
                 return Ok(());
             }
             parts::check_owners(&parts)?;
-            let mut checkpoint = Checkpoint {
-                parts,
-                state: Vec::new(),
-            };
-            ciborium::into_writer(state, &mut checkpoint.state)?;
-            file::replace(path, checkpoint.into_writer()?)
+            let mut bytes = Vec::new();
+            ciborium::into_writer(state, &mut bytes)?;
+            let state = bytes;
+            file::replace(path, Checkpoint { parts, state }.into_writer()?)
         });
         match self.world {
             Some(world) => world.agree(Call::Values, saved).map(drop),
@@ -200,9 +198,8 @@ impl<'a> CheckpointReader<'a> {
             for Pending { name, kind, work } in self.parts {
                 let found = parts.extract_if(.., |saved| saved.name == name).next();
                 let missing = || format!("it has no part `{name}`, but only these: {all}");
-                let Named {
-                    kind: saved, part, ..
-                } = found.ok_or_else(missing)?;
+                let found = found.ok_or_else(missing)?;
+                let (saved, part) = (found.kind, found.part);
                 if saved != kind {
                     let problem =
                         format!("its part `{name}` is of the kind {saved:?}, and not {kind:?}");
@@ -230,10 +227,10 @@ fn names(parts: &[Named]) -> String {
 
 fn distinct<T>(parts: &[Pending<T>]) -> Result<(), String> {
     let mut names = HashSet::new();
-    let repeated = parts.iter().find(|it| !names.insert(&it.name));
-    repeated.map_or(Ok(()), |it| {
-        Err(format!("two parts are named `{}`", it.name))
-    })
+    match parts.iter().find(|part| !names.insert(&part.name)) {
+        Some(repeated) => Err(format!("two parts are named `{}`", repeated.name)),
+        None => Ok(()),
+    }
 }
 
 /// Every driver's `save_checkpoint`.

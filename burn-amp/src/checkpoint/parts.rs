@@ -49,10 +49,8 @@ pub fn check_owners(parts: &[Named]) -> Result<(), String> {
     let (models, others): (Vec<_>, Vec<_>) = parts.iter().partition(is_model);
     let is_owned =
         |ids: &HashSet<_>| ids.is_empty() || models.iter().any(|it| !it.part.ids.is_disjoint(ids));
-    match others
-        .iter()
-        .find(|it| !models.is_empty() && !is_owned(&it.part.ids))
-    {
+    let is_foreign = |other: &&Named| !models.is_empty() && !is_owned(&other.part.ids);
+    match others.into_iter().find(is_foreign) {
         Some(Named { name, .. }) => Err(format!(
             "the state of `{name}` belongs to none of this model's parameters. Pass the optimizer that steps it"
         )),
@@ -62,11 +60,8 @@ pub fn check_owners(parts: &[Named]) -> Result<(), String> {
 
 pub fn of_module(module: &impl Module) -> Result<Part, Problem> {
     let table = Table::of(module);
-    if let Some(half) = table
-        .params
-        .iter()
-        .find(|it| it.trainable && it.dtype.size() < 4)
-    {
+    let mut trained = table.params.iter().filter(|param| param.trainable);
+    if let Some(half) = trained.find(|param| param.dtype.size() < 4) {
         return Err(format!("`{}` is trained in half, so this is a working copy without its f32 masters. Pass the wrapper itself to `part`", half.path()).into());
     }
     // `valid` takes in the updates of running states that are still pending.
@@ -80,11 +75,8 @@ pub fn of_module(module: &impl Module) -> Result<Part, Problem> {
 
 pub fn with_weights<M: Module>(module: &M, part: Part) -> Result<M, Problem> {
     let ties = check_ties(module, &part.tensors);
-    load_weights(
-        walk::loadable(walk::with_own_states(module)),
-        ties,
-        part.tensors,
-    )
+    let loadable = walk::loadable(walk::with_own_states(module));
+    load_weights(loadable, ties, part.tensors)
 }
 
 fn load_weights<M: Module>(
@@ -102,10 +94,8 @@ fn load_weights<M: Module>(
 
 /// Loading gives each parameter its saved id, and an id is what ties two places.
 fn check_ties(module: &impl Module, saved: &[Tensor]) -> Result<(), String> {
-    let saved: HashMap<_, _> = saved
-        .iter()
-        .map(|it| (it.name.as_str(), it.param_id))
-        .collect();
+    let saved = saved.iter().map(|it| (it.name.as_str(), it.param_id));
+    let saved: HashMap<_, _> = saved.collect();
     let (mut firsts_here, mut firsts_there, mut result) = (HashMap::new(), HashMap::new(), Ok(()));
     walk::visit(module, &mut |id, path: &str, _: DispatchTensor| {
         let Some((&path, saved_id)) = saved.get_key_value(path) else {
@@ -118,9 +108,8 @@ fn check_ties(module: &impl Module, saved: &[Tensor]) -> Result<(), String> {
                 true => (there, "the file", "this model"),
                 false => (here, "this model", "the file"),
             };
-            result = Err(format!(
-                "`{other}` and `{path}` are tied in {tied}, and not in {untied}"
-            ));
+            let problem = format!("`{other}` and `{path}` are tied in {tied}, and not in {untied}");
+            result = Err(problem);
         }
     });
     result
@@ -254,13 +243,8 @@ impl<O: Plain + CheckpointPart> CheckpointPart for Averaged<O> {
         let mut part = self.optim.to_part(writes)?;
         for (id, mut saved) in averages.transpose()?.unwrap_or_default() {
             let (id, values) = (id.val(), Bytes::from_elems(saved.planes.remove(0)));
-            part.tensors.push(Tensor::new(
-                id.to_string(),
-                DType::F32,
-                saved.shape,
-                Some(id),
-                values,
-            ));
+            let tensor = Tensor::new(id.to_string(), DType::F32, saved.shape, Some(id), values);
+            part.tensors.push(tensor);
         }
         part.tensors.sort_by_key(|it| it.param_id);
         Ok(part)

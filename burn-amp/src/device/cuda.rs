@@ -9,38 +9,29 @@ use cubecl::cuda::install::cuda_path;
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaContext, DriverError};
 
-use super::probe::{CONTAINER, Miss, visible_devices};
-use super::{BackendChoice, DeviceSet};
+use super::probe::{Adapters, CONTAINER, Miss, visible_devices};
 
-pub fn probe() -> Result<DeviceSet, Miss> {
+pub fn probe() -> Result<Adapters, Miss> {
     // SAFETY: this only tries to load the driver's library. Any other call panics without it.
     if !unsafe { cudarc::driver::sys::is_culib_present() } {
         return Err(format!("no NVIDIA driver (libcuda). Install one. {CONTAINER}").into());
     }
+    let visible = visible_devices();
     let (finding, gpu) = match CudaContext::device_count() {
         Ok(count @ 1..) => match toolkit_problem() {
             Some(problem) => (problem, Some("an NVIDIA GPU")),
             None => {
-                return Ok(DeviceSet {
-                    backend: BackendChoice::Cuda,
-                    hardware: true,
-                    devices: (0..count).map(Device::cuda).collect(),
-                });
+                let (hardware, devices) = (true, (0..count).map(Device::cuda).collect());
+                return Ok(Adapters { hardware, devices });
             }
         },
         Ok(_) | Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => {
-            let finding = format!(
-                "the driver reports no device. {}; an empty value or -1 hides every GPU. {CONTAINER}",
-                visible_devices()
-            );
-            (finding, None)
+            let hint = format!("{visible}; an empty value or -1 hides every GPU. {CONTAINER}");
+            (format!("the driver reports no device. {hint}"), None)
         }
         Err(DriverError(status)) => {
-            let finding = format!(
-                "the driver reports {status:?}. See whether `nvidia-smi` works; after an update of \
-                 the driver, restart the machine. {}",
-                visible_devices()
-            );
+            let hint = "See whether `nvidia-smi` works; after an update of the driver, restart the machine";
+            let finding = format!("the driver reports {status:?}. {hint}. {visible}");
             (finding, Some("an NVIDIA driver"))
         }
     };

@@ -1,120 +1,15 @@
 //! Finding devices, with an error where Burn would panic.
 
-use std::fmt;
 use std::path::Path;
 
 use burn::tensor::Device;
 
+use super::error::{BackendChoice, DeviceError, attempt_lines};
 #[cfg(feature = "serve")]
 use super::host::Host;
 use super::presence;
-use super::probe::{self, Miss};
+use super::probe::{self, Adapters, Miss};
 use crate::notice::warn_once;
-
-/// Where to look for devices.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum BackendChoice {
-    /// CUDA, then a hardware wgpu adapter, then the CPU.
-    #[default]
-    Auto,
-    /// CUDA, then a hardware wgpu adapter. Never a CPU, not even behind wgpu.
-    Gpu,
-    /// NVIDIA GPUs through CUDA. Needs the `cuda` feature.
-    Cuda,
-    /// wgpu, with a software adapter if there is no other. Needs the `wgpu` feature.
-    Wgpu,
-    /// Burn's Flex backend. Needs the `flex` feature.
-    Cpu,
-}
-
-impl fmt::Display for BackendChoice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Auto => "auto",
-            Self::Gpu => "gpu",
-            Self::Cuda => "cuda",
-            Self::Wgpu => "wgpu",
-            Self::Cpu => "cpu",
-        })
-    }
-}
-
-/// Why there is no device to train on.
-#[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum DeviceError {
-    /// No backend that was tried has a device.
-    #[error(
-        "found no device for backend `{requested}`:{}",
-        attempt_lines(attempts)
-    )]
-    #[non_exhaustive]
-    NotFound {
-        /// What was asked for.
-        requested: BackendChoice,
-        /// Each backend that was tried, with what was found there and what to do.
-        attempts: Vec<(BackendChoice, String)>,
-    },
-
-    /// Zero devices were asked for, or more than there are.
-    #[error(
-        "asked for {requested} devices, but the count must be from 1 to {}: {backend} has {}{}",
-        found.len(), found.join(", "), hint.as_ref().map_or(String::new(), |it| format!(". {it}"))
-    )]
-    #[non_exhaustive]
-    WrongCount {
-        /// How many were asked for.
-        requested: usize,
-        /// The backend that was searched.
-        backend: BackendChoice,
-        /// The devices that it has.
-        found: Vec<String>,
-        /// What may be hiding others.
-        hint: Option<String>,
-    },
-
-    /// A device is listed but does not start.
-    #[error("cannot open {device}: {reason}")]
-    #[non_exhaustive]
-    Unusable {
-        /// Which one.
-        device: String,
-        /// What its runtime said.
-        reason: String,
-    },
-
-    /// [`install`](crate::install) was called after the first operation on a GPU.
-    #[error(
-        "an operation has run on a GPU already, and Burn's Fusion takes no new provider after that. Call \
-         `burn_amp::install()` at the start of `main`"
-    )]
-    TooLate,
-
-    /// Devices cannot be hosted as asked.
-    #[error("cannot serve: {reason}")]
-    #[non_exhaustive]
-    CannotServe {
-        /// Why not.
-        reason: String,
-    },
-
-    /// A server cannot be reached or used.
-    #[error("cannot connect to {url}: {reason}")]
-    #[non_exhaustive]
-    Connection {
-        /// The server's address, as it was given.
-        url: String,
-        /// Why not.
-        reason: String,
-    },
-}
-
-fn attempt_lines(attempts: &[(BackendChoice, String)]) -> String {
-    let line = |(backend, finding): &(BackendChoice, String)| format!("\n  {backend}: {finding}");
-    attempts.iter().map(line).collect()
-}
 
 /// The devices of one backend. There is always at least one.
 ///
@@ -130,9 +25,9 @@ fn attempt_lines(attempts: &[(BackendChoice, String)]) -> String {
 /// ```
 #[derive(Clone, Debug)]
 pub struct DeviceSet {
-    pub(super) backend: BackendChoice,
-    pub(super) hardware: bool,
-    pub(super) devices: Vec<Device>,
+    backend: BackendChoice,
+    hardware: bool,
+    devices: Vec<Device>,
 }
 
 impl DeviceSet {
@@ -156,22 +51,31 @@ impl DeviceSet {
         let (mut attempts, mut passed_over) = (Vec::new(), None);
         for &backend in order {
             let found = match backend {
-                BackendChoice::Cuda => probe::cuda(),
+                #[cfg(feature = "cuda")]
+                BackendChoice::Cuda => super::cuda::probe(),
+                #[cfg(feature = "wgpu")]
                 BackendChoice::Wgpu => probe::wgpu(requested == BackendChoice::Wgpu),
-                _ => probe::cpu(),
+                #[cfg(feature = "flex")]
+                BackendChoice::Cpu => Ok(Adapters {
+                    hardware: false,
+                    devices: vec![Device::flex()],
+                }),
+                _ => Err(probe::not_built(backend)),
             };
             match found {
-                Ok(devices) => {
-                    if !attempts.is_empty() && !devices.hardware {
+                Ok(Adapters { hardware, devices }) => {
+                    if !attempts.is_empty() && !hardware {
                         passed_over = presence::gpu_under(Path::new("/")).or(passed_over);
                     }
                     if let Some(gpu) = passed_over {
-                        let reasons = attempt_lines(&attempts);
-                        warn_once(format!(
-                            "using `{backend}`, although there is {gpu}:{reasons}"
-                        ));
+                        let why = attempt_lines(&attempts);
+                        warn_once(format!("using `{backend}`, although there is {gpu}:{why}"));
                     }
-                    return Ok(devices);
+                    return Ok(Self {
+                        backend,
+                        hardware,
+                        devices,
+                    });
                 }
                 Err(Miss { finding, gpu }) => {
                     passed_over = passed_over.or(gpu);

@@ -3,16 +3,15 @@
 use std::sync::{PoisonError, RwLock};
 
 use burn::backend::ops::IntTensorOps;
-use burn::backend::{Dispatch, DispatchTensor, RemoteDevice, read_sync};
+use burn::backend::{Dispatch, DispatchTensor, RemoteDevice, TensorMetadata, read_sync};
 use burn::tensor::{DType, Device, Shape};
+use burn_amp_core::extension::remote::send;
+use burn_amp_core::extension::{Fallible, Tensors, spec};
 pub use burn_amp_core::served::as_remote;
 use serde::{Deserialize, Serialize};
 
-use super::opmath::Obstacle;
-use super::tensor::device_of;
+use super::error::Obstacle;
 use crate::dtype::Precision;
-use burn_amp_core::extension::remote::send;
-use burn_amp_core::extension::{Fallible, Tensors, spec};
 
 /// What a server says about one of its devices.
 #[derive(Clone, Serialize, Deserialize)]
@@ -85,7 +84,8 @@ impl Crossing {
 
     /// `tensor` is on an autocast device, without autodiff.
     pub fn of(self, tensor: DispatchTensor) -> DispatchTensor {
-        let device = as_remote(&device_of(&tensor)).expect("an autocast device is remote");
+        let device = as_remote(&Device::new(tensor.device()));
+        let device = device.expect("an autocast device is remote");
         let outputs = vec![spec(&tensor)];
         send(&device, CROSS, &[self as u64], vec![tensor], outputs).remove(0)
     }
@@ -110,12 +110,8 @@ pub enum Command {
 }
 
 impl Command {
-    pub const ALL: [Self; 6] = [
-        Self::Begin,
-        Self::Parameter,
-        Self::Scale,
-        Self::Backward,
-        Self::Summarize,
-        Self::End,
-    ];
+    pub const ALL: [Self; 6] = {
+        use Command::*;
+        [Begin, Parameter, Scale, Backward, Summarize, End]
+    };
 }

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
+mod error;
 mod find;
 #[cfg(feature = "serve")]
 pub mod host;
@@ -19,7 +20,8 @@ pub mod transfer;
 
 use burn::tensor::{DType, Device, Tensor};
 
-pub use find::{BackendChoice, DeviceError, DeviceSet};
+pub use error::{BackendChoice, DeviceError, Obstacle};
+pub use find::DeviceSet;
 #[cfg(feature = "serve")]
 pub use probe::open;
 

@@ -5,7 +5,7 @@
 //! that it takes. The source's later kernels do not wait for the send, and may get its memory from the
 //! pool. Either gives wrong bytes, silently. So wait for the target before and after, and keep the source.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ModuleMapper, Param};
@@ -17,16 +17,9 @@ pub fn races(from: &Device, to: &Device) -> bool {
     from != to && may_use_nccl(&from) && may_use_nccl(&to)
 }
 
-#[cfg_attr(
-    not(any(feature = "kernels", feature = "serve")),
-    allow(unused_variables)
-)]
+#[allow(unused_variables, irrefutable_let_patterns, reason = "backends vary")]
 fn may_use_nccl(device: &Device) -> bool {
     #[cfg(feature = "kernels")]
-    #[allow(
-        irrefutable_let_patterns,
-        reason = "the build may have no other backend"
-    )]
     if let burn::backend::DispatchDevice::Cube(device) = device.as_dispatch() {
         return device.client().has_device_transport();
     }
@@ -44,7 +37,7 @@ fn may_use_nccl(device: &Device) -> bool {
 /// at work on the same GPUs can also block each other.
 pub fn turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+    burn_amp_core::lock(&TURN)
 }
 
 /// A device that has failed says so again at the next read.

@@ -16,15 +16,10 @@ pub fn gpu_under(root: &Path) -> Option<&'static str> {
         let read = |name: &str| std::fs::read_to_string(device.path().join(name)).ok();
         read("vendor").filter(|_| read("class").is_some_and(|it| it.starts_with(PCI_DISPLAY_CLASS)))
     };
-    let vendors = devices
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(vendor_of_gpu);
-    let vendors: Vec<_> = vendors.collect();
-    let on_the_bus = PCI_VENDORS
-        .into_iter()
-        .find(|(id, _)| vendors.iter().any(|it| it.trim() == *id));
+    let devices = devices.into_iter().flatten().flatten();
+    let vendors: Vec<_> = devices.filter_map(vendor_of_gpu).collect();
+    let is_present = |(id, _): &(&str, _)| vendors.iter().any(|vendor| vendor.trim() == *id);
+    let on_the_bus = PCI_VENDORS.into_iter().find(is_present);
 
     // Sandboxes and WSL show no bus.
     let nodes = [("dev/nvidiactl", "an NVIDIA GPU"), ("dev/dxg", "a GPU")];
@@ -49,10 +44,7 @@ fn a_gpu_shows_on_the_bus_or_by_its_device_file_and_other_hardware_does_not() {
     assert_eq!(add("console", "0x1a03", "0x030000"), None);
     write("dev/dxg", "");
     assert_eq!(gpu_under(&root), Some("a GPU"));
-    assert_eq!(
-        add("integrated", "0x8086", "0x030000"),
-        Some("an Intel GPU")
-    );
+    assert_eq!(add("chip", "0x8086", "0x030000"), Some("an Intel GPU"));
     assert_eq!(add("compute", "0x10de", "0x030200"), Some("an NVIDIA GPU"));
     std::fs::remove_dir_all(root).unwrap();
 }

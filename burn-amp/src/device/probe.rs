@@ -1,7 +1,7 @@
 //! Asks each backend what it has. An error says what was found instead, and what to try.
 
 #[cfg(feature = "wgpu")]
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 #[cfg(feature = "wgpu")]
 use burn::backend::WgpuDevice;
@@ -9,9 +9,14 @@ use burn::tensor::Device;
 #[cfg(feature = "wgpu")]
 use cubecl::wgpu as runtime;
 
-use super::{BackendChoice, DeviceSet};
+use super::error::BackendChoice;
 
-type Probe = Result<DeviceSet, Miss>;
+/// What a backend has.
+pub struct Adapters {
+    /// They are real GPUs.
+    pub hardware: bool,
+    pub devices: Vec<Device>,
+}
 
 pub struct Miss {
     pub finding: String,
@@ -36,41 +41,16 @@ pub fn visible_devices() -> String {
 pub const CONTAINER: &str =
     "A container must be started with GPU access, as in `docker run --gpus all`";
 
-#[cfg(not(all(feature = "cuda", feature = "wgpu", feature = "flex")))]
-fn not_built(backend: BackendChoice) -> Probe {
+pub fn not_built(backend: BackendChoice) -> Miss {
     let feature = match backend {
         BackendChoice::Cpu => "flex".to_owned(),
         other => other.to_string(),
     };
-    Err(format!("not in this build. Turn on burn-amp's `{feature}` feature").into())
-}
-
-pub fn cpu() -> Probe {
-    cfg_select! {
-        feature = "flex" => Ok(DeviceSet {
-            backend: BackendChoice::Cpu,
-            hardware: false,
-            devices: vec![Device::flex()],
-        }),
-        _ => not_built(BackendChoice::Cpu),
-    }
-}
-
-#[cfg(not(feature = "cuda"))]
-pub fn cuda() -> Probe {
-    not_built(BackendChoice::Cuda)
-}
-
-#[cfg(feature = "cuda")]
-pub use super::cuda::probe as cuda;
-
-#[cfg(not(feature = "wgpu"))]
-pub fn wgpu(_allow_software: bool) -> Probe {
-    not_built(BackendChoice::Wgpu)
+    format!("not in this build. Turn on burn-amp's `{feature}` feature").into()
 }
 
 #[cfg(feature = "wgpu")]
-pub fn wgpu(allow_software: bool) -> Probe {
+pub fn wgpu(allow_software: bool) -> Result<Adapters, Miss> {
     use burn::backend::WgpuDeviceKind as Kind;
 
     const SOFTWARE: u8 = 4;
@@ -86,29 +66,21 @@ pub fn wgpu(allow_software: bool) -> Probe {
         "Install your GPU's Vulkan driver. {CONTAINER}. There, NVIDIA's driver also needs `graphics` in \
          NVIDIA_DRIVER_CAPABILITIES, the library libEGL.so.1, and often the path of its nvidia_icd.json in VK_DRIVER_FILES"
     );
-    let Some(best) = devices.iter().map(preference).min() else {
-        return Err(format!(
-            "no adapter. {advice}. Without a GPU, Debian's mesa-vulkan-drivers and libvulkan1 give \
-             a software adapter"
-        )
-        .into());
-    };
-    if best == SOFTWARE && !allow_software {
-        return Err(
-            format!("only a software adapter, which the backend `wgpu` accepts. {advice}").into(),
-        );
+    let best = devices.iter().map(preference).min().ok_or(format!(
+        "no adapter. {advice}. Without a GPU, Debian's mesa-vulkan-drivers and libvulkan1 give a software adapter"
+))?;
+    let hardware = best != SOFTWARE;
+    if !hardware && !allow_software {
+        let finding = "only a software adapter, which the backend `wgpu` accepts";
+        return Err(format!("{finding}. {advice}").into());
     }
     devices.retain(|device| preference(device) == best);
     // wgpu can list an adapter that it cannot start.
     open(&devices[0]).map_err(|reason| Miss {
         finding: format!("no adapter starts ({reason}). {advice}"),
-        gpu: (best != SOFTWARE).then_some("a GPU"),
+        gpu: hardware.then_some("a GPU"),
     })?;
-    Ok(DeviceSet {
-        backend: BackendChoice::Wgpu,
-        hardware: best != SOFTWARE,
-        devices,
-    })
+    Ok(Adapters { hardware, devices })
 }
 
 #[cfg(feature = "wgpu")]
@@ -140,7 +112,7 @@ pub fn open(device: &Device) -> Result<(), String> {
 #[cfg(feature = "wgpu")]
 fn open_wgpu(device: &WgpuDevice) -> Result<Option<runtime::WgpuSetup>, String> {
     static OPEN: Mutex<Vec<(WgpuDevice, Option<runtime::WgpuSetup>)>> = Mutex::new(Vec::new());
-    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut open = burn_amp_core::lock(&OPEN);
     if let Some((_, setup)) = open.iter().find(|(known, _)| known == device) {
         return Ok(setup.clone());
     }
@@ -165,14 +137,10 @@ pub fn share(first: Device, count: usize) -> Result<Vec<Device>, String> {
         // A device keeps its threads until the process ends, so each is made once.
         static SHARED: Mutex<Vec<Vec<Device>>> = Mutex::new(Vec::new());
         let setup = open_wgpu(device)?.ok_or("the application has opened the adapter itself")?;
-        let mut adapters = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
-        let at = adapters
-            .iter()
-            .position(|it| it[0] == first)
-            .unwrap_or_else(|| {
-                adapters.push(vec![first.clone()]);
-                adapters.len() - 1
-            });
+        let mut adapters = burn_amp_core::lock(&SHARED);
+        let known = adapters.iter().position(|devices| devices[0] == first);
+        let at = known.unwrap_or(adapters.len());
+        adapters.extend(known.is_none().then(|| vec![first.clone()]));
         let devices = &mut adapters[at];
         while devices.len() < count {
             let device = Device::wgpu_options().setup(setup.clone()).init();

@@ -1,6 +1,7 @@
 //! Questions to Burn's queues. None waits for the GPU.
 
 #![cfg_attr(not(feature = "kernels"), allow(unused_variables))]
+#![allow(irrefutable_let_patterns, reason = "backends may be missing")]
 
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::Device;
@@ -42,9 +43,8 @@ pub fn check<'a>(
     client: &cubecl::client::Client,
     handles: impl IntoIterator<Item = &'a cubecl::server::Handle>,
 ) -> Fallible<()> {
-    client
-        .check(handles)
-        .map_err(|error| ExecutionError::with_context(error.to_string()))
+    let failed = |error: _| ExecutionError::with_context(ToString::to_string(&error));
+    client.check(handles).map_err(failed)
 }
 
 /// The tensors as the kernels see them, once all that writes them has been launched.
@@ -53,10 +53,6 @@ pub fn buffers_of(tensors: Tensors) -> Fallible<Buffers> {
     use burn::backend::ops::{FloatTensorOps, IntTensorOps};
     use burn::backend::{Dispatch, read_sync};
 
-    #[allow(
-        irrefutable_let_patterns,
-        reason = "the build may have no other backend"
-    )]
     let DispatchDevice::Cube(device) = tensors[0].device() else {
         return Err(ExecutionError::with_context("the tensor is not on a GPU"));
     };
@@ -92,10 +88,6 @@ pub fn release(tensors: Tensors, device: &Device) {
 pub fn end_segment(tensor: DispatchTensor) {
     // A failure shows when a result is read.
     #[cfg(feature = "kernels")]
-    #[allow(
-        irrefutable_let_patterns,
-        reason = "the build may have no other backend"
-    )]
     if let DispatchDevice::Cube(device) = tensor.device() {
         _ = cube::drain(&device);
     }

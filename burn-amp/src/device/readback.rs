@@ -1,10 +1,11 @@
 //! A small integer tensor that is read at most once, and possibly in the background.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 
 use burn::backend::DispatchTensor;
 use burn::tensor::ExecutionError;
+use burn_amp_core::lock;
 
 use super::tensor::read_words;
 
@@ -21,11 +22,11 @@ impl Inbox {
     #[cfg(any(feature = "kernels", feature = "serve"))]
     fn run(&self, copy: impl FnOnce() -> Option<Vec<u32>> + Send + 'static) {
         let waiter = std::thread::Builder::new().spawn(copy).ok();
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = waiter;
+        *lock(&self.0) = waiter;
     }
 
     fn collect(&self) -> Option<Vec<u32>> {
-        let waiter = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let waiter = lock(&self.0).take();
         waiter?.join().ok()?
     }
 }
@@ -85,19 +86,16 @@ impl Readback {
     }
 }
 
-#[allow(
-    unused_variables,
-    unreachable_patterns,
-    clippy::match_single_binding,
-    reason = "the build may lack backends"
-)]
+// The build may lack backends.
+#[allow(unused_variables, unreachable_patterns, clippy::match_single_binding)]
 fn start_read(tensor: DispatchTensor, inbox: Inbox) {
     match tensor.kind {
         #[cfg(feature = "kernels")]
         burn::backend::DispatchTensorKind::Cube(_) => {
+            use burn_amp_core::extension::cube::{Buffers, queue};
             use cubecl::prelude::CubeElement;
 
-            let start = move |mut buffers: burn_amp_core::extension::cube::Buffers| {
+            let start = move |mut buffers: Buffers| {
                 let tensor = buffers.remove(0);
                 let (words, mut client) = (tensor.meta.num_elements(), tensor.client);
                 // SAFETY: the copy is queued on the stream that wrote the buffer, after that write, and
@@ -109,12 +107,7 @@ fn start_read(tensor: DispatchTensor, inbox: Inbox) {
                 });
                 Ok(buffers)
             };
-            _ = burn_amp_core::extension::cube::queue(
-                "burn_amp::read",
-                vec![tensor],
-                Vec::new(),
-                start,
-            );
+            _ = queue("burn_amp::read", vec![tensor], Vec::new(), start);
         }
         #[cfg(feature = "serve")]
         burn::backend::DispatchTensorKind::Remote(tensor) => {

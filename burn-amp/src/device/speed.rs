@@ -24,10 +24,8 @@ pub fn has_tensor_cores(client: &Client, dtype: DType) -> bool {
 
 /// Whether Burn may round the operands of an f32 product to TF32 there.
 pub fn has_tf32(client: &Client) -> bool {
-    use cubecl::ir::{ElemType, FloatKind};
-    client
-        .properties()
-        .supports_type(ElemType::Float(FloatKind::TF32))
+    let tf32 = cubecl::ir::ElemType::Float(cubecl::ir::FloatKind::TF32);
+    client.properties().supports_type(tf32)
 }
 
 /// Whether Burn's products of this type can run on tensor cores there.
@@ -91,6 +89,9 @@ struct Build {
     better_compiler: Option<&'static str>,
 }
 
+const UNTUNED: &str =
+    "`autotune`, which chooses each product's kernel by timing it, and keeps kernels between runs";
+const UNCACHED: &str = "`autotune`, without which every run tunes and compiles its kernels anew";
 const NVRTC: &str = "`nvrtc`, for products with asynchronous copies, and with TMA from the H100 on";
 const VULKAN: &str = "`vulkan`, without which wgpu uses no tensor cores";
 const METAL: &str = "`metal`, without which wgpu uses no matrix instructions";
@@ -98,17 +99,13 @@ const METAL: &str = "`metal`, without which wgpu uses no matrix instructions";
 impl Build {
     fn of(client: &Client) -> Self {
         let features = &client.properties().features;
+        let lacks_metal = cfg!(target_vendor = "apple") && !cfg!(feature = "metal");
+        let lacks_vulkan = cfg!(any(target_os = "linux", windows)) && !cfg!(feature = "vulkan");
         let better_compiler = match client.name() {
             // Tensor cores for bf16 and asynchronous copies both came with the A100.
             "cuda" if has_tensor_cores(client, DType::BF16) && !features.copy_async => Some(NVRTC),
-            "wgpu<wgsl>" if cfg!(target_vendor = "apple") && !cfg!(feature = "metal") => {
-                Some(METAL)
-            }
-            "wgpu<wgsl>"
-                if cfg!(any(target_os = "linux", windows)) && !cfg!(feature = "vulkan") =>
-            {
-                Some(VULKAN)
-            }
+            "wgpu<wgsl>" if lacks_metal => Some(METAL),
+            "wgpu<wgsl>" if lacks_vulkan => Some(VULKAN),
             _ => None,
         };
         Self {
@@ -120,21 +117,13 @@ impl Build {
 
     fn advice(self) -> Option<String> {
         let autotune = match (self.tunes, self.caches) {
-            (false, _) => Some(
-                "`autotune`, which chooses each product's kernel by timing it, and keeps kernels between runs",
-            ),
-            (true, false) => {
-                Some("`autotune`, without which every run tunes and compiles its kernels anew")
-            }
+            (false, _) => Some(UNTUNED),
+            (true, false) => Some(UNCACHED),
             (true, true) => None,
         };
         let missing: Vec<_> = autotune.into_iter().chain(self.better_compiler).collect();
-        (!missing.is_empty()).then(|| {
-            format!(
-                "this build is slower on a GPU than it could be. Turn on burn-amp's feature {}",
-                missing.join("; and ")
-            )
-        })
+        let slow = "this build is slower on a GPU than it could be. Turn on burn-amp's feature";
+        (!missing.is_empty()).then(|| format!("{slow} {}", missing.join("; and ")))
     }
 }
 
@@ -185,15 +174,9 @@ mod tests {
         };
         assert_eq!(advice(true, true, None), None);
         let all = advice(false, false, Some(NVRTC)).unwrap();
-        assert!(
-            all.contains("`autotune`") && all.contains("`nvrtc`"),
-            "{all}"
-        );
+        assert!(all.contains(UNTUNED) && all.contains(NVRTC), "{all}");
         assert!(advice(true, false, None).unwrap().contains("anew"));
-        assert!(
-            !advice(true, true, Some(VULKAN))
-                .unwrap()
-                .contains("autotune")
-        );
+        let tuned = advice(true, true, Some(VULKAN)).unwrap();
+        assert!(!tuned.contains("autotune"));
     }
 }

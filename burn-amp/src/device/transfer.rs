@@ -6,6 +6,9 @@ use super::ordered;
 use super::tensor::read_floats;
 
 pub fn transfer(tensor: Tensor<1>, to: &Device) -> Result<Tensor<1>, ExecutionError> {
+    if tensor.device() == *to {
+        return Ok(tensor);
+    }
     let [elements] = tensor.dims();
     log::trace!("moving {} bytes", elements * tensor.dtype().size());
     // Burn's target waits without limit for a source that has died, and between two servers it needs
@@ -16,7 +19,7 @@ pub fn transfer(tensor: Tensor<1>, to: &Device) -> Result<Tensor<1>, ExecutionEr
         use super::tensor::read_error;
 
         let from = tensor.device();
-        if from != *to && (as_remote(&from).is_some() || as_remote(to).is_some()) {
+        if as_remote(&from).is_some() || as_remote(to).is_some() {
             let [ours, theirs] = [&from, to].map(|it| Host::of(it, |host| host.url.clone()));
             if ours.is_none() || ours != theirs {
                 let dtype = tensor.dtype();

@@ -36,17 +36,11 @@ impl Audit {
         tolerance: f32,
         account: impl Fn(Note) -> Account,
     ) -> Self {
-        let floor = NEGLIGIBLE
-            * summaries
-                .iter()
-                .skip(1)
-                .map(|it| it.norm)
-                .fold(0.0, f64::max);
+        let norms = summaries.iter().skip(1).map(|summary| summary.norm);
+        let floor = NEGLIGIBLE * norms.fold(0.0, f64::max);
         let mut findings = BTreeMap::new();
-        for (summary, path) in summaries
-            .into_iter()
-            .zip([None].into_iter().chain(paths.iter().map(Some)))
-        {
+        let paths = [None].into_iter().chain(paths.iter().map(Some));
+        for (summary, path) in summaries.into_iter().zip(paths) {
             let size = summary.norm.max(path.map_or(0.0, |_| floor));
             let is_substantial = path.is_some() && summary.norm >= SUBSTANTIAL * floor;
             let limit = |suspect: &Note| match suspect.event {
@@ -71,9 +65,9 @@ impl Audit {
             }
         }
         let mut findings: Vec<_> = findings.into_values().collect();
-        findings
-            .iter_mut()
-            .for_each(|it| it.gradients.sort_by(|a, b| b.1.total_cmp(&a.1)));
+        for finding in &mut findings {
+            finding.gradients.sort_by(|a, b| b.1.total_cmp(&a.1));
+        }
         Self { findings }
     }
 
@@ -117,18 +111,10 @@ impl fmt::Display for Finding {
             true => format!("{} off f32's", percent(error)),
             false => "not finite".to_owned(),
         };
-        let loss = self
-            .loss
-            .map(|error| format!("the loss is {}", state(error)));
-        let worst = self
-            .gradients
-            .first()
-            .map(|(path, error)| format!("the gradient of {path} is {}", state(*error)));
-        let mut effects = loss
-            .into_iter()
-            .chain(worst)
-            .collect::<Vec<_>>()
-            .join(", and ");
+        let of_loss = |error| format!("the loss is {}", state(error));
+        let of_worst = |(path, error): &_| format!("the gradient of {path} is {}", state(*error));
+        let effects = [self.loss.map(of_loss), self.gradients.first().map(of_worst)];
+        let mut effects = Vec::from_iter(effects.into_iter().flatten()).join(", and ");
         if let others @ [_, ..] = &self.gradients().skip(1).collect::<Vec<_>>()[..] {
             effects += &format!(" (also wrong: {})", abridged(others));
         }

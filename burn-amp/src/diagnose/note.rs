@@ -153,38 +153,29 @@ impl Account {
             Event::Overflow if is_scaled => "Lower `min_scale`, or ",
             _ => "",
         };
-        let (keep, how) = (
-            if own.is_empty() { "Keep" } else { "keep" },
-            if self.autocast {
-                "`enter_f32` and `leave_f32`"
-            } else {
-                "casts, and `with_f32_group` for any weights"
-            },
-        );
-        let is_range = matches!(event, Event::Overflow | Event::Underflow);
-        let other = if is_range && self.precision == Precision::F16 {
-            ", or use bf16"
-        } else {
-            ""
+        let keep = if own.is_empty() { "Keep" } else { "keep" };
+        let how = match self.autocast {
+            true => "`enter_f32` and `leave_f32`",
+            false => "casts, and `with_f32_group` for any weights",
+        };
+        let other = match (event, self.precision) {
+            (Event::Overflow | Event::Underflow, Precision::F16) => ", or use bf16",
+            _ => "",
         };
         // A cast back to half would overflow in its turn.
-        match (
-            &self.path,
-            self.note.in_f32 > self.precision.largest() && self.note.pass == Pass::Forward,
-        ) {
-            (None, true) => format!("Scale the input down{other}."),
-            (_, true) => format!(
-                "{own}{keep} the model in f32 from there to the next norm, with {how}{other}."
-            ),
-            _ if matches!(
-                event,
-                Event::Amplified | Event::Cancelled | Event::RoundedInputs
-            ) =>
-            {
-                format!("{own}{keep} it and the steps that lead to it in f32, with {how}.")
+        let is_too_large =
+            self.note.in_f32 > self.precision.largest() && self.note.pass == Pass::Forward;
+        let what = match event {
+            _ if is_too_large && self.path.is_none() => {
+                return format!("Scale the input down{other}.");
             }
-            _ => format!("{own}{keep} that layer in f32, with {how}{other}."),
-        }
+            _ if is_too_large => "the model in f32 from there to the next norm",
+            Event::Amplified | Event::Cancelled | Event::RoundedInputs => {
+                "it and the steps that lead to it in f32"
+            }
+            _ => "that layer in f32",
+        };
+        format!("{own}{keep} {what}, with {how}{other}.")
     }
 
     fn misuse(&self) -> &'static str {
@@ -218,67 +209,29 @@ impl fmt::Display for Account {
         let (inputs, wide) = (number(note.largest_input), number(note.in_f32));
         let finite =
             format!("{subject} gave {value}. Its inputs were finite and at most {inputs} in size");
-        match note.event {
-            Event::BadInput | Event::Mask => write!(
-                f,
-                "{subject} was given {value}, so the batch or a constant is bad. Repair or drop those samples."
-            ),
-            Event::BadWeight => write!(
-                f,
-                "the weight {} holds {value}. Load weights from before it did.",
-                self.path.as_deref().unwrap_or_default()
-            ),
-            Event::AllMasked => write!(
-                f,
+        let (remedy, error, limit) = (self.remedy(), percent(note.error), number(half.largest()));
+        let path = self.path.as_deref().unwrap_or_default();
+        f.write_str(&match note.event {
+Event::BadInput | Event::Mask => format!("{subject} was given {value}, so the batch or a constant is bad. Repair or drop those samples."),
+Event::BadWeight => format!("the weight {path} holds {value}. Load weights from before it did."),
+Event::AllMasked => format!(
                 "{subject} made {value} of a mask's minus infinity, as when a whole row is masked. Leave a position \
-                 of each row open, or mask with -1e4."
-            ),
-            Event::Overflow if note.in_f32 > half.largest() => write!(
-                f,
-                "{finite}; in f32 the result is {wide}, which is past {half}'s {}. {}",
-                number(half.largest()),
-                self.remedy()
-            ),
-            Event::Overflow => write!(
-                f,
-                "{finite}; in f32 the result is at most {wide}, but a step towards it leaves {half}'s range. {}",
-                self.remedy()
-            ),
-            Event::RoundedInputs => write!(
-                f,
+                 of each row open, or mask with -1e4."),
+Event::Overflow if note.in_f32 > half.largest() => format!("{finite}; in f32 the result is {wide}, which is past {half}'s {limit}. {remedy}"),
+Event::Overflow => format!("{finite}; in f32 the result is at most {wide}, but a step towards it leaves {half}'s range. {remedy}"),
+Event::RoundedInputs => format!(
                 "{finite}, but had been rounded in {half}, as a small number is to 0 and a probability to 1. In f32 it \
-                 is finite. {}",
-                self.remedy()
-            ),
-            Event::Invalid => write!(f, "{finite}, and f32 fails too. {}", self.misuse()),
-            Event::Inexact => write!(
-                f,
-                "{subject} is {} off in {half} for the same inputs, as when a long sum stops growing. {}",
-                percent(note.error),
-                self.remedy()
-            ),
-            Event::LongSum => write!(
-                f,
+                 is finite. {remedy}"),
+Event::Invalid => format!("{finite}, and f32 fails too. {}", self.misuse()),
+Event::Inexact => format!("{subject} is {error} off in {half} for the same inputs, as when a long sum stops growing. {remedy}"),
+Event::LongSum => format!(
                 "{subject} is part of a long chain of additions in {half}, whose sum has stopped growing. Sum in f32, \
-                 and cast a weight that is used many times to f32 first."
-            ),
-            Event::Cancelled => write!(
-                f,
-                "{subject} adds terms that nearly cancel, which leaves mostly their rounding in {half}. {}",
-                self.remedy()
-            ),
-            Event::Underflow => write!(
-                f,
-                "{subject} gives values of at most {wide}, which lose their digits in {half}. {}",
-                self.remedy()
-            ),
-            Event::Amplified => write!(
-                f,
-                "{subject} is {} off, since it magnifies how its inputs were rounded in {half}, as when an epsilon \
-                 vanishes or a probability becomes 1. {}",
-                percent(note.error),
-                self.remedy()
-            ),
-        }
+                 and cast a weight that is used many times to f32 first."),
+Event::Cancelled => format!("{subject} adds terms that nearly cancel, which leaves mostly their rounding in {half}. {remedy}"),
+Event::Underflow => format!("{subject} gives values of at most {wide}, which lose their digits in {half}. {remedy}"),
+Event::Amplified => format!(
+                "{subject} is {error} off, since it magnifies how its inputs were rounded in {half}, as when an epsilon \
+                 vanishes or a probability becomes 1. {remedy}"),
+})
     }
 }

@@ -1,7 +1,9 @@
 //! The warnings, and a memory of those that have been given.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
+
+use burn_amp_core::lock;
 
 use crate::notice::warn;
 
@@ -68,13 +70,9 @@ struct Logged {
 }
 
 impl WarningLog {
-    fn lock(&self) -> MutexGuard<'_, Logged> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Says it now, and in every report from here on.
     pub fn raise(&self, warning: Warning, message: String) {
-        let mut logged = self.lock();
+        let mut logged = lock(&self.0);
         if logged.standing.iter().all(|(_, said)| *said != message) {
             warn(&message);
             logged.warnings.push(warning);
@@ -83,12 +81,12 @@ impl WarningLog {
     }
 
     pub fn standing(&self) -> Vec<(Warning, String)> {
-        self.lock().standing.clone()
+        lock(&self.0).standing.clone()
     }
 
     /// Says it, unless one of its kind has been said.
     pub fn once(&self, warning: Warning, message: &str) {
-        let mut logged = self.lock();
+        let mut logged = lock(&self.0);
         if !logged.warnings.contains(&warning) {
             logged.warnings.push(warning);
             warn(message);

@@ -40,10 +40,8 @@ pub fn describe<M: Module>(
     ];
     for param in &table.params {
         let (paths, shape) = (param.paths.join("` and `"), param.shape.as_slice());
-        let (dtype, frozen) = (
-            param.dtype.name(),
-            if param.trainable { "" } else { ", not trained" },
-        );
+        let dtype = param.dtype.name();
+        let frozen = if param.trainable { "" } else { ", not trained" };
         facts.push(format!("`{paths}` of shape {shape:?} in {dtype}{frozen}"));
     }
     if just_come && steps > 0 {
@@ -55,21 +53,21 @@ pub fn describe<M: Module>(
     Ok(facts)
 }
 
+pub fn differ(how: &str) -> Error {
+    Error::job(format!("the ranks differ: {how}"))
+}
+
 /// Refuses ranks whose facts differ.
 pub fn compare(all: &[Vec<String>]) -> Result<()> {
     let Some(rank) = odd_one(all, Vec::clone) else {
         return Ok(());
     };
-    let same = all[0]
-        .iter()
-        .zip(&all[rank])
-        .take_while(|(ours, theirs)| ours == theirs);
-    let at = same.count();
+    let pairs = all[0].iter().zip(&all[rank]);
+    let at = pairs.take_while(|(ours, theirs)| ours == theirs).count();
     let [first, other] =
         [0, rank].map(|rank| all[rank].get(at).map_or("no further parameter", |it| it));
-    Err(Error::job(format!(
-        "the ranks differ: rank 0 has {first}, where rank {rank} has {other}"
-    )))
+    let how = format!("rank 0 has {first}, where rank {rank} has {other}");
+    Err(differ(&how))
 }
 
 /// Gives the `wanted` float parameters of `module` the values that they have on `root`.
@@ -88,7 +86,7 @@ pub fn broadcast<M: Module>(
 }
 
 /// Checksums of what a rank passes to `step` beside its gradients.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Arguments {
     optimizer: u32,
     rates: u32,
@@ -99,16 +97,8 @@ impl Arguments {
         let mut text = format!("{:?}", optim.average.as_ref().map(|it| it.rate));
         if let Rule::Fused(fused) = &optim.rule {
             let recipe = fused.recipe()?;
-            _ = write!(
-                text,
-                "{:?}",
-                (
-                    recipe.method,
-                    recipe.moments,
-                    recipe.compact,
-                    recipe.clipping
-                )
-            );
+            let form = (recipe.moments, recipe.compact, recipe.clipping);
+            _ = write!(text, "{:?} {form:?}", recipe.method);
             for param in params {
                 // A sharded state is another on each rank.
                 let has_state = optim.is_sharded() || fused.state.has(param.id);
@@ -122,17 +112,12 @@ impl Arguments {
     }
 
     pub fn compare(all: &[Self]) -> Result<()> {
-        let (rank, what) = match (odd_one(all, |it| it.optimizer), odd_one(all, |it| it.rates)) {
-            (Some(rank), _) => (
-                rank,
-                "another optimizer than rank 0, or has loaded another state into it",
-            ),
-            (_, Some(rank)) => (rank, "another learning rate than rank 0"),
-            _ => return Ok(()),
-        };
-        Err(Error::job(format!(
-            "the ranks differ: rank {rank} has {what}"
-        )))
+        if let Some(rank) = odd_one(all, |arguments| arguments.optimizer) {
+            let what = "another optimizer than rank 0, or has loaded another state into it";
+            return Err(differ(&format!("rank {rank} has {what}")));
+        }
+        let other_rate = |rank| format!("rank {rank} has another learning rate than rank 0");
+        odd_one(all, |it| it.rates).map_or(Ok(()), |rank| Err(differ(&other_rate(rank))))
     }
 }
 

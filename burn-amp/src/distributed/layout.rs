@@ -10,7 +10,7 @@ use burn::tensor::Shape;
 use crate::buckets::{Bucket, Placement};
 use crate::error::{Error, Result};
 use crate::optim::{HostState, Saved, Sharding};
-use crate::params::Table;
+use crate::params::{Parameter, Table};
 use crate::precision::MixedPrecision;
 use crate::world::{Call, Ranks};
 
@@ -29,43 +29,22 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new<M: Module>(
-        model: &MixedPrecision<M>,
-        table: Arc<Table>,
-        ranks: &Arc<Ranks>,
-    ) -> Self {
-        let specs = table
-            .params
-            .iter()
-            .map(|it| it.trainable.then(|| (it.shape.clone(), it.dtype)));
-        let buckets = Bucket::all_for(specs, ranks.size);
+    pub fn new(model: &MixedPrecision<impl Module>, table: Arc<Table>, ranks: &Arc<Ranks>) -> Self {
+        let spec = |it: &Arc<Parameter>| it.trainable.then(|| (it.shape.clone(), it.dtype));
+        let buckets = Bucket::all_for(table.params.iter().map(spec), ranks.size);
         let (mut slices, mut ranges) = (Vec::new(), HashMap::new());
-        for Bucket { dtype, len, parts } in buckets.iter().cloned() {
-            let (len, mut pieces) = (len / ranks.size, Vec::new());
-            let first = ranks.slice * len;
-            for Placement {
-                index,
-                offset,
-                shape,
-            } in parts
-            {
-                let within = |at: usize| at.saturating_sub(offset).min(shape.num_elements());
-                let range = within(first)..within(first + len);
-                if !range.is_empty() {
-                    let (offset, shape) = (offset + range.start - first, Shape::new([range.len()]));
-                    pieces.push(Placement {
-                        index,
-                        offset,
-                        shape,
-                    });
-                }
-                ranges.insert(table.params[index].id, range);
-            }
-            slices.push(Bucket {
-                dtype,
-                len,
-                parts: pieces,
+        for mut slice in buckets.iter().cloned() {
+            slice.len /= ranks.size;
+            let (first, end) = (ranks.slice * slice.len, (ranks.slice + 1) * slice.len);
+            slice.parts.retain_mut(|part| {
+                let elements = part.shape.num_elements();
+                let [from, to] =
+                    [first, end].map(|at| at.saturating_sub(part.offset).min(elements));
+                ranges.insert(table.params[part.index].id, from..to);
+                (part.offset, part.shape) = (part.offset.saturating_sub(first), [to - from].into());
+                from < to
             });
+            slices.push(slice);
         }
         let mut states = model.changing_ids();
         states.retain(|id| !ranges.contains_key(id));
@@ -114,26 +93,13 @@ impl Layout {
             };
             cut.filter_map(entry).collect::<BTreeMap<_, _>>()
         });
-        let contents: BTreeMap<_, _> = ranks
-            .agree(Call::Gather, contents)?
-            .into_iter()
-            .flatten()
-            .collect();
-        let (own, mut whole): (HostState, HostState) = own?
-            .into_iter()
-            .partition(|(id, _)| self.ranges.contains_key(id));
+        let contents = ranks.agree(Call::Gather, contents)?.into_iter();
+        let contents: BTreeMap<_, _> = contents.flatten().collect();
+        let is_cut = |(id, _): &(ParamId, Saved)| self.ranges.contains_key(id);
+        let (own, mut whole): (HostState, HostState) = own?.into_iter().partition(is_cut);
         for (index, (steps, _)) in contents.iter().filter(|_| wants) {
             let param = &self.table.params[*index];
-            let (path, shape) = (param.path().to_owned(), param.shape.clone());
-            whole.insert(
-                param.id,
-                Saved {
-                    path,
-                    shape,
-                    steps: *steps,
-                    planes: Vec::new(),
-                },
-            );
+            whole.insert(param.id, Saved::of_param(param, *steps, Vec::new()));
         }
         let id_of = |part: &Placement| self.table.params[part.index].id;
         for (bucket, slice) in self.buckets.iter().zip(&self.slices) {
@@ -141,17 +107,16 @@ impl Layout {
             for plane in 0..present.map(|(_, planes)| *planes).max().unwrap_or(0) {
                 let mut values = vec![0.0; slice.len];
                 for part in &slice.parts {
-                    let piece = own
-                        .get(&id_of(part))
-                        .map_or(&[][..], |it| &it.planes[plane]);
+                    let piece = own.get(&id_of(part)).map(|saved| &saved.planes[plane][..]);
+                    let piece = piece.unwrap_or_default();
                     values[part.offset..][..piece.len()].copy_from_slice(piece);
                 }
                 let mut all = ranks.host.join_floats(&values)?;
                 for part in &bucket.parts {
                     let values = &all.floats_mut()[part.offset..][..part.shape.num_elements()];
-                    whole
-                        .entry(id_of(part))
-                        .and_modify(|it| it.planes.push(values.to_vec()));
+                    if let Some(saved) = whole.get_mut(&id_of(part)) {
+                        saved.planes.push(values.to_vec());
+                    }
                 }
             }
         }

@@ -14,8 +14,8 @@ use crate::buckets::Member;
 use crate::device::computes_on;
 use crate::error::{Error, Result};
 use crate::gradients::{Count, Loss, OtherRanks, ScaledGradients, ScaledLoss, mean_loss};
-use crate::params::Table;
-use crate::precision::{MixedPrecision, Wrapped, forward_module};
+use crate::params::{Parameter, Table};
+use crate::precision::{Change, MixedPrecision, Wrapped, forward_module};
 use crate::scaler::LossScaler;
 use crate::world::{Call, Ranks, World};
 
@@ -109,12 +109,8 @@ impl<M: Module> Distributed<M> {
     }
 
     pub(super) fn wrap(model: MixedPrecision<M>, is_sharded: bool, world: &World) -> Result<Self> {
-        let world = world.clone();
-        let mut wrapped = Self {
-            world,
-            is_sharded,
-            ..model.into()
-        };
+        let mut wrapped = Self::from(model);
+        (wrapped.world, wrapped.is_sharded) = (world.clone(), is_sharded);
         wrapped.join(true)?;
         if let Some(ranks) = &wrapped.world.ranks {
             // The shards of models that have been dropped.
@@ -127,10 +123,7 @@ impl<M: Module> Distributed<M> {
 
     /// Makes the ranks alike, and shards the masters. Ranks that have `just_come` from a checkpoint must be alike already.
     pub(super) fn join(&mut self, just_come: bool) -> Result<()> {
-        let placed = self
-            .model
-            .check_trainable()
-            .and_then(|()| self.check_device());
+        let placed = self.model.check_trainable().and(self.check_device());
         let Some(ranks) = self.world.ranks.clone() else {
             return placed;
         };
@@ -138,25 +131,16 @@ impl<M: Module> Distributed<M> {
         checks::compare(&ranks.agree(Call::Wrap, facts)?)?;
         // What arrives together shares its memory, which a frozen weight would never give up.
         for trainable in [true, false] {
-            self.model = checks::broadcast(
-                self.model.clone(),
-                |it| it.trainable == trainable,
-                0,
-                &ranks,
-            )?;
+            let is_wanted = |param: &Parameter| param.trainable == trainable;
+            self.model = checks::broadcast(self.model.clone(), is_wanted, 0, &ranks)?;
         }
         let table = Table::of(&*self.model);
         ranks.learn_paths(&table);
-        let known = self
-            .layout
-            .take()
-            .filter(|it| Arc::ptr_eq(&it.table, &table));
+        let known = self.layout.take_if(|it| Arc::ptr_eq(&it.table, &table));
         let layout = known.unwrap_or_else(|| Arc::new(Layout::new(&self.model, table, &ranks)));
         let mut model = self.model.clone();
-        let shard = self
-            .is_sharded
-            .then(|| Shard::take(&mut model, &layout))
-            .transpose();
+        let shard = self.is_sharded.then(|| Shard::take(&mut model, &layout));
+        let shard = shard.transpose();
         ranks.agree(Call::Wrap, shard.as_ref().map(drop).map_err(Error::clone))?;
         (self.model, self.layout, self.shard) = (model, Some(layout), shard?.map(Arc::new));
         self.is_changed = false;
@@ -181,11 +165,7 @@ impl<M: Module> Distributed<M> {
     }
 
     /// The same around what `change` makes of the model. A mapper gives that all its masters back.
-    fn with(
-        mut self,
-        change: impl FnOnce(MixedPrecision<M>) -> MixedPrecision<M>,
-        is_mapped: bool,
-    ) -> Self {
+    fn with(mut self, change: impl Change<MixedPrecision<M>>, is_mapped: bool) -> Self {
         self.model = change(self.model);
         if let Some(ranks) = self.world.ranks.as_ref().filter(|_| is_mapped) {
             ranks.learn_paths(&Table::of(&*self.model));
@@ -218,12 +198,8 @@ impl<M: Module> Distributed<M> {
 
     /// Tells `grads` that other ranks have the rest of their batch.
     pub(crate) fn with_ranks(&self, mut grads: ScaledGradients) -> ScaledGradients {
-        if let Some(ranks) = self
-            .world
-            .ranks
-            .clone()
-            .filter(|_| !grads.losses.is_empty())
-        {
+        let has_loss = !grads.losses.is_empty();
+        if let Some(ranks) = self.world.ranks.clone().filter(|_| has_loss) {
             let model = self.number;
             lock(&ranks.awaiting_step).insert(model);
             grads.ranks = Some(Arc::new(RanksOfModel { ranks, model }));
@@ -270,12 +246,7 @@ struct RanksOfModel {
 impl OtherRanks for RanksOfModel {
     fn average(&self, grads: &mut ScaledGradients, own: Result<()>) -> Result<()> {
         let table = grads.table.clone().unwrap_or_default();
-        let mut tensors = vec![None; table.params.len()];
-        for entry in &mut grads.entries {
-            if let Some(at) = table.index_of(entry.param.id) {
-                tensors[at] = entry.grad.take();
-            }
-        }
+        let tensors = grads.take_by_index(&table);
         let device: Device = grads.device().unwrap_or(self.ranks.device.clone());
         self.ranks.meet(Call::Unscale { model: self.model }, &())?;
         let own = own.map(|()| Member { device, tensors });

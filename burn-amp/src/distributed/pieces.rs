@@ -12,19 +12,13 @@ pub struct Pieces(Vec<(Vec<String>, Param<Tensor<1>>)>);
 
 impl Pieces {
     pub fn push(&mut self, of: &Parameter, values: DispatchTensor) {
-        self.0.push((
-            of.paths.clone(),
-            Param::initialized(of.id, Tensor::from_dispatch(values)),
-        ));
+        let piece = Param::initialized(of.id, Tensor::from_dispatch(values));
+        self.0.push((of.paths.clone(), piece));
     }
 
     fn each(self, mut change: impl FnMut(Param<Tensor<1>>) -> Param<Tensor<1>>) -> Self {
-        Self(
-            self.0
-                .into_iter()
-                .map(|(paths, piece)| (paths, change(piece)))
-                .collect(),
-        )
+        let changed = |(paths, piece)| (paths, change(piece));
+        Self(self.0.into_iter().map(changed).collect())
     }
 }
 

@@ -75,9 +75,8 @@ impl<M: Module> Distributed<M> {
     pub fn finish(&self) -> Result<M> {
         let model = self.whole_model(true)?;
         if self.world.ranks.is_some() && self.shard.is_none() {
-            let all = self
-                .world
-                .agree(Call::Gather, checks::weights_checksum(&model))?;
+            let own = checks::weights_checksum(&model);
+            let all = self.world.agree(Call::Gather, own)?;
             checks::odd_one(&all, |it| *it).map_or(Ok(()), |rank| Err(checks::drifted(rank)))?;
         }
         model.finish()

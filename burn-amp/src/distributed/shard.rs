@@ -9,6 +9,7 @@ use burn::tensor::{DType, Tensor, TensorData};
 
 use super::layout::Layout;
 use super::pieces::Pieces;
+use crate::buckets::Placement;
 use crate::device::queue::verify;
 use crate::device::tensor::{cast, flatten, unshared};
 use crate::error::{Error, Result};
@@ -95,10 +96,8 @@ impl Shard {
     pub fn share_weights<M: Module>(&self, working: &mut M, ranks: &Ranks) -> Result<()> {
         let (own, params) = (walk::values(&self.pieces), &self.layout.table.params);
         for (bucket, slice) in self.layout.buckets.iter().zip(&self.layout.slices) {
-            let pieces = slice
-                .parts
-                .iter()
-                .map(|it| own[&params[it.index].id].clone());
+            let piece = |part: &Placement| own[&params[part.index].id].clone();
+            let pieces = slice.parts.iter().map(piece);
             let device = &params[bucket.parts[0].index].device;
             let packed = match slice.parts.is_empty() {
                 true => Ok(Tensor::zeros([slice.len], (device, slice.dtype))),
@@ -106,10 +105,8 @@ impl Shard {
             };
             let mut weights = vec![None; params.len()];
             bucket.unpack(ranks.collective.join_slices(packed)?, &mut weights)?;
-            let weights = params
-                .iter()
-                .zip(weights)
-                .filter_map(|(it, weight)| Some((it.id, weight?)));
+            let pairs = params.iter().zip(weights);
+            let weights = pairs.filter_map(|(param, weight)| Some((param.id, weight?)));
             *working = walk::replace(working.clone(), &weights.collect());
         }
         Ok(())
@@ -122,15 +119,11 @@ impl Shard {
         wants: bool,
     ) -> Result<impl Iterator<Item = (&Parameter, TensorData)> + use<'_>> {
         let own = self.masters.values(&self.pieces, |_| true).into_iter();
-        let own = own
-            .map(|(id, piece)| Ok((id, Saved::of_tensor(piece)?)))
-            .collect();
-        let mut whole = self.layout.assemble_among(ranks, own, wants)?;
+        let own = own.map(|(id, piece)| Ok((id, Saved::of_tensor(piece)?)));
+        let mut whole = self.layout.assemble_among(ranks, own.collect(), wants)?;
         Ok(self.layout.table.params.iter().filter_map(move |param| {
-            let Saved {
-                shape, mut planes, ..
-            } = whole.remove(&param.id)?;
-            Some((&**param, TensorData::new(planes.remove(0), shape)))
+            let values = whole.remove(&param.id)?.planes.remove(0);
+            Some((&**param, TensorData::new(values, param.shape.clone())))
         }))
     }
 
@@ -138,7 +131,7 @@ impl Shard {
     pub fn give_back(&self, masters: &mut Masters, ranks: &Ranks, wants: bool) -> Result<()> {
         masters.sharded = None;
         for (param, values) in self.assemble(ranks, wants)? {
-            masters.set_parked(param.id, values, param.device.as_dispatch().clone());
+            masters.set_offloaded(param.id, values, param.device.as_dispatch().clone());
         }
         Ok(())
     }
@@ -156,9 +149,7 @@ impl MastersService for Shard {
 
 impl ShardedMasters for Shard {
     fn fetch(&self) -> Values {
-        let Self {
-            model, revision, ..
-        } = *self;
+        let (model, revision) = (self.model, self.revision);
         let whole = Ranks::upgrade(&self.layout.ranks).and_then(|ranks| {
             ranks.meet(Call::Masters { model, revision }, &())?;
             self.assemble(&ranks, true)
@@ -166,10 +157,8 @@ impl ShardedMasters for Shard {
         let whole =
             whole.unwrap_or_else(|error| panic!("cannot fetch the sharded masters: {error}"));
         let upload = |(param, values): (&Parameter, _)| {
-            (
-                param.id,
-                Dispatch::float_from_data(values, param.device.as_dispatch()),
-            )
+            let device = param.device.as_dispatch();
+            (param.id, Dispatch::float_from_data(values, device))
         };
         whole.map(upload).collect()
     }

@@ -31,7 +31,7 @@ use crate::world::{Call, Ranks};
 const COMPARE_EVERY: u64 = 1024;
 
 /// What a rank says at the start of a step. Parameters go by their index in the model's table.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Note {
     samples: usize,
     /// Its gradients are their sum over the samples, divided by this.
@@ -99,15 +99,9 @@ impl<M: Module> Distributed<M> {
         log::trace!("the gradients are averaged");
         self.steps += 1;
         self.losses.clone_from(&grads.losses);
+        let loss = pooled_loss(&notes);
         let stepped = match self.shard.is_some() {
-            true => self.update_shard(
-                &ranks,
-                &mut optim,
-                rate,
-                grads,
-                &coverage,
-                pooled_loss(&notes),
-            ),
+            true => self.update_shard(&ranks, &mut optim, rate, grads, &coverage, loss),
             false => self.update_whole(&ranks, optim, rate, grads),
         }?;
         let root = notes.iter().position(|note| note.samples > 0);
@@ -132,28 +126,18 @@ impl<M: Module> Distributed<M> {
         let (scaler, params) = (&mut self.model.parts_mut().1.scaler, &layout.table.params);
         scaler.poll()?;
         grads.check_fault()?;
-        if grads
-            .reached()
-            .any(|it| !layout.ranges.contains_key(&it.id))
-        {
+        let is_ours = |param: &Arc<Parameter>| layout.ranges.contains_key(&param.id);
+        if !grads.reached().all(is_ours) {
             let problem = "the gradients are those of another model. Pass each model what its own `backward` gave";
             return Err(Error::Mismatch(problem.into()));
         }
         self.shard.iter().try_for_each(|it| it.check(&optim.rule))?;
         let rates = rate.upcoming(scaler.latest())?.rates;
-        let arguments = Arguments::of(
-            optim,
-            params,
-            &learning_rates(params, &rates, &scaler.warnings)?,
-        )?;
-        let (left_out, unreached) = (Vec::new(), Vec::new());
+        let lrs = learning_rates(params, &rates, &scaler.warnings)?;
+        let arguments = Arguments::of(optim, params, &lrs)?;
         let mut note = Note {
-            samples: 0,
-            divisor: 0,
-            loss: 0.0,
             arguments,
-            left_out,
-            unreached,
+            ..Note::default()
         };
         let Some(loss) = mean_loss(&grads.losses, grads.samples()) else {
             return Ok(note);
@@ -197,27 +181,21 @@ impl<M: Module> Distributed<M> {
         let (params, device) = (&layout.table.params, self.model.scaler().device());
         let with_data: Vec<_> = notes.iter().filter(|it| it.samples > 0).collect();
         if odd_one(&with_data, |it| it.left_out.clone()).is_some() {
-            return Err(Error::job(
-                "the ranks differ: they step different parts of the gradients",
-            ));
+            return Err(checks::differ("they step different parts of the gradients"));
         }
         // For each parameter of the step, the ranks that have a gradient for it.
         let all = |trainable| Some(with_data.len() * usize::from(trainable));
         let mut holders: Vec<_> = params.iter().map(|it| all(it.trainable)).collect();
         for note in &with_data {
-            note.unreached
-                .iter()
-                .for_each(|at| holders[*at] = holders[*at].map(|it| it - 1));
+            for &at in &note.unreached {
+                holders[at] = holders[at].map(|count| count - 1);
+            }
             note.left_out.iter().for_each(|at| holders[*at] = None);
         }
         let wanted: Vec<_> = holders.iter().map(|it| *it > Some(0)).collect();
 
-        let (mut tensors, mut earlier) = (vec![None; params.len()], grads.take_statistics());
-        for entry in grads.entries.drain(..) {
-            if let Some(at) = layout.table.index_of(entry.param.id) {
-                tensors[at] = entry.grad;
-            }
-        }
+        let (tensors, mut earlier) = (grads.take_by_index(&layout.table), grads.take_statistics());
+        grads.entries.clear();
         let weights: Vec<_> = notes.iter().map(|it| it.divisor as f32).collect();
         let slices = self.shard.as_ref().map(|_| &layout.slices[..]);
         let sum = Sum {
@@ -226,34 +204,23 @@ impl<M: Module> Distributed<M> {
             weights: &weights,
             wanted: &wanted,
         };
-        let means = sum.run(
-            &*ranks.collective,
-            &mut [Member {
-                device: device.clone(),
-                tensors,
-            }],
-        )?;
+        let device = device.clone();
+        let means = sum.run(&*ranks.collective, &mut [Member { device, tensors }])?;
 
         let mut coverage = Vec::new();
-        for (at, grad) in means
-            .into_iter()
-            .enumerate()
-            .filter(|(at, _)| holders[*at].is_some())
-        {
+        let means = means.into_iter().enumerate();
+        for (at, grad) in means.filter(|(at, _)| holders[*at].is_some()) {
             let (param, has_gradient) = (params[at].clone(), wanted[at]);
-            let earlier = earlier.remove(&param.id);
-            grads.entries.push(Entry {
-                grad,
-                earlier,
-                ..Entry::new(&param)
-            });
+            let mut entry = Entry::new(&param);
+            (entry.grad, entry.earlier) = (grad, earlier.remove(&param.id));
+            grads.entries.push(entry);
             coverage.push(Coverage {
                 param,
                 has_gradient,
             });
         }
         let samples = notes.iter().map(|it| it.samples).sum();
-        let value = from_floats(vec![pooled_loss(notes)], device);
+        let value = from_floats(vec![pooled_loss(notes)], self.model.scaler().device());
         grads.losses = Vec::from_iter((samples > 0).then_some(Loss { value, samples }));
         grads.count = Some(Count::new(samples, notes.iter().map(|it| it.divisor).sum()));
         grads.scale = Some(self.model.scaler().scale());
@@ -313,42 +280,31 @@ impl<M: Module> Distributed<M> {
         lock(&ranks.shards).remove(&self.number);
         let shard = Arc::make_mut(shared);
 
-        let device = stepper.scaler.device.clone();
-        stepper
-            .statistics
-            .repair(whole.module, grads.take_statistics(), &device);
+        let (device, earlier) = (&stepper.scaler.device, grads.take_statistics());
+        stepper.statistics.repair(whole.module, earlier, device);
         let pieces = Table::of(&shard.pieces);
         for entry in &mut grads.entries {
-            entry.param = pieces
-                .get(entry.param.id)
-                .expect("each has a piece")
-                .clone();
+            let piece = pieces.get(entry.param.id).expect("each has a piece");
+            entry.param = piece.clone();
         }
-        let (has_begun, has_ended) = (false, false);
-        let mut progress = Progress {
-            ranks,
-            has_begun,
-            has_ended,
-        };
+        let mut progress = Progress { ranks, ended: None };
+        let exchange = &mut progress;
         let shards = Shards {
             coverage,
             loss,
-            exchange: &mut progress,
+            exchange,
         };
-        let weights = Weights {
-            module: &mut shard.pieces,
-            masters: &mut shard.masters,
-        };
+        let (module, masters) = (&mut shard.pieces, &mut shard.masters);
+        let weights = Weights { module, masters };
         let stepped = stepper.step(optim.reborrow(), rate, weights, grads, Some(shards));
-        let shared = match (progress.has_begun, progress.has_ended) {
-            (_, true) => shard.share_weights(whole.module, ranks),
-            (true, false) => stepped.clone(),
-            (false, false) => Ok(()),
+        let shared = match progress.ended {
+            Some(true) => shard.share_weights(whole.module, ranks),
+            Some(false) => stepped.clone(),
+            None => Ok(()),
         };
         self.publish_shard();
-        shared
-            .map(|()| stepped)
-            .map_err(|error| self.lose_sync(error))
+        shared.map_err(|error| self.lose_sync(error))?;
+        Ok(stepped)
     }
 
     fn lose_sync(&mut self, cause: Error) -> Error {
@@ -358,11 +314,9 @@ impl<M: Module> Distributed<M> {
 }
 
 fn pooled_loss(notes: &[Note]) -> f32 {
-    let sum: f64 = notes
-        .iter()
-        .map(|it| f64::from(it.loss) * it.samples as f64)
-        .sum();
-    (sum / notes.iter().map(|it| it.samples as f64).sum::<f64>()) as f32
+    let sum_of = |note: &Note| f64::from(note.loss) * note.samples as f64;
+    let samples: usize = notes.iter().map(|note| note.samples).sum();
+    (notes.iter().map(sum_of).sum::<f64>() / samples as f64) as f32
 }
 
 /// Undoes an edit that hides a value which is not finite, so that the mean shows it to all ranks. Waits for the device.
@@ -384,8 +338,8 @@ fn keep_bad_originals(grads: &mut ScaledGradients) -> Result<()> {
 /// How far the update of the shards has come.
 struct Progress<'a> {
     ranks: &'a Ranks,
-    has_begun: bool,
-    has_ended: bool,
+    /// Once an update has run: whether it did so on every rank.
+    ended: Option<bool>,
 }
 
 impl ShardExchange for Progress<'_> {
@@ -396,7 +350,7 @@ impl ShardExchange for Progress<'_> {
 
     fn overflows(&mut self, own: Result<Vec<usize>>) -> Result<Vec<usize>> {
         let all = self.ranks.agree(Call::Transfer, own);
-        (self.has_begun, self.has_ended) = (true, all.is_ok());
+        self.ended = Some(all.is_ok());
         Ok(all?.concat())
     }
 }

@@ -97,12 +97,7 @@ impl fmt::Display for Divergence {
                  learning rate, keep those parameters in f32, or use bf16.",
             ),
         };
-        let Self {
-            step,
-            first_step,
-            scale,
-            ..
-        } = self;
+        let (step, first_step, scale) = (self.step, self.first_step, self.scale);
         write!(
             f,
             "training diverged at step {step}: {what}. The trouble began at step {first_step}, and the \
@@ -146,15 +141,12 @@ impl History {
         const SHOWN: usize = 5;
         let (_, last) = *self.losses.last()?;
         // One small loss among others is only an easy batch.
-        let usual = self.losses[..self.losses.len().div_ceil(8)]
-            .iter()
-            .map(|it| it.1)
-            .fold(0.0, f32::max);
+        let earliest = &self.losses[..self.losses.len().div_ceil(8)];
+        let usual = earliest.iter().map(|(_, loss)| *loss).fold(0.0, f32::max);
         let start = self.losses.iter().rposition(|it| it.1 <= usual)?;
         let steps = &self.losses[start..];
-        let mut shown: Vec<_> = (0..SHOWN)
-            .map(|at| steps[at * (steps.len() - 1) / (SHOWN - 1)])
-            .collect();
+        let spaced = (0..SHOWN).map(|at| steps[at * (steps.len() - 1) / (SHOWN - 1)]);
+        let mut shown: Vec<_> = spaced.collect();
         shown.dedup();
         (last > 100.0 * usual).then_some(shown)
     }
@@ -167,15 +159,11 @@ impl fmt::Display for History {
         };
         write!(f, "The weights are as step {step} left them")?;
         let Some(climb) = self.climb() else {
-            return write!(
-                f,
-                ". Before its update, the size of the loss was {loss:.2e}."
-            );
+            let size = format!("the size of the loss was {loss:.2e}");
+            return write!(f, ". Before its update, {size}.");
         };
-        let points: Vec<_> = climb
-            .iter()
-            .map(|(step, loss)| format!("{loss:.2e} at step {step}"))
-            .collect();
+        let point = |(step, loss): &(u32, f32)| format!("{loss:.2e} at step {step}");
+        let points: Vec<_> = climb.iter().map(point).collect();
         write!(
             f,
             ", and are probably spoiled, since the size of the loss had climbed: {}. Go back to a \

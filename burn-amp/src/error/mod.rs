@@ -189,30 +189,25 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn parameter(path: &str, problem: impl Into<String>) -> Self {
-        Self::Parameter {
-            path: path.to_owned(),
-            problem: problem.into(),
-        }
+        let (path, problem) = (path.to_owned(), problem.into());
+        Self::Parameter { path, problem }
     }
 
     pub(crate) fn job(problem: impl ToString) -> Self {
-        Self::Job {
-            problem: problem.to_string(),
-        }
+        let problem = problem.to_string();
+        Self::Job { problem }
     }
 
     pub(crate) fn record(problem: impl ToString) -> Self {
-        Self::Record {
-            problem: problem.to_string(),
-        }
+        let problem = problem.to_string();
+        Self::Record { problem }
     }
 }
 
 impl From<ExecutionError> for Error {
     fn from(error: ExecutionError) -> Self {
-        Self::Execution {
-            message: error.to_string(),
-        }
+        let message = error.to_string();
+        Self::Execution { message }
     }
 }
 

@@ -4,16 +4,16 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Device, Gradients, Tensor};
+use burn_amp_core::extension::plain;
 
 use super::scaled::{Count, Entry, Loss, ScaledGradients};
 use crate::device::ordered;
 use crate::device::queue::end_segment;
-use crate::device::tensor::{flatten, unflatten};
+use crate::device::tensor::{device_of, flatten, unflatten};
 use crate::error::{Error, Result};
 use crate::ops::MAX_ELEMENTS;
 use crate::params::Table;
 use crate::params::walk::Leaves;
-use burn_amp_core::extension::plain;
 
 /// A loss, and the scale that its gradients will carry.
 pub struct ScaledLoss {
@@ -30,10 +30,9 @@ impl ScaledLoss {
         }
         let device = loss.device().without_autodiff();
         if device != scale.device() {
-            return Err(Error::Loss(format!(
-                "the loss is on {device:?}, but the loss scaler is on {:?}",
-                scale.device()
-            )));
+            let ours = scale.device();
+            let problem = format!("the loss is on {device:?}, but the loss scaler is on {ours:?}");
+            return Err(Error::Loss(problem));
         }
         let loss = Self::widened(loss).reshape([values]);
         let count = None;
@@ -133,10 +132,8 @@ impl Source for WithMasters<'_> {
             Some(grad) => {
                 // A replica's copy may be on another device than the masters.
                 let grad = ordered::to_device(grad, &param.device().without_autodiff());
-                Some(
-                    own.into_iter()
-                        .fold(grad, |sum, own| sum + own.cast(DType::F32)),
-                )
+                let own = own.map(|own| own.cast(DType::F32));
+                Some(own.into_iter().fold(grad, Tensor::add))
             }
             None => own,
         }
@@ -162,9 +159,8 @@ impl<S: Source> ModuleVisitor for Collector<'_, S> {
             return;
         };
         if entry.param.is_statistic {
-            entry
-                .earlier
-                .get_or_insert_with(|| param.val().without_autodiff().into_dispatch());
+            let value = || param.val().without_autodiff().into_dispatch();
+            entry.earlier.get_or_insert_with(value);
         }
         if let Some(grad) = self.source.take(param) {
             self.grads.reached_any = true;
@@ -176,21 +172,16 @@ impl<S: Source> ModuleVisitor for Collector<'_, S> {
 }
 
 fn add(entry: &mut Entry, grad: DispatchTensor, device: &Device) -> Result<()> {
-    let (shape, dtype, theirs) = (grad.shape(), grad.dtype(), grad.device());
+    let (shape, dtype, theirs) = (grad.shape(), grad.dtype(), device_of(&grad));
     let problem = match shape.num_elements() {
         0 => return Ok(()),
         len if len > MAX_ELEMENTS => format!("has more than {MAX_ELEMENTS} elements; split it"),
         _ if !matches!(dtype, DType::F16 | DType::BF16 | DType::F32) => {
-            format!(
-                "has a {} gradient; only f16, bf16 and f32 are supported",
-                dtype.name()
-            )
+            let dtype = dtype.name();
+            format!("has a {dtype} gradient; only f16, bf16 and f32 are supported")
         }
-        _ if theirs != *device.as_dispatch() => {
-            format!(
-                "has its gradient on {:?}, but the loss scaler is on {device:?}",
-                Device::new(theirs)
-            )
+        _ if theirs != *device => {
+            format!("has its gradient on {theirs:?}, but the loss scaler is on {device:?}")
         }
         _ => {
             entry.param.expect_shape(&shape)?;

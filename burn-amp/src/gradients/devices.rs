@@ -4,7 +4,7 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device, Shape, Tensor};
 
 use super::scaled::{Loss, ScaledGradients, mean_loss};
-use crate::buckets::{Bucket, Collective, Member, Sum};
+use crate::buckets::{Collective, Member, Sum};
 use crate::device::transfer::transfer;
 use crate::error::Result;
 
@@ -45,25 +45,16 @@ impl ScaledGradients {
             members.push(Member { device, tensors });
         }
         let len = sum.entries.len() + 1;
-        members
-            .iter_mut()
-            .for_each(|it| it.tensors.resize(len, None));
+        for member in &mut members {
+            member.tensors.resize(len, None);
+        }
         let spec = |at: usize| -> Option<(Shape, DType)> {
             let terms = members.iter().filter_map(|it| it.tensors[at].as_ref());
             let widest: &DispatchTensor = terms.max_by_key(|it| it.dtype().size())?;
             Some((widest.shape(), collective.term_type(widest.dtype())))
         };
-        let specs: Vec<_> = (0..len).map(spec).collect();
-        let wanted: Vec<_> = specs.iter().map(Option::is_some).collect();
-        let buckets = Bucket::all_for(specs, 1);
-        let all = Sum {
-            buckets: &buckets,
-            slices: None,
-            weights: &[1.0],
-            wanted: &wanted,
-        };
-
-        let mut sums = all.run(collective, &mut members)?.into_iter();
+        let specs = (0..len).map(spec).collect();
+        let mut sums = Sum::of_all(specs, 1, &[1.0], collective, &mut members)?.into_iter();
         let value = sums.next().flatten().map(Tensor::from_dispatch);
         sum.losses
             .extend(value.map(|value| Loss { value, samples }));

@@ -43,6 +43,9 @@ pub struct ScaledGradients {
     pub(crate) ranks: Option<Arc<dyn OtherRanks>>,
 }
 
+/// Gradients, each with the index of its entry.
+type Placed = Vec<(usize, DispatchTensor)>;
+
 const ONE_COUNT: &str = "only one of these gradients has a count, so there is no way to weigh them. Call `with_count` on each";
 
 /// The samples behind some gradients.
@@ -213,8 +216,8 @@ impl ScaledGradients {
         Ok(())
     }
 
-    /// Takes over all of `other` but its losses and its gradients. Returns those, each with the index of its entry here.
-    pub(super) fn take_in(&mut self, other: &mut Self) -> Result<Vec<(usize, DispatchTensor)>> {
+    /// Takes over all of `other` but its losses and its gradients. Returns those.
+    pub(super) fn take_in(&mut self, other: &mut Self) -> Result<Placed> {
         let known: HashMap<_, _> = self.params().map(|it| it.id).zip(0..).collect();
         let mut grads = Vec::new();
         for entry in other.entries.drain(..) {
@@ -266,10 +269,8 @@ impl ScaledGradients {
 
     /// Divides the gradients by their scale and by `factor`, in f32.
     pub(crate) fn divide(&mut self, factor: f64) -> Result<()> {
-        let Some(device) = self
-            .device()
-            .filter(|_| self.scale.is_some() || factor != 1.0)
-        else {
+        let changes = self.scale.is_some() || factor != 1.0;
+        let Some(device) = self.device().filter(|_| changes) else {
             return Ok(());
         };
         let scale = self.scale_times(factor, &device);
@@ -281,11 +282,7 @@ impl ScaledGradients {
     }
 
     /// The entries that `grads` point to either all have a gradient already, or none has.
-    fn add_unscaled(
-        &mut self,
-        grads: Vec<(usize, DispatchTensor)>,
-        scale: &Tensor<1>,
-    ) -> Result<()> {
+    fn add_unscaled(&mut self, grads: Placed, scale: &Tensor<1>) -> Result<()> {
         if grads.is_empty() {
             return Ok(());
         }
@@ -329,6 +326,17 @@ impl ScaledGradients {
             optimizer: ids.fold(0, u64::wrapping_add),
             pass: self.pass,
         }
+    }
+
+    /// Takes each gradient out, to the index that its parameter has in `table`.
+    pub(crate) fn take_by_index(&mut self, table: &Table) -> Vec<Option<DispatchTensor>> {
+        let mut tensors = vec![None; table.params.len()];
+        for entry in &mut self.entries {
+            if let Some(at) = table.index_of(entry.param.id) {
+                tensors[at] = entry.grad.take();
+            }
+        }
+        tensors
     }
 
     pub(crate) fn take_statistics(&mut self) -> Values {

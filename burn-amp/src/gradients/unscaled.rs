@@ -4,7 +4,7 @@ use burn::backend::TensorMetadata;
 use burn::module::Param;
 use burn::tensor::{DType, Tensor};
 
-use super::scaled::ScaledGradients;
+use super::scaled::{Count, ScaledGradients};
 use crate::device::tensor::device_of;
 use crate::error::{Error, Result};
 
@@ -20,9 +20,7 @@ impl ScaledGradients {
     #[doc(alias = "unscale_")]
     pub fn unscale(mut self) -> Result<UnscaledGradients> {
         let own = self.check_fault().and_then(|()| self.divide(self.excess()));
-        self.count
-            .iter_mut()
-            .for_each(|count| *count = count.as_mean());
+        self.count = self.count.map(Count::as_mean);
         match self.ranks.take() {
             Some(ranks) => ranks.average(&mut self, own)?,
             None => own?,
@@ -57,18 +55,14 @@ impl UnscaledGradients {
     ) -> Result<()> {
         let entry = self.0.entries.iter_mut().find(|it| it.param.id == param.id);
         let Some((old, entry)) = entry.and_then(|entry| Some((entry.grad.clone()?, entry))) else {
-            return Err(Error::parameter(
-                &param.id.to_string(),
-                "has no gradient to replace",
-            ));
+            let id = param.id.to_string();
+            return Err(Error::parameter(&id, "has no gradient to replace"));
         };
         let grad = grad.inner().cast(DType::F32).into_dispatch();
         entry.param.expect_shape(&grad.shape())?;
         if device_of(&grad) != device_of(&old) {
-            return Err(Error::parameter(
-                entry.param.path(),
-                "was given a gradient on another device",
-            ));
+            let problem = "was given a gradient on another device";
+            return Err(Error::parameter(entry.param.path(), problem));
         }
         entry.replaced.push(old);
         entry.grad = Some(grad);

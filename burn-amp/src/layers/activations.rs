@@ -4,10 +4,10 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use burn::module::Module;
 use burn::tensor::{AsIndex, DType, Tensor, activation};
-
-pub use super::dropout::Dropout;
 use burn_amp_core::extension::autodiff::{attach, can_attach};
 use burn_amp_core::extension::{Tensors, plain};
+
+pub use super::dropout::Dropout;
 
 /// `function`, computed in f32, with a gradient by hand. That gets the `Kept` tensor and the output's gradient, both in f32.
 fn in_f32<const D: usize>(
@@ -17,11 +17,8 @@ fn in_f32<const D: usize>(
     grad: impl Fn(Tensor<D>, Tensor<D>) -> Tensor<D> + Send + Sync + 'static,
 ) -> Tensor<D> {
     let dtype = input.dtype();
-    let wide = if dtype == DType::F64 {
-        dtype
-    } else {
-        DType::F32
-    };
+    let is_double = dtype == DType::F64;
+    let wide = if is_double { dtype } else { DType::F32 };
     let is_ours =
         input.is_tracked() && input.shape().num_elements() > 0 && can_attach(&plain(&input));
     let Some(strategy) = input.gradient_checkpointing_strategy().filter(|_| is_ours) else {
@@ -35,9 +32,8 @@ fn in_f32<const D: usize>(
         vec![grad(kept, upstream).cast(dtype).into_dispatch()]
     };
     let parents = ([input.into_dispatch()], usize::from(kept == Kept::Input));
-    Tensor::from_dispatch(
-        attach(output, parents, strategy, backward).expect("the backend has a name"),
-    )
+    let output = attach(output, parents, strategy, backward);
+    Tensor::from_dispatch(output.expect("the backend has a name"))
 }
 
 /// The one tensor that a backward pass needs. It stays in its own type.

@@ -2,13 +2,13 @@
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
+use offline_cuda::*;
 
 use super::cross_entropy::kernels::{
     Numbers, NumbersLaunch, Options, logits_grad, losses, mean_loss,
 };
 use super::dropout::kernels::dropout;
 use super::embedding::kernels::{chunk_sums, list_lookups, merge_lookups, table_grad};
-use offline_cuda::*;
 
 #[test]
 fn cross_entropy_becomes_cuda_for_every_type_width_and_option() {
@@ -20,10 +20,8 @@ fn cross_entropy_becomes_cuda_for_every_type_width_and_option() {
             (false, true, DType::I64, "smoothed"),
             (true, true, DType::I32, "both"),
         ] {
-            let (options, types) = (
-                Options { weighted, smoothed },
-                [dtype, index].map(dtype_to_storage_type),
-            );
+            let options = Options { weighted, smoothed };
+            let types = [dtype, index].map(dtype_to_storage_type);
             let forward = kernel!(losses::Losses:
                 BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, row_teams!(), numbers(), (), width, options, types);
             emit(&format!("losses-{access}-{form}"), forward, dtype);

@@ -27,10 +27,10 @@ pub fn bridge(run: Arc<Run>) -> ModuleOptimizer {
     let entry = entry.into_bytes().expect("a scalar can be written");
     let entry = OptimizerRecord::from_bytes(entry).expect("it has just been written");
     let group = Bridge(run);
-    SgdConfig::new()
+    let optim = SgdConfig::new()
         .init()
-        .with_group(ParamGroup::all(), group, None)
-        .load_record(entry)
+        .with_group(ParamGroup::all(), group, None);
+    optim.load_record(entry)
 }
 
 struct Bridge(Arc<Run>);
@@ -92,14 +92,9 @@ impl DynOptimizer for Bridge {
             return None;
         }
         let pieces = (0..).map_while(|at| source.take_tensor(prefix, &format!("burn_amp.{at}")));
-        let bytes = pieces
-            .map(|it| it.as_bytes().to_vec())
-            .collect::<Vec<_>>()
-            .concat();
-        if !bytes.is_empty()
-            && let Err(problem) = self.load(bytes)
-        {
-            self.0.stop(Error::record(problem));
+        let bytes = Vec::from_iter(pieces.map(|piece| piece.as_bytes().to_vec())).concat();
+        if !bytes.is_empty() {
+            self.0.stop_unless(self.load(bytes).map_err(Error::record));
         }
         Some(DynState::create((), rank))
     }

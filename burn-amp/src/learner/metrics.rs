@@ -80,12 +80,10 @@ impl Metric for ScalerMetric {
     }
 
     fn attributes(&self) -> MetricAttributes {
-        let (unit, higher_is_better) = (None, false);
-        NumericAttributes {
-            unit,
-            higher_is_better,
-        }
-        .into()
+        MetricAttributes::from(NumericAttributes {
+            unit: None,
+            higher_is_better: false,
+        })
     }
 
     fn update(&mut self, _: &(), _: &MetricMetadata) -> Entry {

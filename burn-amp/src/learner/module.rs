@@ -74,10 +74,9 @@ impl<M: Module, S> Module for Supervised<M, S> {
         mapper.enter_module(FIELD, CONTAINER);
         let param = mapper.map_int(mapped.scaler_param());
         mapper.exit_module(FIELD, CONTAINER);
-        if param.is_initialized()
-            && let Err(error) = decode(param.val(), lock(&mapped.model).scaler_mut())
-        {
-            mapped.run.stop(error);
+        if param.is_initialized() {
+            let loaded = decode(param.val(), lock(&mapped.model).scaler_mut());
+            mapped.run.stop_unless(loaded);
         }
         mapped
     }
@@ -111,7 +110,7 @@ impl<M: Module, S> Module for Supervised<M, S> {
     /// `Learner` validates before it saves an epoch, so a divergence that the host has not seen yet stops it here.
     fn valid(&self) -> Self {
         let model = self.current();
-        _ = model.scaler().check().map_err(|error| self.run.stop(error));
+        self.run.stop_unless(model.scaler().check());
         self.around(model.valid())
     }
 

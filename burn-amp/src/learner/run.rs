@@ -96,6 +96,10 @@ impl Run {
         self.interrupter.stop(Some(&first.to_string()));
     }
 
+    pub fn stop_unless(&self, result: Result<()>) {
+        result.unwrap_or_else(|error| self.stop(error));
+    }
+
     pub fn add_batch(&self, grads: ScaledGradients) -> Result<()> {
         lock(&self.feed).batches += 1;
         grads.check_fault()?;
@@ -120,11 +124,7 @@ impl Run {
 
     /// The report on the latest step that so many `batches` had come to.
     pub fn report_after(&self, batches: u64) -> Option<StepReport> {
-        let report = lock(&self.feed)
-            .reports
-            .iter()
-            .find(|it| it.batches <= batches)
-            .cloned();
-        (report?.read)().ok()
+        let reports = lock(&self.feed).reports.clone();
+        (reports.iter().find(|it| it.batches <= batches)?.read)().ok()
     }
 }

@@ -51,9 +51,8 @@ impl LrScheduler for OnAppliedSteps {
     /// A schedule of one group has the same record with this wrapper as without.
     fn to_record(&self) -> LrSchedulerRecord {
         let settled = lock(&self.controls.schedules)[0].settled_scheduler();
-        let all = settled
-            .unwrap_or_else(|error| panic!("cannot save the schedule: {error}"))
-            .to_record();
+        let settled = settled.unwrap_or_else(|error| panic!("cannot save the schedule: {error}"));
+        let all = settled.to_record();
         all.record(FIRST_GROUP).with_record(ALL_GROUPS, all)
     }
 

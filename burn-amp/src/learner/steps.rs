@@ -60,10 +60,9 @@ impl<const D: usize> Scaled<D> {
             }
         });
         // A loss that nothing trainable went into has no graph, without which Burn would panic.
-        let loss = if loss.is_tracked() {
-            loss
-        } else {
-            loss.autodiff().require_grad()
+        let loss = match loss.is_tracked() {
+            true => loss,
+            false => loss.autodiff().require_grad(),
         };
         (loss * scale).backward()
     }
@@ -76,9 +75,10 @@ pub fn collect<T>(
     needs_scale: bool,
     step: impl FnOnce() -> TrainOutput<T>,
 ) -> (ScaledGradients, T) {
+    let (loss, device) = (None, scale.device());
     BATCH.set(Some(Batch {
         scale: scale.clone(),
-        loss: None,
+        loss,
     }));
     let output = catch_unwind(AssertUnwindSafe(step));
     let batch = BATCH.take();
@@ -86,14 +86,10 @@ pub fn collect<T>(
     let loss = match batch.and_then(|batch| batch.loss) {
         Some(loss) => ScaledLoss::new(loss, scale),
         None if needs_scale => Err(Error::Loss(NOT_SCALED.into())),
-        None => ScaledLoss::new(
-            Tensor::<1>::zeros([1], (&scale.device(), DType::F32)),
-            scale,
-        ),
+        None => ScaledLoss::new(Tensor::<1>::zeros([1], (&device, DType::F32)), scale),
     };
-    let grads = loss.map_or_else(ScaledGradients::failed, |loss| {
-        loss.collect(module, &mut grads)
-    });
+    let grads = loss.map(|loss| loss.collect(module, &mut grads));
+    let grads = grads.unwrap_or_else(ScaledGradients::failed);
     (grads, item)
 }
 
@@ -160,8 +156,7 @@ impl<M: Module + TrainStep + InferenceStep> Steps<ByTrainStep> for M {
         let own = checksum(&module.clone().optimize(&mut sgd, RATE.into(), grads()))?;
         let problem = "the model overrides `TrainStep::optimize`, which a mixed-precision step cannot call. Write a loop of \
             your own, and change the weights with `map` after each step";
-        (own == usual)
-            .then_some(())
-            .ok_or(Error::UnsupportedTraining(problem.into()))
+        let refusal = Error::UnsupportedTraining(problem.into());
+        if own == usual { Ok(()) } else { Err(refusal) }
     }
 }

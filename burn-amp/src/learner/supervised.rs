@@ -51,7 +51,7 @@ impl<M: Module> MixedPrecision<M> {
         M: Steps<S>,
     {
         let run = Arc::new(Run::new(interrupter));
-        _ = M::check_update(|| self.masters()).map_err(|error| run.stop(error));
+        run.stop_unless(M::check_update(|| self.masters()));
         Supervised::of(Arc::new(Mutex::new(self)), None, run)
     }
 }
@@ -101,10 +101,8 @@ impl<M: Module, S> Supervised<M, S> {
         let (run, optimizer) = (self.run.clone(), Box::new(optim));
         let mut all = lock(&run.optimizers);
         all.retain(|earlier| earlier.group.is_some());
-        all.push(Assigned {
-            group: None,
-            optimizer,
-        });
+        let group = None;
+        all.push(Assigned { group, optimizer });
         drop(all);
         let schedule =
             OnAppliedSteps::scheduler(schedule.into(), run.optimizers.clone(), run.clone());
@@ -168,26 +166,23 @@ impl<M: Module, S> Supervised<M, S> {
         }
         let mut grads = ScaledGradients::sum_over(sums, &devices, &Copies(devices.clone()))?;
 
-        let stepped = match &controls {
-            None => model.step(burns, rates, grads),
-            Some(controls) => {
-                let (mut all, mut schedules) =
-                    (lock(&controls.optimizers), lock(&controls.schedules));
-                match all.is_empty() {
-                    true => model.step(burns, &mut schedules[0], grads),
-                    false => all
-                        .iter_mut()
-                        .zip(&mut *schedules)
-                        .try_for_each(|(own, schedule)| {
-                            let part = own.group.as_ref().map(|group| grads.split_off(group));
-                            let part = part.unwrap_or_else(|| std::mem::take(&mut grads));
-                            model.step(&mut *own.optimizer, schedule, part)
-                        }),
-                }
+        let mut step = || {
+            let Some(controls) = &controls else {
+                return model.step(burns, rates.clone(), std::mem::take(&mut grads));
+            };
+            let (mut all, mut schedules) = (lock(&controls.optimizers), lock(&controls.schedules));
+            if all.is_empty() {
+                return model.step(burns, &mut schedules[0], std::mem::take(&mut grads));
             }
+            for (own, schedule) in all.iter_mut().zip(&mut *schedules) {
+                let part = own.group.as_ref().map(|group| grads.split_off(group));
+                let part = part.unwrap_or_else(|| std::mem::take(&mut grads));
+                model.step(&mut *own.optimizer, schedule, part)?;
+            }
+            Ok(())
         };
-        self.run
-            .add_report(model.scaler().stepper.scaler.later_report());
+        let (stepped, scaler) = (step(), &model.scaler().stepper.scaler);
+        self.run.add_report(scaler.later_report());
         stepped
     }
 }
@@ -227,10 +222,7 @@ impl<M: Steps<S>, S> TrainStep for Supervised<M, S> {
         }
         let (grads, item) =
             steps::collect(&module, scale, needs_scale, || module.train_step(batch));
-        _ = self
-            .run
-            .add_batch(grads)
-            .map_err(|error| self.run.stop(error));
+        self.run.stop_unless(self.run.add_batch(grads));
         let grads = GradientsParams::new();
         TrainOutput { grads, item }
     }
@@ -243,17 +235,12 @@ impl<M: Steps<S>, S> TrainStep for Supervised<M, S> {
     ) -> Self {
         // This is the model itself, and no worker's fork, so it has to be where it was forked to.
         let home = lock(&self.model).scaler().device().clone();
-        let stepped = match self
-            .forked_to
-            .clone()
-            .filter(|it| it.clone().without_autodiff() != home)
-        {
-            Some(_) => self.around(self.current()),
-            None => Self::of(self.model, None, self.run),
+        let is_elsewhere = |device: &Device| device.clone().without_autodiff() != home;
+        let stepped = match self.forked_to.as_ref().is_some_and(is_elsewhere) {
+            true => self.around(self.current()),
+            false => Self::of(self.model, None, self.run),
         };
-        _ = stepped
-            .update(optim, rates)
-            .map_err(|error| stepped.run.stop(error));
+        stepped.run.stop_unless(stepped.update(optim, rates));
         stepped
     }
 

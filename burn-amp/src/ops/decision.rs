@@ -3,6 +3,7 @@
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchTensor};
 use burn::module::Module;
+use burn_amp_core::extension::{self, Fallible, Tensors};
 use serde::{Deserialize, Serialize};
 
 use super::types::{Check, SHRINK, Summarize};
@@ -12,7 +13,6 @@ use crate::scale::rule::{
     self, FINITE_BITS, INFINITY_BITS, MAGNITUDE_MASK, Observed, STATE_WORDS, State,
 };
 use crate::scale::spikes;
-use burn_amp_core::extension::{self, Fallible, Tensors};
 
 /// What a scan finds in some unscaled values.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -30,12 +30,11 @@ impl Summary {
 
     /// As [`of_each`](Self::of_each), for tensors that carry no scale.
     pub fn of_plain(tensors: Tensors) -> Fallible<Vec<Self>> {
-        let one = tensors
-            .first()
-            .map(|it| from_floats(vec![1.0], &device_of(it)));
-        one.map_or(Ok(Vec::new()), |one| {
-            Self::of_each(tensors, one.into_dispatch())
-        })
+        let Some(first) = tensors.first() else {
+            return Ok(Vec::new());
+        };
+        let one = from_floats(vec![1.0], &device_of(first));
+        Self::of_each(tensors, one.into_dispatch())
     }
 
     /// The summary of each of `tensors`, which carry `scale`. Waits for the device.
@@ -45,15 +44,9 @@ impl Summary {
         let words = read_words(extension::run(Summarize, inputs)?.remove(0))?;
         for [plain, shrunk, peak, index] in words.as_chunks().0 {
             let [plain, shrunk] = [plain, shrunk].map(|bits| f64::from(f32::from_bits(*bits)));
-            let squares = if plain.is_finite() {
-                plain
-            } else {
-                shrunk / f64::from(SHRINK).powi(2)
-            };
-            found[*index as usize].absorb(Self {
-                squares,
-                peak: *peak,
-            });
+            let restored = shrunk / f64::from(SHRINK).powi(2);
+            let (squares, peak) = (if plain.is_finite() { plain } else { restored }, *peak);
+            found[*index as usize].absorb(Self { squares, peak });
         }
         Ok(found)
     }
@@ -72,27 +65,17 @@ pub fn decide(
 ) -> (State, Vec<u32>) {
     let (mut record, mut grad_peak) = (vec![0; op.words()], 0);
     for (at, Summary { peak, .. }) in grads.iter().copied().enumerate() {
-        let is_bad = peak
-            > if at < op.counted {
-                op.grad_limit
-            } else {
-                FINITE_BITS
-            };
+        let is_bad = peak > FINITE_BITS || at < op.counted && peak > op.grad_limit;
         record[STATE_WORDS + 2 * at + usize::from(peak > INFINITY_BITS)] = u32::from(is_bad);
         if is_bad || at < op.counted {
             grad_peak = grad_peak.max(peak);
         }
     }
-    let (norm, threshold) = (
-        root(grads[..op.counted].iter().map(|it| it.squares).sum()),
-        op.settings.spike_threshold,
-    );
+    let norm = root(grads[..op.counted].iter().map(|it| it.squares).sum());
+    let threshold = op.settings.spike_threshold;
+    let sizes = losses.iter().map(|loss| loss.to_bits() & MAGNITUDE_MASK);
     let found = Observed {
-        loss_peak: losses
-            .iter()
-            .map(|loss| loss.to_bits() & MAGNITUDE_MASK)
-            .max()
-            .unwrap_or(0),
+        loss_peak: sizes.max().unwrap_or(0),
         grad_peak,
         grad_limit: op.grad_limit,
         same_pass: op.same_pass,

@@ -4,11 +4,11 @@ use std::any::Any;
 use std::sync::{Arc, Mutex};
 
 use burn::tensor::{DType, Shape, bf16, f16};
-use burn_amp_core::extension::Spec;
+use burn_amp_core::extension::{Spec, vector};
 use serde::{Deserialize, Serialize};
 
 use crate::optim::Method;
-use crate::optim::config::Clipping;
+use crate::optim::recipe::Clipping;
 use crate::params::flat::Place;
 use crate::params::plane::Plane;
 use crate::scale::rule::{STATE_WORDS, Settings};
@@ -82,11 +82,11 @@ pub struct Update {
     /// not fail, but hands back the weights with a record that is lost.
     #[serde(skip)]
     #[cfg_attr(not(feature = "kernels"), allow(dead_code))]
-    pub frugal: bool,
+    pub consumes_weights: bool,
     /// The host has judged the step, and so it is not scanned.
     pub decision: Option<Decision>,
     pub clipping: Clipping,
-    pub master_banks: usize,
+    pub master_arenas: usize,
     /// One for each counted gradient.
     pub targets: Arc<[Target]>,
     /// One for each target, and again for each further position that the schedule may be at.
@@ -151,7 +151,7 @@ pub struct Updated<T> {
     /// As the module has them.
     pub weights: Vec<T>,
     pub masters: Vec<T>,
-    /// Those of the first bank, then those of the second, and so on. In each, the averages come last.
+    /// Those of the first arena, then those of the second, and so on. In each, the averages come last.
     pub moments: Vec<T>,
     /// How often each parameter has been updated, as one integer vector.
     pub steps: T,
@@ -230,28 +230,21 @@ impl Check {
     }
 
     pub fn decision(&self) -> [Spec; 2] {
-        [
-            (Shape::new([self.words()]), DType::I32),
-            (Shape::new([1]), DType::F32),
-        ]
+        [vector(self.words(), DType::I32), vector(1, DType::F32)]
     }
 }
 
 impl Update {
-    /// The buffers in each bank of [`Updated::moments`].
+    /// The buffers in each arena of [`Updated::moments`].
     pub fn planes(&self) -> Vec<Plane> {
         let mut planes = Plane::of_moments(self.moments, self.compact);
         planes.extend(self.averaging.map(|_| Plane::FLOATS));
         planes
     }
 
-    /// The one buffer in each bank of [`Updated::masters`].
+    /// The one buffer in each arena of [`Updated::masters`].
     pub fn master_plane(&self) -> Plane {
-        if self.compact {
-            Plane::CORRECTIONS
-        } else {
-            Plane::FLOATS
-        }
+        Plane::of_masters(self.compact)
     }
 
     /// How many positions have rates.
@@ -264,13 +257,14 @@ impl Update {
         let [steps] = next(&mut inputs.by_ref().rev());
         let checked = self.check.operands(&mut inputs);
         let weights = inputs.by_ref().take(self.targets.len()).collect();
-        let masters = inputs.by_ref().take(self.master_banks).collect();
+        let masters = inputs.by_ref().take(self.master_arenas).collect();
+        let moments = inputs.collect();
         (
             checked,
             Updated {
                 weights,
                 masters,
-                moments: inputs.collect(),
+                moments,
                 steps,
             },
         )
@@ -280,26 +274,16 @@ impl Update {
 impl<T> Updated<T> {
     /// The outputs of the [`Update`].
     pub fn after(self, decision: [T; 2]) -> Vec<T> {
-        let stores = self
-            .masters
-            .into_iter()
-            .chain(self.moments)
-            .chain([self.steps]);
-        decision
-            .into_iter()
-            .chain(self.weights)
-            .chain(stores)
-            .collect()
+        let stores = self.masters.into_iter().chain(self.moments);
+        let outputs = decision.into_iter().chain(self.weights).chain(stores);
+        outputs.chain([self.steps]).collect()
     }
 }
 
 impl Assign {
     pub fn words(&self) -> Vec<u32> {
-        self.record
-            .iter()
-            .copied()
-            .map(u32::from_le_bytes)
-            .collect()
+        let words = self.record.iter();
+        words.map(|word| u32::from_le_bytes(*word)).collect()
     }
 }
 

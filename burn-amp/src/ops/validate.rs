@@ -20,13 +20,16 @@ fn require(holds: bool, otherwise: &'static str) -> Valid {
 }
 
 fn split(operands: Operands, count: usize) -> Valid<(Operands, Operands)> {
-    operands
-        .split_at_mut_checked(count)
-        .ok_or("tensors are missing")
+    let parts = operands.split_at_mut_checked(count);
+    parts.ok_or("tensors are missing")
+}
+
+fn is_half(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16)
 }
 
 fn is_float(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::BF16 | DType::F32)
+    is_half(dtype) || dtype == DType::F32
 }
 
 fn becomes(tensor: &mut DispatchTensor, dtype: DType) -> bool {
@@ -36,7 +39,7 @@ fn becomes(tensor: &mut DispatchTensor, dtype: DType) -> bool {
     tensor.dtype() == dtype
 }
 
-/// The length of a vector of this type. A bank is padded, so it may be longer than any gradient.
+/// The length of a vector of this type. An arena is padded, so it may be longer than any gradient.
 fn length(tensor: &mut DispatchTensor, dtype: DType) -> Option<usize> {
     let len =
         Some(tensor.shape().num_elements()).filter(|len| (1..=MAX_ELEMENTS + 1).contains(len));
@@ -48,17 +51,13 @@ fn gradients(grads: &[DispatchTensor]) -> Valid {
         (1..=MAX_ELEMENTS).contains(&it.shape().num_elements()) && is_float(it.dtype())
     };
     require(!grads.is_empty(), "there are no gradients")?;
-    require(
-        grads.iter().all(fits),
-        "a gradient is empty, too large or of another type",
-    )
+    let all_fit = grads.iter().all(fits);
+    require(all_fit, "a gradient is empty, too large or of another type")
 }
 
 fn scale(scale: &mut DispatchTensor) -> Valid {
-    require(
-        length(scale, DType::F32) == Some(1),
-        "the scale is not one f32",
-    )
+    let is_one = length(scale, DType::F32) == Some(1);
+    require(is_one, "the scale is not one f32")
 }
 
 /// A tensor of the same shape for each gradient, in the type that `dtype` gives for its index.
@@ -87,18 +86,11 @@ pub fn check(op: &Check, inputs: Operands) -> Valid {
     scale(first).and(gradients(grads))?;
     let counts = grads.len() == op.grads && (1..=op.grads).contains(&op.counted);
     require(counts, "it counts other gradients than it has")?;
-    require(
-        op.grad_limit <= FINITE_BITS,
-        "the limit on gradients is not finite",
-    )?;
-    require(
-        length(losses, DType::F32).is_some(),
-        "the losses are not an f32 vector",
-    )?;
+    let is_finite = op.grad_limit <= FINITE_BITS;
+    require(is_finite, "the limit on gradients is not finite")?;
+    length(losses, DType::F32).ok_or("the losses are not an f32 vector")?;
     require(op.position < Some(1 << 31), "the schedule is past its end")?;
-    let whole = [shared, own]
-        .into_iter()
-        .all(|it| length(it, DType::I32) >= Some(STATE_WORDS));
+    let whole = length(shared, DType::I32).min(length(own, DType::I32)) >= Some(STATE_WORDS);
     require(whole, "a record is too short or of another type")
 }
 
@@ -107,79 +99,51 @@ pub fn update(op: &Update, inputs: Operands) -> Valid {
     check(&op.check, checked)?;
     let grads = &checked[Check::FIXED_INPUTS..][..op.check.counted];
     let has_rates = !op.lrs.is_empty() && op.lrs.len().is_multiple_of(grads.len());
-    let lists = op.targets.len() == grads.len() && has_rates;
-    require(
-        lists && op.moments <= 3,
-        "the settings do not match the weights",
-    )?;
+    let settings_match = op.targets.len() == grads.len() && has_rates && op.moments <= 3;
+    require(settings_match, "the settings do not match the weights")?;
     let is_whole = |it: &Decision| it.state.len() == STATE_WORDS && it.norms.len() == grads.len();
-    require(
-        op.decision.as_ref().is_none_or(is_whole),
-        "the decision does not match the weights",
-    )?;
-    let is_half = |half| matches!(half, DType::F16 | DType::BF16);
-    require(
-        op.targets.iter().filter_map(|it| it.half()).all(is_half),
-        "a working copy is not in half",
-    )?;
+    let decision_matches = op.decision.as_ref().is_none_or(is_whole);
+    require(decision_matches, "the decision does not match the weights")?;
+    let all_half = op.targets.iter().filter_map(Target::half).all(is_half);
+    require(all_half, "a working copy is not in half")?;
 
     let (weights, rest) = split(rest, grads.len())?;
-    paired(weights, grads, |at| {
-        op.targets[at].half().unwrap_or(DType::F32)
-    })?;
-    let (masters, rest) = split(rest, op.master_banks)?;
+    let stored = |at: usize| op.targets[at].half().unwrap_or(DType::F32);
+    paired(weights, grads, stored)?;
+    let (masters, rest) = split(rest, op.master_arenas)?;
     let (steps, moments) = rest.split_last_mut().ok_or("tensors are missing")?;
     let (steps, mut taken) = (length(steps, DType::I32), HashSet::new());
     let mut indices = op.targets.iter().map(|it| it.moments.index);
-    require(
-        indices.all(|at| Some(at) < steps && taken.insert(at)),
-        "a step count is missing or shared",
-    )?;
+    let all_counted = indices.all(|at| Some(at) < steps && taken.insert(at));
+    require(all_counted, "a step count is missing or shared")?;
 
-    let sized = op
-        .targets
-        .iter()
-        .zip(grads)
-        .map(|(it, grad)| (it, grad.shape().num_elements()));
-    within(
-        masters,
-        &[op.master_plane()],
-        sized
-            .clone()
-            .filter_map(|(it, len)| Some((it.master?.0, len)))
-            .collect(),
-    )?;
-    within(
-        moments,
-        &op.planes(),
-        sized.map(|(it, len)| (it.moments, len)).collect(),
-    )
+    let lens = grads.iter().map(|grad| grad.shape().num_elements());
+    let sized = op.targets.iter().zip(lens);
+    let master = |(target, len): (&Target, usize)| Some((target.master?.0, len));
+    let of_masters = sized.clone().filter_map(master).collect();
+    let of_moments = sized.map(|(target, len)| (target.moments, len)).collect();
+    within(masters, &[op.master_plane()], of_masters)?;
+    within(moments, &op.planes(), of_moments)
 }
 
-/// Each of `places` has so many elements, in a bank of these `planes`.
+/// Each of `places` has so many elements, in an arena of these `planes`.
 fn within(buffers: Operands, planes: &[Plane], mut places: Vec<(Place, usize)>) -> Valid {
     let kinds = buffers.iter_mut().zip(planes.iter().cycle());
     let lens: Option<Vec<_>> = kinds.map(|(it, plane)| length(it, plane.dtype)).collect();
-    let lens = lens.ok_or("a bank is not an f32 vector, or for compact state one of i32")?;
-    places.sort_unstable_by_key(|(place, _)| (place.bank, place.offset));
+    let lens = lens.ok_or("an arena is not an f32 vector, or for compact state one of i32")?;
+    places.sort_unstable_by_key(|(place, _)| (place.arena, place.offset));
     let mut free = (0, 0);
-    for (Place { bank, offset, .. }, len) in places {
+    for (Place { arena, offset, .. }, len) in places {
+        let is_aligned = offset.is_multiple_of(Place::ALIGN);
+        require(is_aligned, "an offset is not aligned")?;
+        require((arena, offset) >= free, "two parameters overlap")?;
+        free = (arena, offset.saturating_add(len));
+        let own = lens.chunks_exact(planes.len().max(1)).nth(arena);
+        let holds = |(len, plane): (&usize, &Plane)| *len >= plane.len(free.1);
+        let is_inside = own.is_some_and(|lens| lens.iter().zip(planes).all(holds));
         require(
-            offset.is_multiple_of(Place::ALIGN),
-            "an offset is not aligned",
-        )?;
-        require((bank, offset) >= free, "two parameters overlap")?;
-        free = (bank, offset.saturating_add(len));
-        let own = lens
-            .get(bank.saturating_mul(planes.len())..)
-            .and_then(|it| it.get(..planes.len()));
-        require(
-            own.is_some_and(|it| {
-                it.iter()
-                    .zip(planes)
-                    .all(|(len, plane)| *len >= plane.len(free.1))
-            }),
-            "a parameter lies outside its bank",
+            is_inside || planes.is_empty(),
+            "a parameter lies outside its arena",
         )?;
     }
     Ok(())
@@ -189,17 +153,10 @@ pub fn assign(op: &Assign, inputs: Operands) -> Valid {
     let (proposed, weights) = split(inputs, op.halves.len())?;
     gradients(proposed)?;
     paired(weights, proposed, |_| DType::F32)?;
-    require(
-        op.halves
-            .iter()
-            .flatten()
-            .all(|it| matches!(it, DType::F16 | DType::BF16)),
-        "a working copy is not in half",
-    )?;
-    require(
-        op.record.len() >= STATE_WORDS + 2 * op.halves.len(),
-        "the record is too short",
-    )
+    let all_half = op.halves.iter().flatten().copied().all(is_half);
+    require(all_half, "a working copy is not in half")?;
+    let has_flags = op.record.len() >= STATE_WORDS + 2 * op.halves.len();
+    require(has_flags, "the record is too short")
 }
 
 pub fn summarize(_: &Summarize, inputs: Operands) -> Valid {
@@ -211,35 +168,21 @@ pub fn summarize(_: &Summarize, inputs: Operands) -> Valid {
 fn in_bucket(parts: impl Iterator<Item = (usize, Option<usize>)>, len: usize) -> Valid {
     let mut free = 0;
     for (offset, elements) in parts {
-        require(
-            offset >= free && offset.is_multiple_of(Place::ALIGN),
-            "an offset is not aligned, or two parts overlap",
-        )?;
-        free = offset.saturating_add(
-            elements
-                .filter(|it| *it > 0)
-                .ok_or("a part is empty or too large")?,
-        );
+        let follows = offset >= free && offset.is_multiple_of(Place::ALIGN);
+        require(follows, "an offset is not aligned, or two parts overlap")?;
+        let elements = elements.filter(|count| *count > 0);
+        free = offset.saturating_add(elements.ok_or("a part is empty or too large")?);
     }
-    require(
-        free <= len && u32::try_from(len).is_ok(),
-        "a part lies outside its bucket, or that is too large",
-    )
+    let fits = free <= len && u32::try_from(len).is_ok();
+    require(fits, "a part lies outside its bucket, or that is too large")
 }
 
 pub fn pack(op: &Pack, inputs: Operands) -> Valid {
     gradients(inputs)?;
-    require(
-        op.offsets.len() == inputs.len() && is_float(op.dtype),
-        "the settings do not match the tensors",
-    )?;
-    in_bucket(
-        op.offsets
-            .iter()
-            .copied()
-            .zip(inputs.iter().map(|it| Some(it.shape().num_elements()))),
-        op.len,
-    )
+    let settings_match = op.offsets.len() == inputs.len() && is_float(op.dtype);
+    require(settings_match, "the settings do not match the tensors")?;
+    let lens = inputs.iter().map(|it| Some(it.shape().num_elements()));
+    in_bucket(op.offsets.iter().copied().zip(lens), op.len)
 }
 
 fn bucket(inputs: Operands) -> Valid<usize> {
@@ -250,11 +193,7 @@ fn bucket(inputs: Operands) -> Valid<usize> {
 }
 
 pub fn unpack(op: &Unpack, inputs: Operands) -> Valid {
-    let elements = |shape: &Shape| {
-        shape
-            .iter()
-            .try_fold(1usize, |all, size| all.checked_mul(*size))
-    };
+    let elements = |shape: &Shape| shape.iter().copied().try_fold(1, usize::checked_mul);
     let parts = op.parts.iter().map(|it| (it.offset, elements(&it.shape)));
     in_bucket(parts, bucket(inputs)?)
 }

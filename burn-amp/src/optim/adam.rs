@@ -3,7 +3,8 @@
 use burn::grad_clipping::GradientClippingConfig;
 use burn::optim::decay::WeightDecayConfig;
 
-use super::config::{Recipe, decay_rate, optimizer_config};
+use super::config::optimizer_config;
+use super::recipe::{Recipe, decay_rate};
 use super::formula::*;
 use crate::error::Result;
 use crate::settings::positive;

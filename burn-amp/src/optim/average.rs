@@ -26,7 +26,7 @@ pub struct Average {
     begun: HashSet<ParamId>,
     device: Option<Device>,
     /// The averages under one of Burn's optimizers.
-    loose: Values,
+    unpacked: Values,
     /// Loaded, and moved to the device at each parameter's next gradient.
     waiting: HostState,
     /// Set if it has only one rank's pieces.
@@ -42,7 +42,7 @@ impl Average {
             flat,
             begun: HashSet::new(),
             device: None,
-            loose: Values::new(),
+            unpacked: Values::new(),
             waiting,
             sharding: None,
         }
@@ -50,12 +50,8 @@ impl Average {
 
     /// See [`Averaged::average_of`](crate::Averaged::average_of).
     pub fn put_into<M: Module>(average: Option<&Self>, module: &M) -> Result<M> {
-        let none = || {
-            Error::Mismatch(
-                "this optimizer keeps no average. Wrap it in `Averaged`, with a decay".into(),
-            )
-        };
-        let mut average = average.ok_or_else(none)?;
+        let none = "this optimizer keeps no average. Wrap it in `Averaged`, with a decay";
+        let mut average = average.ok_or_else(|| Error::Mismatch(none.into()))?;
         let whole;
         if average.sharding.is_some() {
             whole = Self::new(average.rate, average.whole(true)?);
@@ -65,7 +61,7 @@ impl Average {
         let table = Table::of(&module);
         let values = average.values(&table.params)?;
         let is_empty =
-            average.waiting.is_empty() && average.loose.is_empty() && average.begun.is_empty();
+            average.waiting.is_empty() && average.unpacked.is_empty() && average.begun.is_empty();
         if values.is_empty() && !is_empty {
             let problem = "the average belongs to none of this module's parameters. Pass the module that this optimizer steps";
             return Err(Error::Mismatch(problem.into()));
@@ -81,21 +77,17 @@ impl Average {
     /// The averages of those `params` that have one, each on its parameter's device.
     fn values(&self, params: &[Arc<Parameter>]) -> Result<Values> {
         let wanted: HashSet<_> = params.iter().map(|it| it.id).collect();
-        let mut values = self
-            .flat
-            .views(|id| wanted.contains(&id) && self.begun.contains(&id));
+        let has_begun = |id| wanted.contains(&id) && self.begun.contains(&id);
+        let mut values = self.flat.views(has_begun);
         for param in params {
             let uploaded = |saved: &Saved| {
                 let values = from_floats(saved.planes[0].clone(), &param.device);
                 unflatten(values, saved.shape.clone())
             };
-            let found = values
-                .remove(&param.id)
-                .or_else(|| self.loose.get(&param.id).cloned());
-            let Some(mut value) = found.or_else(|| self.waiting.get(&param.id).map(uploaded))
-            else {
-                continue;
-            };
+            let found = values.remove(&param.id);
+            let found = found.or_else(|| self.unpacked.get(&param.id).cloned());
+            let found = found.or_else(|| self.waiting.get(&param.id).map(uploaded));
+            let Some(mut value) = found else { continue };
             param.expect_like("an average", &value.shape())?;
             if value.device() != *param.device.as_dispatch() {
                 let moved: Tensor<1> = ordered::to_device(flatten(value), &param.device);
@@ -116,34 +108,25 @@ impl Average {
         device: &Device,
     ) -> Result<()> {
         let (order, ours) = (moments.params(), self.flat.params());
-        let agrees = ours
-            .iter()
-            .map(|it| it.id)
-            .eq(order.iter().take(ours.len()).map(|it| it.id));
+        let agrees =
+            ours.len() <= order.len() && ours.iter().zip(&order).all(|(a, b)| a.id == b.id);
         if !agrees || self.device.as_ref().is_some_and(|it| it != device) {
             *self = Self {
                 sharding: self.sharding.clone(),
                 ..Self::new(self.rate, self.download()?)
             };
         }
-        let new: Vec<_> = params
-            .iter()
-            .filter(|it| !self.begun.contains(&it.id))
-            .cloned()
-            .collect();
-        let placed = order
-            .into_iter()
-            .filter(|it| self.flat.get(it.id).is_none());
+        let mut new = params.to_vec();
+        new.retain(|param| !self.begun.contains(&param.id));
+        let placed = order.into_iter().skip(self.flat.params().len());
         let mut writes: Vec<_> = placed.map(|it| (it, Vec::new())).collect();
         if writes.is_empty() && new.is_empty() {
             return Ok(());
         }
         let mut values = weights();
         values.extend(self.values(&new)?);
-        writes.extend(
-            new.iter()
-                .map(|it| (it.clone(), values.remove(&it.id).into_iter().collect())),
-        );
+        let first_value = |param: &Arc<Parameter>| Vec::from_iter(values.remove(&param.id));
+        writes.extend(new.iter().cloned().zip(new.iter().map(first_value)));
         self.flat.fill(writes, &[Plane::FLOATS], device)?;
         for param in new {
             self.begun.insert(param.id);
@@ -171,13 +154,13 @@ impl Average {
     /// Keeps what [`moved`](Self::moved) gave.
     pub fn commit(&mut self, values: Values) {
         self.waiting.retain(|id, _| !values.contains_key(id));
-        self.loose.extend(values);
+        self.unpacked.extend(values);
     }
 
     /// Waits for the device.
     pub fn download(&self) -> Result<HostState> {
         let mut all = self.waiting.clone();
-        for (id, value) in &self.loose {
+        for (id, value) in &self.unpacked {
             all.insert(*id, Saved::of_tensor(value.clone())?);
         }
         for (_, param, mut planes) in self.flat.download()? {

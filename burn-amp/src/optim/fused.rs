@@ -2,7 +2,7 @@
 
 use burn::optim::OptimizerRecord;
 
-use super::config::Recipe;
+use super::recipe::Recipe;
 use super::record;
 use super::state::State;
 use crate::error::{Error, Result};

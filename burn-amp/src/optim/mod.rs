@@ -2,9 +2,10 @@
 
 pub mod any;
 pub mod average;
-pub mod config;
+mod config;
 pub mod formula;
 mod fused;
+pub mod recipe;
 mod record;
 mod state;
 

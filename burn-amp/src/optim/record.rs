@@ -8,12 +8,12 @@ use std::collections::{BTreeMap, HashMap};
 use burn::module::ParamId;
 use burn::optim::OptimizerRecord;
 use burn::tensor::{Bytes, DType, TensorData};
+use burn_amp_core::config::accept_version;
 use burn_pack::{Reader, Scalar, Writer};
 
-use super::config::Recipe;
+use super::recipe::Recipe;
 use super::state::{HostState, Saved};
 use crate::error::{Error, Result};
-use burn_amp_core::config::accept_version;
 
 const VERSION: &str = "burn_amp.version";
 const RANK: &str = "__rank";
@@ -34,13 +34,8 @@ pub fn encode(recipe: &Recipe, params: HostState) -> Result<OptimizerRecord> {
         for (name, values) in recipe.moments.iter().zip(saved.planes) {
             let (name, bytes) = (format!("{id}.{name}"), Bytes::from_elems(values));
             let shape = saved.shape.clone();
-            tensors.push(burn_pack::Tensor::new(
-                name,
-                DType::F32,
-                shape,
-                Some(id),
-                bytes,
-            ));
+            let tensor = burn_pack::Tensor::new(name, DType::F32, shape, Some(id), bytes);
+            tensors.push(tensor);
         }
         paths.push((id.to_string(), saved.path));
     }
@@ -67,7 +62,8 @@ pub fn decode(recipe: &Recipe, record: OptimizerRecord) -> Result<HostState> {
         let (name, dtype, shape, id, bytes) = tensor.into_parts().map_err(Error::record)?;
         let size = shape
             .iter()
-            .try_fold(dtype.size(), |size, dim| size.checked_mul(*dim));
+            .copied()
+            .try_fold(dtype.size(), usize::checked_mul);
         let (Some(id), true) = (id, dtype.is_float() && size == Some(bytes.len())) else {
             return Err(Error::record(format!("`{name}` is not optimizer state")));
         };

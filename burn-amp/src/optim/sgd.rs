@@ -4,7 +4,8 @@ use burn::grad_clipping::GradientClippingConfig;
 use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
 
-use super::config::{Recipe, optimizer_config};
+use super::config::optimizer_config;
+use super::recipe::Recipe;
 use super::formula::*;
 use crate::error::Result;
 use crate::settings::checked;
@@ -23,28 +24,17 @@ optimizer_config! {
 
 impl FusedSgdConfig {
     fn recipe(&self) -> Result<Recipe> {
-        let share = |field, value: f64| {
-            checked(field, value, "from 0 to 1", |it| (0.0..=1.0).contains(&it))
-        };
-        let recipe = match &self.momentum {
-            Some(config) => {
-                let sgd = Sgd {
-                    momentum: share("momentum", config.momentum)? as f32,
-                    gain: (1.0 - share("dampening", config.dampening)?) as f32,
-                    nesterov: config.nesterov.into(),
-                };
-                Recipe::new(sgd, &["momentum.velocity"])
-            }
-            None => Recipe::new(
-                Sgd {
-                    gain: 1.0,
-                    ..Sgd::default()
-                },
-                &[],
-            ),
-        };
-        let penalty = self.weight_decay.as_ref().map_or(0.0, |it| it.penalty);
-        recipe.regularized(penalty, &self.gradient_clipping)
+let is_share = |value: f64| (0.0..=1.0).contains(&value);
+let share = |field, value| checked(field, value, "from 0 to 1", is_share);
+let (mut sgd, mut moments) = (Sgd::default(), &[][..]);
+sgd.gain = 1.0;
+if let Some(config) = &self.momentum {
+sgd.momentum = share("momentum", config.momentum)? as f32;
+sgd.gain = (1.0 - share("dampening", config.dampening)?) as f32;
+(sgd.nesterov, moments) = (config.nesterov.into(), &["momentum.velocity"]);
+}
+let penalty = self.weight_decay.as_ref().map_or(0.0, |it| it.penalty);
+        Recipe::new(sgd, moments).regularized(penalty, &self.gradient_clipping)
     }
 }
 
@@ -68,11 +58,8 @@ impl Formula for Sgd {
     fn update(this: &Self, rates: &Rates, it: &mut Element) {
         let grad = it.grad + it.weight * rates.weight_decay;
         it.moment_1 = it.moment_1 * this.momentum + grad * rates.correction;
-        let direction = select(
-            this.nesterov == 0.0,
-            it.moment_1,
-            grad + it.moment_1 * this.momentum,
-        );
+let ahead = grad + it.moment_1 * this.momentum;
+let direction = select(this.nesterov == 0.0, it.moment_1, ahead);
         it.weight -= direction * rates.step_size;
     }
 }

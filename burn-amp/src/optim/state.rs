@@ -8,7 +8,7 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::ParamId;
 use burn::tensor::{Device, Int, Shape, Tensor};
 
-use super::config::Recipe;
+use super::recipe::Recipe;
 use crate::device::ordered;
 use crate::device::queue::verify;
 use crate::device::tensor::{device_of, flatten, from_floats, from_words, read_floats, read_words};
@@ -29,6 +29,15 @@ pub struct Saved {
 }
 
 impl Saved {
+    pub fn of_param(param: &Parameter, steps: u32, planes: Vec<Vec<f32>>) -> Self {
+        Self {
+            path: param.path().to_owned(),
+            shape: param.shape.clone(),
+            steps,
+            planes,
+        }
+    }
+
     pub fn of_values(shape: Shape, values: Vec<f32>) -> Self {
         Self {
             path: String::new(),
@@ -113,46 +122,34 @@ impl State {
         let (mut new, mut steps) = (Vec::new(), Vec::new());
         for param in params {
             let (present, saved) = (self.moments.get(param.id), self.waiting.get(&param.id));
-            let known = present
-                .map(|(_, it)| &it.shape)
-                .or(saved.map(|it| &it.shape));
+            let known = present.map(|(_, known)| &known.shape);
+            let known = known.or(saved.map(|saved| &saved.shape));
             known.map_or(Ok(()), |known| param.expect_state(known))?;
             if present.is_none() {
                 let moments = saved.map_or(&[][..], |it| &it.planes);
+                let words = |plane: Vec<u32>| from_words(&plane, device);
+                let floats = |plane: &Vec<f32>| from_floats(plane.clone(), device).into_dispatch();
                 let planes = match recipe.compact && !moments.is_empty() {
-                    true => compact::encode_moments(moments)
-                        .map(|it| from_words(&it, device))
-                        .into(),
-                    false => moments
-                        .iter()
-                        .map(|it| from_floats(it.clone(), device).into_dispatch())
-                        .collect(),
+                    true => compact::encode_moments(moments).map(words).into(),
+                    false => moments.iter().map(floats).collect(),
                 };
                 new.push((param.clone(), planes));
                 steps.push(saved.map_or(0, |it| it.steps));
             }
         }
-        if self
-            .steps
-            .as_ref()
-            .is_some_and(|it| device_of(it) != *device)
-        {
-            let moved = self.steps.clone().map(|it| ordered::vector_to(it, device));
+        if let Some(counts) = self.steps.clone().filter(|it| device_of(it) != *device) {
+            let moved = ordered::vector_to(counts, device);
             self.moments.move_to(device)?;
-            self.steps = moved;
+            self.steps = Some(moved);
         }
         let earlier = self.steps.clone().map(Tensor::<1, Int>::from_dispatch);
         if !new.is_empty() {
-            let steps = earlier
-                .into_iter()
-                .chain([Tensor::from_dispatch(from_words(&steps, device))]);
-            let steps = Tensor::cat(steps.collect(), 0).into_dispatch();
+            let added = Tensor::from_dispatch(from_words(&steps, device));
+            let steps =
+                Tensor::cat(earlier.into_iter().chain([added]).collect(), 0).into_dispatch();
             verify(vec![steps.clone()], device)?;
-            self.moments.fill(
-                new,
-                &Plane::of_moments(recipe.moments.len(), recipe.compact),
-                device,
-            )?;
+            let planes = Plane::of_moments(recipe.moments.len(), recipe.compact);
+            self.moments.fill(new, &planes, device)?;
             self.steps = Some(steps);
             self.waiting.retain(|id, _| self.moments.get(*id).is_none());
         }
@@ -169,19 +166,8 @@ impl State {
                 true => compact::decode_moments(&planes[0], &planes[1], param.elements()),
                 false => planes.into_iter().map(bytemuck::cast_vec).collect(),
             };
-            let (path, shape) = (param.path().to_owned(), param.shape.clone());
-            let steps = counts[place.index];
-            if steps > 0 {
-                all.insert(
-                    param.id,
-                    Saved {
-                        path,
-                        shape,
-                        steps,
-                        planes,
-                    },
-                );
-            }
+            let saved = Saved::of_param(param, counts[place.index], planes);
+            all.extend((saved.steps > 0).then_some((param.id, saved)));
         }
         Ok(all)
     }

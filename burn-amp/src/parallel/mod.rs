@@ -23,7 +23,7 @@ use crate::distributed::Distributed;
 use crate::error::{Error, Result};
 use crate::gradients::ScaledGradients;
 use crate::optim::any::AmpOptimizer;
-use crate::precision::{MixedPrecision, forward_module};
+use crate::precision::{Change, MixedPrecision, forward_module};
 use crate::scale::AmpLearningRate;
 use crate::settings::checked;
 use crate::world::World;
@@ -96,18 +96,13 @@ impl<M: Module> DataParallel<M> {
     /// If the model is elsewhere, or a device lacks the precision, differs from the first in
     /// autocast, or has failed. To keep the model then, pass a clone, which copies no data.
     pub fn new(model: impl Into<Distributed<M>>, devices: &[Device]) -> Result<Self> {
-        let devices: Vec<_> = devices
-            .iter()
-            .cloned()
-            .map(Device::without_autodiff)
-            .collect();
+        let devices = Vec::from_iter(devices.iter().cloned().map(Device::without_autodiff));
         let model = model.into();
         let copies = Some(Copied::of(&model, &devices)?);
         let is_repeated = |at: usize| devices[..at].contains(&devices[at]);
+        let stream = |at: usize| is_repeated(at).then(StreamId::allocate);
         Ok(Self {
-            streams: (0..devices.len())
-                .map(|at| is_repeated(at).then(StreamId::allocate))
-                .collect(),
+            streams: (0..devices.len()).map(stream).collect(),
             collective: among_devices(devices.clone()),
             model,
             devices,
@@ -138,12 +133,8 @@ impl<M: Module> DataParallel<M> {
         let count = self.devices.len();
         let replicas =
             all.map(|(rank, copy)| Replica::new(rank, count, copy, &self.model, divisor));
-        let finished = threads::run(
-            replicas.collect(),
-            &self.streams,
-            self.model.world.syncs_norms(),
-            work,
-        );
+        let syncs_norms = self.model.world.syncs_norms();
+        let finished = threads::run(replicas.collect(), &self.streams, syncs_norms, work);
         let result = finished.and_then(|(parts, outputs)| {
             let counted: usize = parts.iter().map(ScaledGradients::samples).sum();
             if counted != samples {
@@ -209,11 +200,7 @@ impl<M: Module> DataParallel<M> {
         self.model.into_model()
     }
 
-    fn with(
-        mut self,
-        change: impl FnOnce(Distributed<M>) -> Distributed<M>,
-        _is_mapped: bool,
-    ) -> Self {
+    fn with(mut self, change: impl Change<Distributed<M>>, _is_mapped: bool) -> Self {
         self.copies = None;
         self.model = change(self.model);
         self
@@ -242,10 +229,8 @@ impl<M: Module> Copied<M> {
         model.check_trainable()?;
         let first = model.scaler().device();
         let require = |expected, holds: bool| checked("devices", devices, expected, |_| holds);
-        require(
-            "a list that starts with the model's device",
-            devices.first() == Some(first),
-        )?;
+        let is_home = devices.first() == Some(first);
+        require("a list that starts with the model's device", is_home)?;
         let casts_alike = devices.iter().all(|it| autocast(it) == autocast(first));
         require("all with the same autocast, or all without", casts_alike)?;
         for device in &devices[1..] {
@@ -253,10 +238,8 @@ impl<M: Module> Copied<M> {
         }
         let expected =
             "devices on which the model computes in one precision, and not the CPU beside a GPU";
-        require(
-            expected,
-            devices.iter().all(|it| model.is_stored_alike_on(it)),
-        )?;
+        let stores_alike = devices.iter().all(|it| model.is_stored_alike_on(it));
+        require(expected, stores_alike)?;
 
         let home = model.training_device();
         let copies = WorkingCopy::place(model, &home, &Copies(devices.to_vec()))?;

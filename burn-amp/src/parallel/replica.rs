@@ -61,24 +61,18 @@ impl<M: Module> WorkingCopy<M> {
         collective: &dyn Collective,
     ) -> Result<()> {
         let (table, values) = (Table::of(&**model), walk::values(&**model));
-        let floats = table
-            .params
-            .iter()
-            .filter(|it| it.dtype.is_float() && it.elements() > 0);
-        let ids: Vec<_> = floats.map(|it| it.id).filter(|id| wanted(*id)).collect();
+        let floats = table.params.iter().filter(|param| param.dtype.is_float());
+        let sent = floats.filter(|param| param.elements() > 0 && wanted(param.id));
+        let ids: Vec<_> = sent.map(|param| param.id).collect();
         let mut tensors: Vec<_> = ids.iter().map(|id| values[id].clone()).collect();
         tensors.push(model.scaler().scale().into_dispatch());
-        let received = buckets::broadcast(collective, tensors, 0)?
-            .into_iter()
-            .skip(1);
-        for (copy, mut values) in copies.iter_mut().zip(received) {
+        let received = buckets::broadcast(collective, tensors, 0)?.into_iter();
+        for (copy, mut values) in copies.iter_mut().zip(received.skip(1)) {
             copy.scale = Tensor::from_dispatch(values.remove(ids.len()));
             // Burn's BatchNorm keeps a pending update for every thread that has run it, until this.
             let _ = copy.module.valid();
-            copy.module = walk::replace(
-                copy.module.clone(),
-                &ids.iter().copied().zip(values).collect(),
-            );
+            let values = ids.iter().copied().zip(values).collect();
+            copy.module = walk::replace(copy.module.clone(), &values);
         }
         Ok(())
     }

@@ -53,15 +53,10 @@ pub fn run<M: Module, T: Send>(
         };
         let (output, place) = team.run(|| {
             let stream = streams[rank].unwrap_or(current);
-            match catch_unwind(AssertUnwindSafe(|| {
-                stream.executes(|| in_group(&mut replica))
-            })) {
-                Ok(output) => output.map_err(|error| failed(true, error.to_string())),
-                Err(panic) => Err(failed(
-                    false,
-                    format!("it panicked: {}", panic_text(&*panic)),
-                )),
-            }
+            let work = AssertUnwindSafe(|| stream.executes(|| in_group(&mut replica)));
+            let panicked = |panic: Box<_>| format!("it panicked: {}", panic_text(&*panic));
+            let output = catch_unwind(work).map_err(|panic| failed(false, panicked(panic)))?;
+            output.map_err(|error| failed(true, error.to_string()))
         });
         let output = output.map_err(|failed| Failed { place, ..failed })?;
         Ok((replica.into_grads(), output))
@@ -71,9 +66,8 @@ pub fn run<M: Module, T: Send>(
         let first = replicas.next();
         let others: Vec<_> = replicas.map(|it| scope.spawn(|| run(it))).collect();
         let first = first.map(run);
-        let others = others
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or_else(|it| resume_unwind(it)));
+        let joined = others.into_iter().map(|thread| thread.join());
+        let others = joined.map(|result| result.unwrap_or_else(|panic| resume_unwind(panic)));
         first.into_iter().chain(others).collect()
     });
 

@@ -43,11 +43,8 @@ fn extended(weight: f32, is_f16: bool) -> u32 {
     let bits = weight.to_bits() & MAGNITUDE;
     let subnormal = (f32::from_bits(bits) + F16_NORMAL).to_bits() - F16_NORMAL_BITS;
     let normal = bits.max(F16_REBIAS) - F16_REBIAS;
-    select(
-        is_f16,
-        select(bits < F16_NORMAL_BITS, subnormal, normal),
-        bits,
-    )
+    let in_f16 = select(bits < F16_NORMAL_BITS, subnormal, normal);
+    select(is_f16, in_f16, bits)
 }
 
 /// In bf16, a master just halfway to the next weight loses its last bit.
@@ -73,11 +70,8 @@ pub fn join(half: u32, correction: u32, is_f16: bool) -> f32 {
     let rounded = (half & 0x7fff) << select(is_f16, 13u32, 16u32);
     let size = (rounded + (correction & 0xffff)).max(EXACT) - EXACT;
     let subnormal = (f32::from_bits(size + F16_NORMAL_BITS) - F16_NORMAL).to_bits();
-    let narrow = select(
-        size < F16_NORMAL_BITS - F16_REBIAS,
-        subnormal,
-        size + F16_REBIAS,
-    );
+    let is_subnormal = size < F16_NORMAL_BITS - F16_REBIAS;
+    let narrow = select(is_subnormal, subnormal, size + F16_REBIAS);
     f32::from_bits(select(is_f16, narrow, size) | ((half & 0x8000) << 16))
 }
 
@@ -149,11 +143,8 @@ pub fn decode(code: u32, scale: u32, moment: u32) -> f32 {
 /// The corrections of `masters`, whose working copy has the values `halves`.
 pub fn corrections(masters: &[f32], halves: &[f32], is_f16: bool) -> Vec<u32> {
     let mut words = vec![0; masters.len().div_ceil(2)];
-    for ((stored, master), half) in bytemuck::cast_slice_mut::<_, u16>(&mut words)
-        .iter_mut()
-        .zip(masters)
-        .zip(halves)
-    {
+    let stored: &mut [u16] = bytemuck::cast_slice_mut(&mut words);
+    for ((stored, master), half) in stored.iter_mut().zip(masters).zip(halves) {
         *stored = correction(extended(*master, is_f16), extended(*half, is_f16)) as u16;
     }
     words
@@ -186,24 +177,18 @@ pub fn encode_group(
 
 /// The codes and the scales of one parameter. Each group has the codes of all its `moments` in turn.
 pub fn encode_moments(moments: &[Vec<f32>]) -> [Vec<u32>; 2] {
-    let (count, groups) = (
-        moments.len(),
-        moments.first().map_or(0, |it| it.len().div_ceil(GROUP)),
-    );
-    let (mut codes, mut scales) = (
-        vec![0; groups * count * GROUP / 4],
-        vec![0; groups * scale_words(count)],
-    );
+    let count = moments.len();
+    let groups = moments.first().map_or(0, |it| it.len().div_ceil(GROUP));
+    let mut codes = vec![0; groups * count * GROUP / 4];
+    let mut scales = vec![0; groups * scale_words(count)];
     let all_codes: &mut [[u8; GROUP]] = bytemuck::cast_slice_mut(&mut codes);
     let all_scales: &mut [u16] = bytemuck::cast_slice_mut(&mut scales);
     for (moment, values) in moments.iter().enumerate() {
         for (group, values) in values.chunks(GROUP).enumerate() {
             let mut padded = [0.0; GROUP];
             padded[..values.len()].copy_from_slice(values);
-            let (dither, codes) = (
-                dither(0, group as u32, moment as u32),
-                &mut all_codes[group * count + moment],
-            );
+            let dither = dither(0, group as u32, moment as u32);
+            let codes = &mut all_codes[group * count + moment];
             all_scales[2 * scale_words(count) * group + moment] =
                 encode_group(&padded, moment as u32, dither, codes);
         }
@@ -219,13 +204,9 @@ pub fn decode_moments(codes: &[u32], scales: &[u32], len: usize) -> Vec<Vec<f32>
     let value = |moment: usize, at: usize| {
         let (group, lane) = (at / GROUP, at % GROUP);
         let scale = scales[2 * scale_words(count) * group + moment];
-        decode(
-            codes[(group * count + moment) * GROUP + lane].into(),
-            scale.into(),
-            moment as u32,
-        )
+        let code = codes[(group * count + moment) * GROUP + lane];
+        decode(code.into(), scale.into(), moment as u32)
     };
-    (0..count)
-        .map(|moment| (0..len).map(|at| value(moment, at)).collect())
-        .collect()
+    let values = |moment| (0..len).map(|at| value(moment, at)).collect();
+    (0..count).map(values).collect()
 }

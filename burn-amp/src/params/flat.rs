@@ -1,9 +1,11 @@
 //! The values of many parameters in a few flat buffers, so that a launch binds them once and updates
 //! them in place. The masters are one such store, and an optimizer's moments another.
 
+use burn_amp_core::extension::{Fallible, Tensors};
+use burn_amp_core::lock;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use burn::backend::{DispatchTensor, StreamId, TensorMetadata};
 use burn::module::ParamId;
@@ -17,18 +19,17 @@ use crate::device::tensor::{
     bytes_of, cast, device_of, flatten, read_floats, read_words, unflatten, unshared,
 };
 use crate::device::{is_cpu, ordered};
-use burn_amp_core::extension::{Fallible, Tensors};
 
-/// A bank of this size is 64 MiB, which every device can bind. A larger parameter has its own.
-const BANK_ELEMENTS: usize = 1 << 24;
+/// An arena of this size is 64 MiB, which every device can bind. A larger parameter has its own.
+const ARENA_ELEMENTS: usize = 1 << 24;
 
 /// Where a parameter's values are.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Place {
     /// Parameters are numbered in the order in which they came.
     pub index: usize,
-    pub bank: usize,
-    /// Its first element in the bank: a multiple of [`Place::ALIGN`].
+    pub arena: usize,
+    /// Its first element in the arena: a multiple of [`Place::ALIGN`].
     pub offset: usize,
 }
 
@@ -39,7 +40,7 @@ impl Place {
 
 /// A stretch of parameters. Clones of a store share it until one of them steps.
 #[derive(Clone, Debug, Default)]
-struct Bank {
+struct Arena {
     /// A buffer for each value that a weight has here, such as Adam's two moments.
     planes: Tensors,
     len: usize,
@@ -52,7 +53,7 @@ struct Bank {
 #[derive(Clone, Debug, Default)]
 pub struct Flat {
     places: Arc<HashMap<ParamId, (Place, Arc<Parameter>)>>,
-    banks: Vec<Arc<Mutex<Bank>>>,
+    arenas: Vec<Arc<Mutex<Arena>>>,
     planes: Vec<Plane>,
     /// Changes whenever the places do, to a number that no other store has had.
     revision: u64,
@@ -60,15 +61,11 @@ pub struct Flat {
     stream: Option<StreamId>,
 }
 
-fn lock(bank: &Mutex<Bank>) -> MutexGuard<'_, Bank> {
-    bank.lock().unwrap_or_else(PoisonError::into_inner)
+fn shared(arena: Arena) -> Arc<Mutex<Arena>> {
+    Arc::new(Mutex::new(arena))
 }
 
-fn shared(bank: Bank) -> Arc<Mutex<Bank>> {
-    Arc::new(Mutex::new(bank))
-}
-
-impl Bank {
+impl Arena {
     fn lend(&mut self) -> Tensors {
         self.lent = true;
         self.planes.clone()
@@ -79,15 +76,15 @@ fn room(param: &Parameter) -> usize {
     param.elements().next_multiple_of(Place::ALIGN)
 }
 
-/// It shares the bank's memory, unless its end is not aligned. Words come as a vector.
-fn part(bank: DispatchTensor, plane: Plane, place: &Place, param: &Parameter) -> DispatchTensor {
+/// It shares the arena's memory, unless its end is not aligned. Words come as a vector.
+fn part(arena: DispatchTensor, plane: Plane, place: &Place, param: &Parameter) -> DispatchTensor {
     if plane != Plane::FLOATS {
         let words = plane.len(place.offset)..plane.len(place.offset + room(param));
-        return Tensor::<1, Int>::from_dispatch(bank)
-            .slice(words)
-            .into_dispatch();
+        let arena = Tensor::<1, Int>::from_dispatch(arena);
+        return arena.slice(words).into_dispatch();
     }
-    let mut view = Tensor::<1>::from_dispatch(bank).slice(place.offset..place.offset + room(param));
+    let mut view =
+        Tensor::<1>::from_dispatch(arena).slice(place.offset..place.offset + room(param));
     if param.elements() < room(param) {
         view = view.slice(..param.elements());
     }
@@ -110,8 +107,8 @@ impl Flat {
         places.into_iter().map(|(_, param)| param.clone()).collect()
     }
 
-    pub fn banks(&self) -> usize {
-        self.banks.len()
+    pub fn arenas(&self) -> usize {
+        self.arenas.len()
     }
 
     pub fn planes(&self) -> &[Plane] {
@@ -119,10 +116,11 @@ impl Flat {
     }
 
     pub fn bytes(&self) -> usize {
-        self.banks
+        let planes = self
+            .arenas
             .iter()
-            .map(|it| lock(it).planes.iter().map(bytes_of).sum::<usize>())
-            .sum()
+            .flat_map(|arena| lock(arena).planes.clone());
+        planes.map(|plane| bytes_of(&plane)).sum()
     }
 
     pub fn revision(&self) -> u64 {
@@ -140,50 +138,44 @@ impl Flat {
     }
 
     /// Gives each parameter a place if it has none, and these values: one for each of the `planes`, or none for
-    /// zeros. Newcomers join the last bank while that has room. After an error the store is as it was.
+    /// zeros. Newcomers join the last arena while that has room. After an error the store is as it was.
     pub fn fill(
         &mut self,
         params: Vec<(Arc<Parameter>, Tensors)>,
         planes: &[Plane],
         device: &Device,
     ) -> Fallible<()> {
-        let mut next = Self {
-            planes: planes.to_vec(),
-            ..self.clone()
-        };
-        let mut lens: Vec<_> = self.banks.iter().map(|bank| lock(bank).len).collect();
+        let mut next = self.clone();
+        next.planes = planes.to_vec();
+        let mut lens: Vec<_> = self.arenas.iter().map(|arena| lock(arena).len).collect();
         let mut writes: HashMap<usize, Vec<_>> = HashMap::new();
         for (param, values) in params {
             let (places, room) = (Arc::make_mut(&mut next.places), room(&param));
             let index = places.len();
             let (place, _) = places.entry(param.id).or_insert_with(|| {
-                if lens.last().is_none_or(|len| len + room > BANK_ELEMENTS) {
+                if lens.last().is_none_or(|len| len + room > ARENA_ELEMENTS) {
                     lens.push(0);
                 }
-                let (bank, offset) = (lens.len() - 1, lens[lens.len() - 1]);
-                lens[bank] += room;
-                (
-                    Place {
-                        index,
-                        bank,
-                        offset,
-                    },
-                    param,
-                )
+                let (arena, offset) = (lens.len() - 1, lens[lens.len() - 1]);
+                lens[arena] += room;
+                let place = Place {
+                    index,
+                    arena,
+                    offset,
+                };
+                (place, param)
             });
-            writes
-                .entry(place.bank)
-                .or_default()
-                .push((place.offset, values));
+            let in_arena = writes.entry(place.arena).or_default();
+            in_arena.push((place.offset, values));
         }
 
-        next.banks.resize_with(lens.len(), Arc::default);
+        next.arenas.resize_with(lens.len(), Arc::default);
         let mut written = Vec::new();
-        for (at, (bank, len)) in next.banks.iter_mut().zip(lens).enumerate() {
+        for (at, (arena, len)) in next.arenas.iter_mut().zip(lens).enumerate() {
             let Some(writes) = writes.remove(&at) else {
                 continue;
             };
-            let earlier = (0, lock(bank).lend());
+            let earlier = (0, lock(arena).lend());
             let plane = |(at, plane): (usize, &Plane)| {
                 let all = std::iter::once(&earlier).chain(&writes);
                 let parts =
@@ -192,10 +184,10 @@ impl Flat {
             };
             let planes: Tensors = planes.iter().enumerate().map(plane).collect();
             written.extend(planes.iter().cloned());
-            *bank = shared(Bank {
+            *arena = shared(Arena {
                 planes,
                 len,
-                ..Bank::default()
+                ..Arena::default()
             });
         }
         verify(written, device)?;
@@ -204,29 +196,29 @@ impl Flat {
         Ok(())
     }
 
-    /// Buffers that an update may overwrite, bank after bank. They are copies where a clone or a view could
+    /// Buffers that an update may overwrite, arena after arena. They are copies where a clone or a view could
     /// see the change. Until [`commit`](Self::commit) the store keeps its own, except on the CPU, where an
     /// update cannot fail.
     pub fn check_out(&mut self, device: &Device) -> Tensors {
         let mut buffers = Vec::new();
-        for bank in &self.banks {
-            let (is_sole, mut bank) = (Arc::strong_count(bank) == 1, lock(bank));
-            match is_sole && !bank.lent {
-                true if is_cpu(device) => buffers.append(&mut bank.planes),
-                true => buffers.extend(bank.planes.iter().cloned()),
+        for arena in &self.arenas {
+            let (is_sole, mut arena) = (Arc::strong_count(arena) == 1, lock(arena));
+            match is_sole && !arena.lent {
+                true if is_cpu(device) => buffers.append(&mut arena.planes),
+                true => buffers.extend(arena.planes.iter().cloned()),
                 false => {
-                    self.on_its_stream(|| buffers.extend(bank.lend().into_iter().map(unshared)))
+                    self.on_its_stream(|| buffers.extend(arena.lend().into_iter().map(unshared)))
                 }
             }
         }
         buffers
     }
 
-    /// Takes the buffers of each bank back from an update.
+    /// Takes the buffers of each arena back from an update.
     pub fn commit(&mut self, buffers: &mut impl Iterator<Item = DispatchTensor>) {
-        for bank in &mut self.banks {
-            let len = lock(bank).len;
-            *bank = shared(Bank {
+        for arena in &mut self.arenas {
+            let len = lock(arena).len;
+            *arena = shared(Arena {
                 planes: buffers.take(self.planes.len()).collect(),
                 len,
                 lent: false,
@@ -238,31 +230,27 @@ impl Flat {
 
     /// Each `wanted` parameter's part of the first plane, which no later step changes.
     pub fn views(&self, wanted: impl Fn(ParamId) -> bool) -> Values {
-        let lend = |bank: &Arc<Mutex<Bank>>| {
-            let mut bank = lock(bank);
-            let device = device_of(&bank.planes[0]);
-            if std::mem::take(&mut bank.overwritten) && !is_cpu(&device) {
+        let lend = |arena: &Arc<Mutex<Arena>>| {
+            let mut arena = lock(arena);
+            let device = device_of(&arena.planes[0]);
+            if std::mem::take(&mut arena.overwritten) && !is_cpu(&device) {
                 // Any stream waits for a fresh copy. Without the memory for one, the host waits.
                 self.on_its_stream(|| {
-                    let copy = unshared(bank.planes[0].clone());
+                    let copy = unshared(arena.planes[0].clone());
                     match verify(vec![copy.clone()], &device) {
-                        Ok(()) => bank.planes[0] = copy,
+                        Ok(()) => arena.planes[0] = copy,
                         Err(_) => _ = device.sync(),
                     }
                 });
             }
-            bank.lend().remove(0)
+            arena.lend().remove(0)
         };
-        let mut banks = vec![None; self.banks.len()];
-        let mut places: Vec<_> = self
-            .places
-            .values()
-            .filter(|(_, it)| wanted(it.id))
-            .collect();
+        let mut arenas = vec![None; self.arenas.len()];
+        let mut places: Vec<_> = self.places.values().filter(|it| wanted(it.1.id)).collect();
         places.sort_unstable_by_key(|(place, _)| place.index);
         let view = |(place, param): &(Place, Arc<Parameter>)| {
-            let bank = banks[place.bank].get_or_insert_with(|| lend(&self.banks[place.bank]));
-            (param.id, part(bank.clone(), self.planes[0], place, param))
+            let arena = arenas[place.arena].get_or_insert_with(|| lend(&self.arenas[place.arena]));
+            (param.id, part(arena.clone(), self.planes[0], place, param))
         };
         places.into_iter().map(view).collect()
     }
@@ -270,8 +258,8 @@ impl Flat {
     /// A parameter's part of the first plane as it is now, in a `half` type.
     pub fn narrowed(&self, id: ParamId, half: DType) -> Option<DispatchTensor> {
         let (place, param) = self.get(id)?;
-        let bank = lock(&self.banks[place.bank]).planes[0].clone();
-        Some(cast(part(bank, Plane::FLOATS, place, param), half))
+        let arena = lock(&self.arenas[place.arena]).planes[0].clone();
+        Some(cast(part(arena, Plane::FLOATS, place, param), half))
     }
 
     /// The bits of each parameter's part of every plane. Waits for the device.
@@ -280,40 +268,33 @@ impl Flat {
             true => read_floats(flatten(plane)).map(bytemuck::cast_vec),
             false => read_words(plane),
         };
-        let read = |bank: &Arc<Mutex<Bank>>| {
-            let planes = lock(bank).planes.clone();
+        let read = |arena: &Arc<Mutex<Arena>>| {
+            let planes = lock(arena).planes.clone();
             planes.into_iter().map(bits).collect()
         };
-        let banks: Vec<Vec<_>> =
-            self.on_its_stream(|| self.banks.iter().map(read).collect::<Fallible<_>>())?;
+        let arenas: Vec<Vec<_>> =
+            self.on_its_stream(|| self.arenas.iter().map(read).collect::<Fallible<_>>())?;
         Ok(self.places.values().map(move |(place, param)| {
             let part = |(bits, plane): (&Vec<u32>, &Plane)| {
                 bits[plane.len(place.offset)..][..plane.len(param.elements())].to_vec()
             };
-            (
-                *place,
-                &**param,
-                banks[place.bank]
-                    .iter()
-                    .zip(&self.planes)
-                    .map(part)
-                    .collect(),
-            )
+            let planes = arenas[place.arena].iter().zip(&self.planes);
+            (*place, &**param, planes.map(part).collect())
         }))
     }
 
     /// After an error the store is where it was.
     pub fn move_to(&mut self, device: &Device) -> Fallible<()> {
         let moved = |plane| ordered::vector_to(plane, device);
-        let moved = |bank: &Arc<Mutex<Bank>>| {
-            let mut bank = lock(bank);
-            let planes: Tensors = bank.lend().into_iter().map(moved).collect();
+        let moved = |arena: &Arc<Mutex<Arena>>| {
+            let mut arena = lock(arena);
+            let planes: Tensors = arena.lend().into_iter().map(moved).collect();
             verify(planes.clone(), device)?;
             // It counts as lent too, since a move between logical devices may keep the memory.
-            Ok(shared(Bank { planes, ..*bank }))
+            Ok(shared(Arena { planes, ..*arena }))
         };
-        self.banks =
-            self.on_its_stream(|| self.banks.iter().map(moved).collect::<Fallible<_>>())?;
+        self.arenas =
+            self.on_its_stream(|| self.arenas.iter().map(moved).collect::<Fallible<_>>())?;
         self.revise();
         Ok(())
     }

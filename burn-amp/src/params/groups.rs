@@ -21,22 +21,14 @@ pub fn unmatched(setting: &str, group: &ParamGroup, places: &[(ParamId, &str)]) 
     let described = serde_json::to_value(group).unwrap_or_default();
     let mut missing = exact_paths(&described);
     missing.retain(|path| places.iter().all(|(_, known)| known != path));
-    let what = match missing.is_empty() {
-        false => format!(
-            "names `{}`, which is no parameter's path",
-            missing.join("`, `")
-        ),
-        true if places
-            .iter()
-            .any(|(id, path)| group.matches(id, Some(path))) =>
-        {
-            return None;
-        }
-        true => format!("matches no parameter: {}", described["matcher"]),
+    let matches = |(id, path): &(ParamId, &str)| group.matches(id, Some(path));
+    let what = match (missing.is_empty(), missing.join("`, `")) {
+        (false, missing) => format!("names `{missing}`, which is no parameter's path"),
+        _ if places.iter().any(matches) => return None,
+        _ => format!("matches no parameter: {}", described["matcher"]),
     };
-    let example = places.first().map_or(String::new(), |(_, path)| {
-        format!(". A path is like `{path}`")
-    });
+    let example = |(_, path): &(_, _)| format!(". A path is like `{path}`");
+    let example = places.first().map(example).unwrap_or_default();
     Some(format!("the group given to `{setting}` {what}{example}"))
 }
 

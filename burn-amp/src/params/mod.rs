@@ -8,7 +8,7 @@ pub mod plane;
 pub mod statistics;
 pub mod survey;
 mod table;
-pub mod vacancy;
+pub mod taken;
 pub mod walk;
 pub mod widen;
 

@@ -28,6 +28,10 @@ impl Plane {
         }
     }
 
+    pub fn of_masters(compact: bool) -> Self {
+        [Self::FLOATS, Self::CORRECTIONS][usize::from(compact)]
+    }
+
     /// One for each moment, or else the codes of them all and the scales.
     pub fn of_moments(moments: usize, compact: bool) -> Vec<Self> {
         match compact && moments > 0 {
@@ -61,16 +65,14 @@ impl Plane {
             let write = |whole: Tensor<1>, (at, part): (usize, Tensor<1>)| {
                 whole.slice_assign(at..at + part.dims()[0], part)
             };
-            return parts
-                .fold(Tensor::zeros(len, options), write)
-                .into_dispatch();
+            let whole = parts.fold(Tensor::zeros(len, options), write);
+            return whole.into_dispatch();
         }
         let parts = parts.map(|(at, part)| (at, Tensor::from_dispatch(part)));
         let write = |whole: Tensor<1, Int>, (at, part): (usize, Tensor<1, Int>)| {
             whole.slice_assign(at..at + part.dims()[0], part)
         };
-        parts
-            .fold(Tensor::zeros(len, options), write)
-            .into_dispatch()
+        let whole = parts.fold(Tensor::zeros(len, options), write);
+        whole.into_dispatch()
     }
 }

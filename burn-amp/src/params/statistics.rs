@@ -7,12 +7,12 @@ use std::collections::HashMap;
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Device, Tensor};
+use burn_amp_core::norms::{Request, request};
 
 use super::Values;
 use super::walk::{self, KEEP_F32, Path};
 use crate::device::ordered;
 use crate::device::queue::verify;
-use burn_amp_core::norms::{Request, request};
 
 /// The fields of a BatchNorm that hold statistics, and the value that each starts from.
 const STATISTICS: [(&str, f32); 2] = [("running_mean", 0.0), ("running_var", 1.0)];
@@ -78,21 +78,17 @@ impl Statistics {
         }
         let mut lost = Values::new();
         // `valid` takes in the updates that are still pending.
-        walk::visit(
-            &module.valid(),
-            &mut |id, _: &str, value: DispatchTensor| {
-                if let Some(written) = self.written.get(&id)
-                    && value.device() == written.device()
-                    && verify(vec![value], device).is_err()
-                {
-                    lost.insert(id, written.clone());
-                }
-            },
-        );
-        request(
-            walk::replace(module.clone(), &lost),
-            Request::DropLostCounts,
-        );
+        let module_now = module.valid();
+        walk::visit(&module_now, &mut |id, _: &str, value: DispatchTensor| {
+            if let Some(written) = self.written.get(&id)
+                && value.device() == written.device()
+                && verify(vec![value], device).is_err()
+            {
+                lost.insert(id, written.clone());
+            }
+        });
+        let restored = walk::replace(module.clone(), &lost);
+        request(restored, Request::DropLostCounts);
     }
 
     /// Gives each channel that is not finite its last finite value. Clones share running states, so

@@ -133,16 +133,12 @@ impl Survey {
         let in_group = |id, path: &str| groups.iter().any(|group| group.matches(&id, Some(path)));
         let params = survey.found.iter().filter(|it| in_group(it.id, &it.path));
         let mut paths: Vec<_> = params.map(|found| found.path.clone()).collect();
-        // A layer without parameters can only be named by its path.
+
         let bare = survey
-            .layers
-            .iter()
-            .filter(|it| survey.below(&it.path).next().is_none());
-        let bare = bare.filter(|layer| in_group(ParamId::new(), &layer.path));
+            .bare()
+            .filter(|it| in_group(ParamId::new(), &it.path));
         paths.extend(bare.map(|layer| layer.path.clone()));
-        survey
-            .kept
-            .extend(paths.into_iter().chain(kept.iter().cloned()));
+        survey.kept = paths.into_iter().chain(&survey.kept | kept).collect();
 
         // A tied parameter has one type, so it is kept everywhere if it is kept anywhere.
         let ids = survey.found.iter().filter(|it| survey.is_kept(&it.path));
@@ -154,10 +150,14 @@ impl Survey {
 
     pub fn is_kept(&self, path: &str) -> bool {
         let parents = path.match_indices('.').map(|(at, _)| &path[..at]);
-        ["", path]
-            .into_iter()
-            .chain(parents)
-            .any(|it| self.kept.contains(it))
+        let mut candidates = ["", path].into_iter().chain(parents);
+        candidates.any(|path| self.kept.contains(path))
+    }
+
+    /// The layers without parameters, which can only be named by their paths.
+    fn bare(&self) -> impl Iterator<Item = &Layer> {
+        let is_bare = |layer: &&Layer| self.below(&layer.path).next().is_none();
+        self.layers.iter().filter(is_bare)
     }
 
     /// Whether the layer at `path`, or else each of its parameters, stays in f32.
@@ -172,14 +172,9 @@ impl Survey {
 
     /// The parameters of the layer at `path`, and of those in it.
     fn below(&self, path: &str) -> impl Iterator<Item = &Visited> + use<'_> {
-        let prefix = if path.is_empty() {
-            String::new()
-        } else {
-            format!("{path}.")
-        };
-        let start = self
-            .sorted
-            .partition_point(|at| self.found[*at].path < prefix);
+        let prefix = format!("{path}{}", if path.is_empty() { "" } else { "." });
+        let is_before = |at: &usize| self.found[*at].path < prefix;
+        let start = self.sorted.partition_point(is_before);
         let rest = self.sorted[start..].iter().map(|at| &self.found[*at]);
         rest.take_while(move |found| found.path.starts_with(&prefix))
     }
@@ -210,13 +205,8 @@ impl Survey {
     /// A warning if `group` keeps nothing in f32.
     pub fn unmatched(&self, group: &ParamGroup) -> Option<String> {
         let params = self.found.iter().map(|it| (it.id, it.path.as_str()));
-        let bare = self
-            .layers
-            .iter()
-            .filter(|it| self.below(&it.path).next().is_none());
-        let places: Vec<_> = params
-            .chain(bare.map(|it| (ParamId::new(), it.path.as_str())))
-            .collect();
+        let bare = self.bare().map(|it| (ParamId::new(), it.path.as_str()));
+        let places: Vec<_> = params.chain(bare).collect();
         groups::unmatched("with_f32_group", group, &places)
     }
 
@@ -224,11 +214,12 @@ impl Survey {
     pub fn check_on(&self, device: &Device, precision: Precision, stored: Precision) -> Result<()> {
         crate::device::check_precision(device, precision)?;
         let autocast = crate::device::autocast(device);
+        let agrees = |ours| autocast.is_none_or(|theirs| theirs == ours);
         checked(
             "precision",
             precision,
             "the one that the device casts to",
-            |it| autocast.is_none_or(|theirs| theirs == it),
+            agrees,
         )?;
         let default = device.settings().float_dtype.into();
         // What a GPU would refuse is refused on the CPU too, so that one program serves both.
@@ -290,9 +281,7 @@ impl Survey {
                 true => Precision::F32,
                 false => precision,
             };
-            let mut own = self
-                .below(&layer.path)
-                .filter(|found| found.owner == Some(at));
+            let mut own = self.below(&layer.path).filter(|it| it.owner == Some(at));
 
             let advice = if uses_default && precision.dtype() != default {
                 let fix = match default {
@@ -303,10 +292,8 @@ impl Survey {
                     ),
                     _ => "Leave the device's default at f32".to_owned(),
                 };
-                format!(
-                    "it uses tensors of the device's default type, which is {}. {fix}",
-                    default.name()
-                )
+                let default = default.name();
+                format!("it uses tensors of the device's default type, which is {default}. {fix}")
             } else if uses_default || precision == Precision::F32 {
                 continue;
             } else if layer.name == "BatchNorm" {

@@ -1,8 +1,9 @@
 //! What is known about a module's parameters. It is worked out once, and found again by a fingerprint.
 
+use burn_amp_core::lock;
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use burn::backend::Device as _;
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
@@ -71,17 +72,16 @@ impl Table {
     /// The same table for as long as somebody keeps it, and the module's weights change only in their values.
     pub fn of(module: &impl Module) -> Arc<Self> {
         static KNOWN: Mutex<BTreeMap<u64, Weak<Table>>> = Mutex::new(BTreeMap::new());
-        let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
 
         let mut fingerprint = Fingerprint::default();
         module.visit(&mut fingerprint);
         let fingerprint = fingerprint.hasher.finish();
-        if let Some(table) = known().get(&fingerprint).and_then(Weak::upgrade) {
+        if let Some(table) = lock(&KNOWN).get(&fingerprint).and_then(Weak::upgrade) {
             return table;
         }
         let mut table = Self::default();
         walk::visit(module, &mut table);
-        let (table, mut known) = (Arc::new(table), known());
+        let (table, mut known) = (Arc::new(table), lock(&KNOWN));
         known.retain(|_, table| table.strong_count() > 0);
         known.insert(fingerprint, Arc::downgrade(&table));
         table
@@ -97,10 +97,8 @@ impl Table {
 
     /// Every place, as a `ParamGroup` sees it.
     pub fn named(&self) -> Vec<(ParamId, &str)> {
-        let places = self
-            .params
-            .iter()
-            .map(|it| it.paths.iter().map(|path| (it.id, &**path)));
+        let params = self.params.iter();
+        let places = params.map(|it| it.paths.iter().map(|path| (it.id, &**path)));
         places.flatten().collect()
     }
 }
@@ -112,13 +110,12 @@ impl EachParam for Table {
         self.places.push(at);
         if let Some(first) = self.params.get_mut(at) {
             Arc::make_mut(first).paths.push(path.to_owned());
-            if first.shape != value.shape() {
-                self.bad_tie
-                    .get_or_insert(Error::parameter(path, walk::OTHER_SHAPE));
-            } else if first.tracked != value.is_tracked() {
-                self.bad_tie
-                    .get_or_insert(Error::parameter(path, walk::HALF_FROZEN));
-            }
+            let problem = match first.shape == value.shape() {
+                false => walk::OTHER_SHAPE,
+                true if first.tracked != value.is_tracked() => walk::HALF_FROZEN,
+                true => return,
+            };
+            self.bad_tie.get_or_insert(Error::parameter(path, problem));
             return;
         }
         self.params.push(Arc::new(Parameter {

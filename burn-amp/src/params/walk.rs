@@ -1,8 +1,9 @@
 //! Reading and replacing the parameters of a module, whatever their rank.
 
+use burn_amp_core::lock;
 use std::any::Any;
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
@@ -126,9 +127,8 @@ impl Tracking {
     pub fn apply<const D: usize>(self, id: ParamId, value: DispatchTensor) -> Tensor<D> {
         let mut tensor = Tensor::from_dispatch(value);
         if let Some(strategy) = self.strategy.filter(|_| !tensor.is_autodiff()) {
-            tensor = tensor
-                .autodiff()
-                .with_gradient_checkpointing_strategy(strategy);
+            tensor = tensor.autodiff();
+            tensor = tensor.with_gradient_checkpointing_strategy(strategy);
             if self.tracked {
                 tensor = tensor.require_grad();
             }
@@ -146,22 +146,18 @@ impl Tracking {
 pub struct Leaves(Arc<Mutex<Values>>);
 
 impl Leaves {
-    fn lock(&self) -> MutexGuard<'_, Values> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// As [`replace`].
     pub fn replace<M: Module>(&self, module: M, values: &Values) -> M {
-        let leaves = &mut *self.lock();
+        let leaves = &mut *lock(&self.0);
         module.map(&mut Replace { values, leaves })
     }
 
     pub fn is_empty(&self) -> bool {
-        self.lock().is_empty()
+        lock(&self.0).is_empty()
     }
 
     pub fn get<const D: usize>(&self, id: ParamId) -> Option<Tensor<D>> {
-        self.lock().get(&id).cloned().map(Tensor::from_dispatch)
+        lock(&self.0).get(&id).cloned().map(Tensor::from_dispatch)
     }
 }
 

@@ -3,74 +3,46 @@
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata, read_sync};
 use burn::tensor::DType;
+use burn_amp_core::extension::{Fallible, counted};
 use serde::{Deserialize, Serialize};
 
 use super::compact::join;
 use crate::device::tensor::{device_of, from_floats, read_words, unflatten};
-use burn_amp_core::extension::{Fallible, Op, Spec, Tensors, counted};
 
 /// - In: a half weight, and its corrections as an integer vector.
 /// - Out: the master.
 #[derive(Serialize, Deserialize)]
 pub struct Widen;
 
-impl Op for Widen {
-    const NAME: &'static str = "burn_amp::widen";
+burn_amp_core::operation!(Widen, "burn_amp::widen", |_, inputs| {
+    outputs: [(inputs[0].shape(), DType::F32)],
+    portable: [widened(counted(inputs))?],
+    fits: |hardware, weight| burn_amp_core::extension::launch::fits(hardware, weight),
+    launch: [kernel::launch(counted(inputs))],
+    accept: match &inputs[..] {
+        [weight, corrections] if belong_together(weight, corrections) => Ok(inputs),
+        _ => Err("it takes a half weight and a correction for each value".to_owned()),
+    },
+});
 
-    fn outputs(&self, inputs: &[DispatchTensor]) -> Vec<Spec> {
-        vec![(inputs[0].shape(), DType::F32)]
-    }
+fn widened([weight, corrections]: [DispatchTensor; 2]) -> Fallible<DispatchTensor> {
+    let (shape, device) = (weight.shape(), device_of(&weight));
+    let is_f16 = weight.dtype() == DType::F16;
+    let halves = read_sync(Dispatch::float_into_data(weight))?;
+    let corrections = read_words(corrections)?;
+    let halves: &[u16] = bytemuck::cast_slice(halves.as_bytes());
+    let pairs = halves
+        .iter()
+        .zip(bytemuck::cast_slice::<_, u16>(&corrections));
+    let masters = pairs.map(|(&half, &correction)| join(half.into(), correction.into(), is_f16));
+    Ok(unflatten(from_floats(masters.collect(), &device), shape))
+}
 
-    fn portable(&self, inputs: Tensors) -> Fallible<Tensors> {
-        let [weight, corrections] = counted(inputs);
-        let (shape, device, is_f16) = (
-            weight.shape(),
-            device_of(&weight),
-            weight.dtype() == DType::F16,
-        );
-        let (halves, corrections) = (
-            read_sync(Dispatch::float_into_data(weight))?,
-            read_words(corrections)?,
-        );
-        let [halves, corrections]: [&[u16]; 2] = [
-            bytemuck::cast_slice(halves.as_bytes()),
-            bytemuck::cast_slice(&corrections),
-        ];
-        let pairs = halves.iter().zip(corrections);
-        let masters =
-            pairs.map(|(half, correction)| join((*half).into(), (*correction).into(), is_f16));
-        Ok(vec![unflatten(
-            from_floats(masters.collect(), &device),
-            shape,
-        )])
-    }
-
-    #[cfg(feature = "kernels")]
-    fn fits(&self, hardware: &cubecl::ir::HardwareProperties, weight: &DispatchTensor) -> bool {
-        burn_amp_core::extension::launch::fits(hardware, &weight.shape())
-    }
-
-    #[cfg(feature = "kernels")]
-    fn launch(
-        &self,
-        inputs: burn_amp_core::extension::cube::Buffers,
-    ) -> Fallible<burn_amp_core::extension::cube::Buffers> {
-        Ok(vec![kernel::launch(counted(inputs))])
-    }
-
-    #[cfg(feature = "serve")]
-    fn accept(&self, inputs: Tensors) -> Result<Tensors, String> {
-        let fits = |weight: &DispatchTensor, corrections: &DispatchTensor| {
-            let len = weight.shape().num_elements();
-            matches!(weight.dtype(), DType::F16 | DType::BF16)
-                && (corrections.dtype(), corrections.rank()) == (DType::I32, 1)
-                && (1..=2 * corrections.shape()[0]).contains(&len)
-        };
-        match &inputs[..] {
-            [weight, corrections] if fits(weight, corrections) => Ok(inputs),
-            _ => Err("it takes a half weight and a correction for each value".to_owned()),
-        }
-    }
+#[cfg(feature = "serve")]
+fn belong_together(weight: &DispatchTensor, corrections: &DispatchTensor) -> bool {
+    matches!(weight.dtype(), DType::F16 | DType::BF16)
+        && (corrections.dtype(), corrections.rank()) == (DType::I32, 1)
+        && (1..=2 * corrections.shape()[0]).contains(&weight.shape().num_elements())
 }
 
 #[cfg(feature = "kernels")]
@@ -98,20 +70,15 @@ pub mod kernel {
         let at = thread_index();
         if at < len {
             let half = split(f32::cast_from(halves[at as usize]), is_f16);
-            masters[at as usize] = join(
-                half,
-                corrections[(at / 2) as usize] >> (at % 2 * 16),
-                is_f16,
-            );
+            let correction = corrections[(at / 2) as usize] >> (at % 2 * 16);
+            masters[at as usize] = join(half, correction, is_f16);
         }
     }
 
     pub fn launch(inputs: [CubeTensor; 2]) -> CubeTensor {
         let [weight, corrections] = inputs.map(into_contiguous);
-        let (masters, len) = (
-            blank(&weight, weight.meta.shape().clone(), DType::F32),
-            weight.meta.num_elements(),
-        );
+        let masters = blank(&weight, weight.meta.shape().clone(), DType::F32);
+        let len = weight.meta.num_elements();
         // SAFETY: a thread stays below `len`, and there is a correction for each weight.
         unsafe {
             widen::launch_unchecked(

@@ -14,8 +14,8 @@ use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
 pub use config::MixedPrecisionConfig;
-pub use module::KeepF32;
 pub(crate) use module::forward_module;
+pub use module::{Change, KeepF32};
 use policy::Policy;
 pub use shared::{Wrapped, backward_shared};
 
@@ -27,8 +27,7 @@ use crate::error::{Error, Result};
 use crate::gradients::ScaledGradients;
 use crate::optim::any::AmpOptimizer;
 use crate::params::survey::Survey;
-use crate::params::walk;
-use crate::params::walk::Leaves;
+use crate::params::walk::{self, Leaves};
 use crate::params::{Masters, Values};
 use crate::scale::{AmpLearningRate, StepReport};
 use crate::scaler::LossScaler;
@@ -75,17 +74,16 @@ impl<M: Module> MixedPrecision<M> {
         let mut masters = Masters::new(masters);
         if policy.frozen_on_host {
             let frozen = survey.found.iter().filter(|it| it.trained_on.is_none());
-            frozen.for_each(|it| masters.park(it.id));
+            frozen.for_each(|it| masters.offload(it.id));
         }
         // The first forward pass then has the same segments as any later one.
         if let Some(weight) = working.values().next() {
             end_segment(weight.clone());
         }
         let working = walk::replace(module, &working);
-        let stepper = &mut scaler.stepper;
-        stepper
-            .statistics
-            .remember(&working, &stepper.scaler.device);
+        let statistics = &mut scaler.stepper.statistics;
+        let device = &scaler.stepper.scaler.device;
+        statistics.remember(&working, device);
         Self {
             working,
             masters,
@@ -123,11 +121,8 @@ impl<M: Module> MixedPrecision<M> {
     /// Casts an input to the type of the working copy, which is f32 on the CPU and under autocast.
     pub fn cast<const D: usize>(&self, mut input: Tensor<D>) -> Tensor<D> {
         if self.policy.is_replay {
-            let device = self
-                .scaler
-                .device()
-                .clone()
-                .with_autodiff_context_from(&input.device());
+            let device = self.scaler.device().clone();
+            let device = device.with_autodiff_context_from(&input.device());
             if input.device() != device {
                 input = input.to_device(&device);
             }
@@ -262,10 +257,8 @@ impl<M: Module> MixedPrecision<M> {
     /// A module that was wrapped without autodiff has no masters, and gives its half weights widened.
     pub fn masters(&self) -> M {
         if !self.policy.inference {
-            return self.leaves.replace(
-                self.working.clone(),
-                &self.masters.values(&self.working, |_| true),
-            );
+            let masters = self.masters.values(&self.working, |_| true);
+            return self.leaves.replace(self.working.clone(), &masters);
         }
         let (mut widened, half) = (Values::new(), self.stored_dtype());
         walk::visit(&self.working, &mut |id, _: &str, value: DispatchTensor| {

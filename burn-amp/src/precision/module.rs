@@ -93,15 +93,16 @@ impl<M: Module> MixedPrecision<M> {
         }
         // If the scaler cannot follow the module, the next step says that they are apart.
         let mut scaler = self.scaler;
-        if let Ok(moved) = survey
-            .device()
-            .and_then(|to| scaler.stepper.scaler.moved_to(&to))
-        {
+        let follow = |to| scaler.stepper.scaler.moved_to(&to);
+        if let Ok(moved) = survey.device().and_then(follow) {
             scaler.stepper.scaler = moved;
         }
         Self::narrow(module, survey, policy, scaler)
     }
 }
+
+pub trait Change<T>: FnOnce(T) -> T {}
+impl<T, F: FnOnce(T) -> T> Change<T> for F {}
 
 /// Makes a driver a Burn module, as its field `model` is. Its method `with` takes a change of that, and whether it is a mapper's.
 macro_rules! forward_module {
@@ -149,11 +150,8 @@ pub(crate) use forward_module;
 
 impl<M: fmt::Display> fmt::Display for MixedPrecision<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "MixedPrecision({}) {}",
-            self.policy.precision, self.working
-        )
+        let (precision, working) = (self.policy.precision, &self.working);
+        write!(f, "MixedPrecision({precision}) {working}")
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use burn::module::ParamGroup;
 use burn::tensor::Device;
 
-use crate::device::opmath::{Obstacle, obstacle};
+use crate::device::{Obstacle, opmath::obstacle};
 use crate::dtype::Precision;
 use crate::error::{Error, Result};
 use crate::notice::warn_once;

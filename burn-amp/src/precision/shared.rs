@@ -7,6 +7,7 @@ use super::MixedPrecision;
 use crate::dtype::Precision;
 use crate::error::Error;
 use crate::gradients::{ScaledGradients, ScaledLoss, WithMasters};
+use crate::scale::Scaler;
 use crate::scaler::LossScaler;
 
 /// A [`MixedPrecision`] or [`Distributed`](crate::Distributed) model of any module, for [`backward_shared`]. It cannot be implemented
@@ -59,15 +60,11 @@ pub fn backward_shared<const D: usize, const N: usize>(
     let scalers = modules.map(|module| &module.loss_scaler().stepper.scaler);
     let is_apart = scalers.iter().any(|it| it.device != scalers[0].device);
     let any_f16 = scalers.iter().any(|it| it.precision == Precision::F16);
-    let scaling = scalers
-        .iter()
-        .filter(|it| !is_apart && (it.precision == Precision::F16) == any_f16);
-    let lowest = scaling.map(|it| it.scale()).reduce(Tensor::min_pair);
+    let scales = |it: &&&Scaler| !is_apart && (it.precision == Precision::F16) == any_f16;
+    let lowest = scalers.iter().filter(scales).map(|scaler| scaler.scale());
+    let lowest = lowest.reduce(Tensor::min_pair);
     let apart = || Error::Loss("modules that share a loss must be on one device".into());
-    let loss = match lowest
-        .ok_or_else(apart)
-        .and_then(|it| ScaledLoss::new(loss, it))
-    {
+    let loss = match lowest.map_or_else(|| Err(apart()), |scale| ScaledLoss::new(loss, scale)) {
         Ok(loss) => loss,
         Err(error) => return modules.map(|_| ScaledGradients::failed(error.clone())),
     };

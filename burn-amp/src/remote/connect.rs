@@ -5,13 +5,13 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use burn::remote::{ConnectError, RemoteHost};
-use burn::tensor::{DType, Device, Shape};
+use burn::tensor::{DType, Device};
+use burn_amp_core::extension::remote::send;
 use serde_json::Value;
 
 use crate::device::DeviceError;
 use crate::device::host::{Host, as_remote};
 use crate::device::tensor::read_words;
-use burn_amp_core::extension::remote::send;
 
 /// Returns `(PROTOCOL, Host)` as JSON, a byte to an integer, padded with spaces.
 pub const DESCRIBE: &str = "burn_amp::describe";
@@ -36,10 +36,8 @@ const TIME_LIMIT: Duration = Duration::from_secs(30);
 /// kind or release, or it does not answer within 30 seconds.
 pub fn connect(url: &str, token: Option<&str>) -> Result<Vec<Device>, DeviceError> {
     let devices = connect_unwatched(url, token)?;
-    if let Some(url) = devices
-        .first()
-        .and_then(|it| Host::of(it, |host| host.url.clone()))
-    {
+    let url_of = |device| Host::of(device, |host| host.url.clone());
+    if let Some(url) = devices.first().and_then(url_of) {
         super::heartbeat::start(url);
     }
     Ok(devices)
@@ -52,12 +50,11 @@ pub fn connect_unwatched(url: &str, token: Option<&str>) -> Result<Vec<Device>, 
     let started = std::thread::Builder::new().spawn(move || sender.send(open(&owned_url, token)));
     let answer = started.map_err(|error| error.to_string()).and_then(|_| {
         let silent = format!("it gave no answer within {} seconds", TIME_LIMIT.as_secs());
-        answer
-            .recv_timeout(TIME_LIMIT)
-            .map_err(|error| match error {
-                mpsc::RecvTimeoutError::Timeout => silent,
-                mpsc::RecvTimeoutError::Disconnected => "the connection broke".to_owned(),
-            })?
+        let explain = |error| match error {
+            mpsc::RecvTimeoutError::Timeout => silent,
+            mpsc::RecvTimeoutError::Disconnected => "the connection broke".to_owned(),
+        };
+        answer.recv_timeout(TIME_LIMIT).map_err(explain)?
     });
     answer.map_err(|reason| DeviceError::Connection {
         url: url.to_owned(),
@@ -66,10 +63,7 @@ pub fn connect_unwatched(url: &str, token: Option<&str>) -> Result<Vec<Device>, 
 }
 
 fn open(url: &str, token: Option<String>) -> Result<Vec<Device>, String> {
-    let address = url
-        .strip_prefix("ws://")
-        .unwrap_or(url)
-        .trim_end_matches('/');
+    let address = url.trim_start_matches("ws://").trim_end_matches('/');
     let addresses = address.to_socket_addrs();
     let addresses = addresses.map_err(|error| format!("expected ws://HOST:PORT ({error})"))?;
     // Burn would try a closed port for 16 seconds.
@@ -94,7 +88,7 @@ fn open(url: &str, token: Option<String>) -> Result<Vec<Device>, String> {
 
 fn introduce(device: &Device, url: String) -> Result<(), String> {
     let remote = as_remote(device).ok_or("the device is not remote")?;
-    let spec = (Shape::new([DESCRIPTION_BYTES]), DType::I32);
+    let spec = burn_amp_core::extension::vector(DESCRIPTION_BYTES, DType::I32);
     let text = read_words(send(&remote, DESCRIBE, &[], Vec::new(), vec![spec]).remove(0)).or(Err(
         "it closed the connection. Either it is not burn-amp's server, or this process has lost an \
          earlier connection to it, which Burn cannot open again",

@@ -6,29 +6,44 @@ use std::sync::Arc;
 use burn::backend::DispatchKindConversion as Converts;
 use burn::backend::{BackendTensor, DispatchDevice, DispatchTensor, Scalar, TensorMetadata};
 use burn::tensor::{DType, TensorData};
+use burn_amp_core::extension::Op;
+use burn_amp_core::extension::remote::handle;
 use burn_ir::{BackendIr, CustomOpIr, HandleContainer, HandleKind, TensorIr};
 use burn_remote::server::BackendServer;
 
 use super::connect::{DESCRIBE, DESCRIPTION_BYTES, PROTOCOL};
-use super::server::{RemoteOp, Server, cannot_serve};
 use crate::autocast::failure::{Failure, Slot, attempt, contain_on_this_thread};
 use crate::autocast::handle::Handle;
 use crate::autocast::tensor::{Carried, Form, Mark};
 use crate::autocast::watch::{self, Kept, Repeatable, Swap, Watch};
 use crate::autocast::{Amp, AmpDevice, AmpTensor};
-use crate::device::DeviceError;
 use crate::device::host::{CROSS, Command, Crossing, Host, VERIFY, WATCH};
-use crate::device::opmath::Obstacle;
 use crate::device::queue::verify;
 use crate::device::tensor::device_of;
+use crate::device::{DeviceError, Obstacle};
 use crate::diagnose::note::SUMMARY_WORDS;
 use crate::dtype::Precision;
 use crate::layers::{Loss, LossGrad, Mask, TableGrad};
-use crate::ops::{Assign, Check, Summarize, Unscale, Update};
-use crate::ops::{Mean, Pack, Unpack};
+use crate::ops::{Assign, Check, Mean, Pack, Summarize, Unpack, Unscale, Update};
 use crate::params::widen::Widen;
-use burn_amp_core::extension::Op;
-use burn_amp_core::extension::remote::handle;
+
+pub type RemoteOp =
+    Arc<dyn Fn(&[Scalar], Vec<DispatchTensor>) -> Vec<DispatchTensor> + Send + Sync>;
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub autocast: Option<Precision>,
+    /// Other crates' operations, by name.
+    pub ops: Vec<(&'static str, RemoteOp)>,
+    /// The server's only client is this process.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub private: bool,
+}
+
+pub fn cannot_serve(reason: impl ToString) -> DeviceError {
+    let reason = reason.to_string();
+    DeviceError::CannotServe { reason }
+}
 
 /// One of Burn's own backends.
 pub trait Hostable: BackendIr {
@@ -68,33 +83,19 @@ type Operand<B> = HandleKind<Amp<B>>;
 
 /// `devices` come with the names of their adapters, and what keeps them from computing in half.
 pub fn server<B: Hostable>(
-    settings: &Server,
+    settings: &Settings,
     devices: Vec<(AmpDevice<B::Device>, String, Option<Obstacle>)>,
 ) -> Result<BackendServer<Amp<B>>, DeviceError> {
     let mut server = BackendServer::<Amp<B>>::new(devices.iter().map(|it| it.0.clone()));
-    let steps: [(&str, RemoteOp); 9] = [
-        (Unscale::NAME, Arc::new(handle::<Unscale>)),
-        (Check::NAME, Arc::new(handle::<Check>)),
-        (Assign::NAME, Arc::new(handle::<Assign>)),
-        (Update::NAME, Arc::new(handle::<Update>)),
-        (Widen::NAME, Arc::new(handle::<Widen>)),
-        (Summarize::NAME, Arc::new(handle::<Summarize>)),
-        (Pack::NAME, Arc::new(handle::<Pack>)),
-        (Unpack::NAME, Arc::new(handle::<Unpack>)),
-        (Mean::NAME, Arc::new(handle::<Mean>)),
-    ];
-    let layers: [(&str, RemoteOp); 4] = [
-        (Loss::NAME, Arc::new(handle::<Loss>)),
-        (LossGrad::NAME, Arc::new(handle::<LossGrad>)),
-        (Mask::NAME, Arc::new(handle::<Mask>)),
-        (TableGrad::NAME, Arc::new(handle::<TableGrad>)),
-    ];
-    let of_models = layers.into_iter().chain(settings.ops.clone());
-    let ops: Vec<_> = steps
-        .map(|op| (op, false))
-        .into_iter()
-        .chain(of_models.map(|op| (op, true)))
-        .collect();
+    macro_rules! named {
+        ($($op:ty),+) => { [$((<$op>::NAME, Arc::new(handle::<$op>) as RemoteOp)),+] };
+    }
+    let steps = named!(
+        Unscale, Check, Assign, Update, Widen, Summarize, Pack, Unpack, Mean
+    );
+    let layers = named!(Loss, LossGrad, Mask, TableGrad).into_iter();
+    let mut ops = steps.map(|op| (op, false)).to_vec();
+    ops.extend(layers.chain(settings.ops.clone()).map(|op| (op, true)));
 
     let mut descriptions = Vec::new();
     for (device, adapter, obstacle) in devices {
@@ -104,10 +105,7 @@ pub fn server<B: Hostable>(
             obstacle,
             url: String::new(),
             local: None,
-            ops: ops
-                .iter()
-                .map(|((name, _), _)| (*name).to_owned())
-                .collect(),
+            ops: ops.iter().map(|((name, _), _)| name.to_string()).collect(),
         };
         let mut text = serde_json::to_vec(&(PROTOCOL, host)).map_err(cannot_serve)?;
         if text.len() > DESCRIPTION_BYTES {
@@ -146,22 +144,16 @@ pub fn server<B: Hostable>(
         contain_on_this_thread();
         let found = descriptions.iter().find(|(known, _)| known == device);
         let text = found.map(|(_, text)| text.clone()).unwrap_or_default();
-        let data = TensorData::new(text, [DESCRIPTION_BYTES]);
-        let inner = B::int_from_data(data, &device.inner);
-        answer::<B>(handles, ir, |_| {
-            vec![HandleKind::Int(Carried::new(inner, device.precision))]
-        });
+        answer::<B>(handles, ir, |_| words::<B>(text, device));
     });
     let server = server.with_custom_op(VERIFY, |handles, ir, _| {
         answer::<B>(handles, ir, |inputs| {
             let tensors: Vec<_> = inputs.into_iter().map(|it| stored::<B>(it, 0)).collect();
             let device = tensors.first().map(device_of);
-            if let Some(Err(error)) = device.map(|device| verify(tensors, &device)) {
-                return vec![HandleKind::Int(Carried::lacking(Slot::Failed(
-                    error.reason().into(),
-                )))];
+            match device.map(|device| verify(tensors, &device)) {
+                Some(Err(error)) => without_values::<B>(Slot::Failed(error.reason().into())),
+                _ => without_values::<B>(Slot::Receipt),
             }
-            vec![HandleKind::Int(Carried::lacking(Slot::Receipt))]
         });
     });
     let server = server.with_custom_op(WATCH, |handles, ir, device| {
@@ -177,16 +169,24 @@ pub fn server<B: Hostable>(
                 panic!("`{CROSS}` takes one float tensor and one scalar");
             };
             let depth = Crossing::apply(word.elem(), tensor.mark.depth);
-            let (trace, mark) = (
-                tensor.trace.clone(),
-                Mark::new(device.precision, Form::Plain, depth),
-            );
-            vec![HandleKind::Float(AmpTensor {
-                trace,
-                ..AmpTensor::new(tensor.into_inner(), mark)
-            })]
+            let trace = tensor.trace.clone();
+            let mark = Mark::new(device.precision, Form::Plain, depth);
+            let mut crossed = AmpTensor::new(tensor.into_inner(), mark);
+            crossed.trace = trace;
+            vec![HandleKind::Float(crossed)]
         });
     }))
+}
+
+/// An answer that is a vector of integers.
+fn words<B: Hostable>(words: Vec<i32>, device: &AmpDevice<B::Device>) -> Vec<Operand<B>> {
+    let shape = [words.len()];
+    let inner = B::int_from_data(TensorData::new(words, shape), &device.inner);
+    vec![HandleKind::Int(Carried::new(inner, device.precision))]
+}
+
+fn without_values<B: Hostable>(slot: Slot<B::IntTensorPrimitive>) -> Vec<Operand<B>> {
+    vec![HandleKind::Int(Carried::lacking(slot))]
 }
 
 fn control_replay<B: Hostable>(
@@ -194,11 +194,11 @@ fn control_replay<B: Hostable>(
     inputs: Vec<Operand<B>>,
     device: &AmpDevice<B::Device>,
 ) -> Vec<Operand<B>> {
-    let words: Vec<u64> = ir.scalars.iter().map(|it| it.elem()).collect();
-    let (Some(command), [_, number]) = (
-        words.first().and_then(|it| Command::ALL.get(*it as usize)),
-        &words[..],
-    ) else {
+    let scalars: Vec<u64> = ir.scalars.iter().map(|scalar| scalar.elem()).collect();
+    let command = scalars
+        .first()
+        .and_then(|at| Command::ALL.get(*at as usize));
+    let (Some(command), [_, number]) = (command, &scalars[..]) else {
         panic!("`{WATCH}` takes a command and a number");
     };
     let tensors = inputs.into_iter().map(|input| match input {
@@ -211,23 +211,20 @@ fn control_replay<B: Hostable>(
         Command::End => watch::end(),
         Command::Parameter | Command::Scale => {
             let parameter = matches!(command, Command::Parameter).then_some(*number as u32);
-            return tensors
-                .map(|it| HandleKind::Float(watch::labelled(it, parameter)))
-                .collect();
+            let label = |tensor| HandleKind::Float(watch::labelled(tensor, parameter));
+            return tensors.map(label).collect();
         }
         Command::Summarize => {
-            let mut words = Vec::new();
+            let mut all = Vec::new();
             for (at, summary) in watch::summaries(tensors.collect()).iter().enumerate() {
                 let bytes = postcard::to_allocvec(summary).unwrap_or_default();
-                words.extend(bytes.into_iter().map(i32::from));
-                words.resize((at + 1) * SUMMARY_WORDS, 0);
+                all.extend(bytes.into_iter().map(i32::from));
+                all.resize((at + 1) * SUMMARY_WORDS, 0);
             }
-            let shape = [words.len()];
-            let inner = B::int_from_data(TensorData::new(words, shape), &device.inner);
-            return vec![HandleKind::Int(Carried::new(inner, device.precision))];
+            return words::<B>(all, device);
         }
     }
-    vec![HandleKind::Int(Carried::lacking(Slot::Receipt))]
+    without_values::<B>(Slot::Receipt)
 }
 
 /// Gives the operation's outputs what `work` makes of its inputs, or the reason why it could not.
@@ -292,13 +289,8 @@ fn run<B: Hostable>(
     });
     let depth = depths.max().unwrap_or(0);
     let scalars: Vec<Scalar> = ir.scalars.iter().map(|it| (*it).into()).collect();
-    let outputs = op(
-        &scalars,
-        inputs
-            .into_iter()
-            .map(|it| stored::<B>(it, depth))
-            .collect(),
-    );
+    let inputs = inputs.into_iter().map(|input| stored::<B>(input, depth));
+    let outputs = op(&scalars, inputs.collect());
     expect_count(ir, outputs.len());
 
     let label = |(declared, output): (&TensorIr, DispatchTensor)| {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use crate::notice::warn;
@@ -14,7 +14,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(10);
 /// The URL of each server that is watched, and whether it is silent.
 fn servers() -> MutexGuard<'static, BTreeMap<String, bool>> {
     static SERVERS: Mutex<BTreeMap<String, bool>> = Mutex::new(BTreeMap::new());
-    SERVERS.lock().unwrap_or_else(PoisonError::into_inner)
+    burn_amp_core::lock(&SERVERS)
 }
 
 pub fn is_silent(url: &str) -> bool {

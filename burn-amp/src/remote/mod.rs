@@ -5,7 +5,7 @@ mod handlers;
 mod heartbeat;
 mod server;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use burn::tensor::Device;
 
@@ -16,7 +16,7 @@ use crate::device::DeviceError;
 use crate::device::host::{Host, is_lost};
 use crate::dtype::Precision;
 
-/// Mixed precision as a property of the device. It cannot be implemented outside this crate.
+/// Mixed precision as a property of the device. It is for `Device` alone, and may gain methods.
 ///
 /// ```
 /// use burn::tensor::{DType, Tensor};
@@ -33,7 +33,7 @@ use crate::dtype::Precision;
 /// # Ok(())
 /// # }
 /// ```
-pub trait Autocast: Sealed {
+pub trait Autocast {
     /// A device that computes on this one through [`Amp`](crate::Amp), with autodiff if this one has
     /// it. Asking again gives the same device, or a new one if its connection has ended.
     ///
@@ -49,30 +49,23 @@ pub trait Autocast: Sealed {
     /// The precision that this device casts to by itself, if it does.
     fn autocast(&self) -> Option<Precision>;
 
-    /// Whether this device is served by a [`Server`] that has the custom operation `name`.
-    fn hosts_op(&self, name: &str) -> bool;
-
     /// Whether this device is from [`connect`], and its server has not answered for ten seconds. Work on
     /// it then waits until the server goes on. This call never waits.
     fn is_unresponsive(&self) -> bool;
 }
 
-pub trait Sealed {}
-
-impl Sealed for Device {}
-
 /// `device` behind a server in this process, which is started once for each precision.
 pub fn hosted(device: &Device, autocast: Option<Precision>) -> Result<Device, DeviceError> {
     type Key = (Device, Option<Precision>);
     static HOSTED: Mutex<Vec<(Key, Device)>> = Mutex::new(Vec::new());
-    let mut hosted = HOSTED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut hosted = burn_amp_core::lock(&HOSTED);
     let key = (device.clone().without_autodiff(), autocast);
     hosted.retain(|(known, served)| *known != key || !is_lost(served));
     let served = match hosted.iter().find(|(known, _)| *known == key) {
         Some((_, served)) => served.clone(),
         None => {
             let mut server = Server::new([key.0.clone()]);
-            server.autocast = autocast;
+            server.settings.autocast = autocast;
             let served = server.host()?.remove(0);
             hosted.push((key, served.clone()));
             served
@@ -88,10 +81,6 @@ impl Autocast for Device {
 
     fn autocast(&self) -> Option<Precision> {
         crate::device::autocast(self)
-    }
-
-    fn hosts_op(&self, name: &str) -> bool {
-        Host::of(self, |host| host.ops.iter().any(|op| op == name)).unwrap_or(false)
     }
 
     fn is_unresponsive(&self) -> bool {

@@ -8,16 +8,12 @@ use burn::tensor::Device;
 use burn_remote::server::{TokenAuthorizer, WebSocketTransport};
 use tokio::net::TcpSocket;
 
-use super::handlers::{self, Hostable};
+use super::handlers::{self, Hostable, RemoteOp, Settings, cannot_serve};
 use crate::autocast::AmpDevice;
 use crate::device::host::{Host, as_remote};
-use crate::device::opmath::{self, Obstacle};
-use crate::device::{DeviceError, DeviceSet};
+use crate::device::{DeviceError, DeviceSet, Obstacle, opmath};
 use crate::dtype::Precision;
 use crate::notice::warn_once;
-
-pub type RemoteOp =
-    Arc<dyn Fn(&[Scalar], Vec<DispatchTensor>) -> Vec<DispatchTensor> + Send + Sync>;
 
 /// Hosts devices for this process or for other machines, with this crate's fused operations.
 ///
@@ -38,26 +34,17 @@ pub type RemoteOp =
 #[derive(Clone)]
 pub struct Server {
     devices: Vec<Device>,
-    pub(super) autocast: Option<Precision>,
     token: Option<String>,
-    pub(super) ops: Vec<(&'static str, RemoteOp)>,
-    /// Its only client is this process.
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-    pub(super) private: bool,
+    pub(super) settings: Settings,
 }
 
 impl fmt::Debug for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Server")
             .field("devices", &self.devices)
-            .field("autocast", &self.autocast)
+            .field("autocast", &self.settings.autocast)
             .finish_non_exhaustive()
     }
-}
-
-pub fn cannot_serve(reason: impl ToString) -> DeviceError {
-    let reason = reason.to_string();
-    DeviceError::CannotServe { reason }
 }
 
 impl Server {
@@ -65,17 +52,15 @@ impl Server {
     pub fn new(devices: impl IntoIterator<Item = Device>) -> Self {
         Self {
             devices: devices.into_iter().map(Device::without_autodiff).collect(),
-            autocast: None,
             token: None,
-            ops: Vec::new(),
-            private: false,
+            settings: Settings::default(),
         }
     }
 
     /// Runs the clients' operations through [`Amp`](crate::Amp).
     #[must_use]
     pub fn with_autocast(mut self, precision: Precision) -> Self {
-        self.autocast = Some(precision);
+        self.settings.autocast = Some(precision);
         self
     }
 
@@ -97,7 +82,7 @@ impl Server {
         F: Fn(&[Scalar], Vec<DispatchTensor>) -> Vec<DispatchTensor> + Send + Sync + 'static,
     {
         for (name, op) in ops {
-            self.ops.push((name, Arc::new(op)));
+            self.settings.ops.push((name, Arc::new(op) as RemoteOp));
         }
         self
     }
@@ -121,7 +106,7 @@ impl Server {
         getrandom::fill(&mut secret).map_err(cannot_serve)?;
         let token = secret.map(|byte| format!("{byte:02x}")).concat();
         let mut server = self.clone().with_token(&token);
-        server.private = true;
+        server.settings.private = true;
         let address = server.listen((Ipv4Addr::LOCALHOST, 0).into())?;
         let hosted = super::connect::connect_unwatched(&format!("ws://{address}"), Some(&token))?;
         for (device, behind) in hosted.iter().zip(&self.devices) {
@@ -142,9 +127,8 @@ impl Server {
     /// served in the precision.
     pub fn listen(&self, address: SocketAddr) -> Result<SocketAddr, DeviceError> {
         if self.token.is_none() && !address.ip().is_loopback() {
-            return Err(cannot_serve(format!(
-                "{address} is open to other machines, so it needs a token"
-            )));
+            let reason = format!("{address} is open to other machines, so it needs a token");
+            return Err(cannot_serve(reason));
         }
         match self.devices.first().map(Device::as_dispatch) {
             None => Err(cannot_serve("there are no devices")),
@@ -165,7 +149,7 @@ impl Server {
 
     #[cfg_attr(not(any(feature = "kernels", feature = "flex")), allow(dead_code))]
     fn start<B: Hostable>(&self, address: SocketAddr) -> Result<SocketAddr, DeviceError> {
-        let precision = self.autocast.unwrap_or(Precision::F32);
+        let precision = self.settings.autocast.unwrap_or(Precision::F32);
         let mut hosted = Vec::new();
         for device in &self.devices {
             let inner = B::device(device.as_dispatch());
@@ -179,13 +163,12 @@ impl Server {
             if let Some(obstacle) = obstacle.filter(|it| *it != Obstacle::Cpu)
                 && precision != Precision::F32
             {
-                warn_once(format!(
-                    "autocast on {name} runs its products in f32: {obstacle}"
-                ));
+                let effect = format!("autocast on {name} runs its products in f32");
+                warn_once(format!("{effect}: {obstacle}"));
             }
             hosted.push((AmpDevice::new(inner, precision), name, obstacle));
         }
-        let mut server = handlers::server::<B>(self, hosted)?;
+        let mut server = handlers::server::<B>(&self.settings, hosted)?;
         if let Some(token) = &self.token {
             let authorizer = TokenAuthorizer::new(token.as_str());
             server =

@@ -1,4 +1,5 @@
 use burn::tensor::Device;
+use burn_amp_core::config;
 use serde::{Deserialize, Serialize};
 
 use super::rule::{Settings, State};
@@ -6,7 +7,6 @@ use super::{Run, Scaler};
 use crate::dtype::Precision;
 use crate::error::Result;
 use crate::settings::{checked, positive};
-use burn_amp_core::config;
 
 /// How the loss scale grows. Under both rules it backs off on an overflow, and keeps its bounds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,12 +62,9 @@ impl LossScalerConfig {
 
     pub(crate) fn scaler(&self, precision: Precision, device: &Device) -> Result<Scaler> {
         let mut settings = self.settings()?;
-        let mut init_scale = checked(
-            "init_scale",
-            self.init_scale,
-            "between `min_scale` and `max_scale`",
-            |scale| (settings.min_scale..=settings.max_scale).contains(&scale),
-        )?;
+        let is_within = |scale| (settings.min_scale..=settings.max_scale).contains(&scale);
+        let expected = "between `min_scale` and `max_scale`";
+        let mut init_scale = checked("init_scale", self.init_scale, expected, is_within)?;
         if precision == Precision::F16 {
             crate::device::warn_if_f16_saturates(device);
         } else {
@@ -96,45 +93,30 @@ impl LossScalerConfig {
 
     fn settings(&self) -> Result<Settings> {
         let count = |field, value| checked(field, value, "at least 1", |value: u32| value >= 1);
-        let min_scale = checked(
-            "min_scale",
-            self.min_scale,
-            "between 2^-126 and 2^126",
-            |scale| scale > 0.0 && scale.is_normal() && scale.recip().is_normal(),
-        )?;
-        let patience = self.patience.map(|steps| count("patience", steps));
-        let max_grad_norm = self
-            .max_grad_norm
-            .map(|norm| positive("max_grad_norm", norm));
-        let spike_threshold = self
-            .spike_threshold
-            .map(|it| positive("spike_threshold", it));
+        let (min, max) = (self.min_scale, self.max_scale);
+        let (growth, backoff) = (self.growth_factor, self.backoff_factor);
+        let is_invertible =
+            |scale: f32| scale > 0.0 && scale.is_normal() && scale.recip().is_normal();
+        let is_ceiling = |scale: f32| scale.is_finite() && scale >= min;
+        let grows = |factor: f32| factor.is_finite() && factor > 1.0;
+        let shrinks = |factor: f32| factor > 0.0 && factor < 1.0;
+        let or_zero = |field, value: Option<f32>| value.map_or(Ok(0.0), |it| positive(field, it));
         Ok(Settings {
-            min_scale,
+            min_scale: checked("min_scale", min, "between 2^-126 and 2^126", is_invertible)?,
             max_scale: checked(
                 "max_scale",
-                self.max_scale,
+                max,
                 "finite and at least `min_scale`",
-                |scale| scale.is_finite() && scale >= min_scale,
+                is_ceiling,
             )?,
-            growth_factor: checked(
-                "growth_factor",
-                self.growth_factor,
-                "finite and above 1",
-                |factor| factor.is_finite() && factor > 1.0,
-            )?,
-            backoff_factor: checked(
-                "backoff_factor",
-                self.backoff_factor,
-                "above 0 and below 1",
-                |factor| factor > 0.0 && factor < 1.0,
-            )?,
+            growth_factor: checked("growth_factor", growth, "finite and above 1", grows)?,
+            backoff_factor: checked("backoff_factor", backoff, "above 0 and below 1", shrinks)?,
             growth_interval: count("growth_interval", self.growth_interval)?,
             hysteresis: count("hysteresis", self.hysteresis)?,
-            patience: patience.transpose()?.unwrap_or(0),
-            max_grad_norm: max_grad_norm.transpose()?.unwrap_or(0.0),
+            patience: self.patience.map_or(Ok(0), |it| count("patience", it))?,
+            max_grad_norm: or_zero("max_grad_norm", self.max_grad_norm)?,
             headroom: (self.scale_rule == ScaleRule::Headroom).into(),
-            spike_threshold: spike_threshold.transpose()?.unwrap_or(0.0),
+            spike_threshold: or_zero("spike_threshold", self.spike_threshold)?,
         })
     }
 }

@@ -46,13 +46,10 @@ impl Health {
 
     pub fn note_gradients(&mut self, params: &[Coverage], reached_any: bool) {
         let mut trainable = false;
-        for Coverage {
-            param,
-            has_gradient,
-        } in params
-        {
+        for covered in params {
+            let param = &covered.param;
             trainable |= param.trainable;
-            if param.trainable && !has_gradient {
+            if param.trainable && !covered.has_gradient {
                 let (_, steps) = self.unreached.entry(param.id).or_insert((param.clone(), 0));
                 *steps = steps.saturating_add(1);
             } else if !self.unreached.is_empty() {
@@ -85,24 +82,15 @@ impl Health {
     }
 
     pub fn warnings(&self, state: &State) -> impl Iterator<Item = (Warning, String)> {
-        let found = [
-            (Warning::FrequentSkips, self.frequent_skips(state)),
-            (Warning::UnreachedParameters, self.unreached_parameters()),
-        ];
-        found
-            .into_iter()
-            .filter_map(|(warning, text)| Some((warning, text?)))
+        let skips = Some(Warning::FrequentSkips).zip(self.frequent_skips(state));
+        let unreached = Some(Warning::UnreachedParameters).zip(self.unreached_parameters());
+        skips.into_iter().chain(unreached)
     }
 
     fn frequent_skips(&self, state: &State) -> Option<String> {
         let since = |count: fn(&State) -> u32| count(state).saturating_sub(count(&self.marks[0]));
-        let [all, losses, gradients, spikes] = [
-            steps,
-            |it: &State| it.bad_losses,
-            |it: &State| it.overflows,
-            |it: &State| it.spikes,
-        ]
-        .map(since);
+        let (all, losses) = (since(steps), since(|state| state.bad_losses));
+        let (gradients, spikes) = (since(|state| state.overflows), since(|state| state.spikes));
         let skipped = u64::from(losses + gradients + spikes);
         if all < STRETCH || skipped * u64::from(STEPS_PER_SKIP) < all.into() {
             return None;
@@ -126,10 +114,7 @@ impl Health {
     }
 
     fn unreached_parameters(&self) -> Option<String> {
-        let long = self
-            .unreached
-            .values()
-            .filter(|(_, steps)| *steps >= UNREACHED_STEPS);
+        let long = self.unreached.values().filter(|it| it.1 >= UNREACHED_STEPS);
         let mut paths: Vec<_> = long.map(|(param, _)| param.path()).collect();
         paths.sort_unstable();
         (!paths.is_empty()).then(|| {

@@ -10,7 +10,7 @@ mod schedule;
 pub mod spikes;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use burn::backend::DispatchTensor;
 use burn::tensor::{Device, Tensor};
@@ -179,10 +179,7 @@ impl Scaler {
             precision: self.precision,
             no_gradients: self.run.no_gradients,
         };
-        self.skips
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .note(&report);
+        burn_amp_core::lock(&self.skips).note(&report);
         for (warning, message) in report.explained() {
             self.warnings.once(warning, &message);
         }

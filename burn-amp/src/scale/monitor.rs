@@ -48,17 +48,14 @@ impl StepRecord {
 
     /// May wait for the device.
     pub fn norms(&self) -> Result<Vec<f32>> {
-        let kept = self.words.get()?[NORMS_WORD..STATE_WORDS]
-            .iter()
-            .take_while(|it| **it != 0);
-        Ok(kept.copied().map(f32::from_bits).collect())
+        let norms = &self.words.get()?[NORMS_WORD..STATE_WORDS];
+        let kept = norms.iter().copied().take_while(|bits| *bits != 0);
+        Ok(kept.map(f32::from_bits).collect())
     }
 
     pub fn known_state(&self) -> Option<State> {
-        self.words
-            .peek()
-            .map(|words| rule::load(words, words))
-            .or(self.decided)
+        let read = self.words.peek().map(|words| rule::load(words, words));
+        read.or(self.decided)
     }
 
     /// Waits for the device, unless the host knows how the step was judged.
@@ -82,25 +79,22 @@ impl StepRecord {
             _ => Cause::InfiniteGradient,
         };
         let applied = self.words.get()?[HISTORY_WORD..NORMS_WORD].rchunks_exact(2);
-        let applied = applied
-            .filter(|it| it[0] != 0)
-            .map(|it| (it[0], f32::from_bits(it[1])));
-        let step = rule::steps(&state);
+        let applied = applied.filter(|pair| pair[0] != 0);
+        let losses = applied
+            .map(|pair| (pair[0], f32::from_bits(pair[1])))
+            .collect();
+        let largest_gradient =
+            (cause == Cause::HugeGradient).then(|| f32::from_bits(state.grad_peak));
+        let (step, began) = (rule::steps(&state), state.trouble_began);
         Ok(Divergence {
             cause,
             step: step.into(),
-            first_step: if state.trouble_began == 0 {
-                step
-            } else {
-                state.trouble_began
-            }
-            .into(),
+            first_step: if began == 0 { step } else { began }.into(),
             scale: state.scale,
             parameters,
             history: History {
-                losses: applied.collect(),
-                largest_gradient: (cause == Cause::HugeGradient)
-                    .then(|| f32::from_bits(state.grad_peak)),
+                losses,
+                largest_gradient,
             },
         })
     }

@@ -1,14 +1,14 @@
 //! The scaler's state on the host, and the way there and back.
 
 use burn::tensor::Device;
+use burn_amp_core::config::{Version, since};
+use burn_amp_core::saved_as_json;
 use serde::{Deserialize, Serialize};
 
 use super::rule::{self, State, floor};
 use super::{Run, Scaler, StepRecord};
 use crate::dtype::Precision;
 use crate::error::{Divergence, Error, Result};
-use burn_amp_core::config::{Version, since};
-use burn_amp_core::saved_as_json;
 
 /// The state of a [`LossScaler`](crate::LossScaler), without its settings. Save and load it with any serde format, or
 /// as JSON through Burn's [`Config`](burn::config::Config) trait.
@@ -44,12 +44,8 @@ impl LossScalerRecord {
     fn forget_trouble(&mut self) {
         self.divergence = None;
         for own in &mut self.optimizers {
-            [
-                own.stalled,
-                own.trouble_began,
-                own.zero_norms,
-                own.spike_tracker,
-            ] = [0; 4];
+            (own.stalled, own.trouble_began) = (0, 0);
+            (own.zero_norms, own.spike_tracker) = (0, 0);
         }
     }
 
@@ -119,13 +115,10 @@ impl Scaler {
             return Err(Error::record(format!("it has a gradient norm of {norm}")));
         }
         let counts = own.flat_map(|own| [own.stalled, own.zero_norms]);
-        let counts = counts.chain([
-            record.growth_tracker,
-            record.applied,
-            record.overflows,
-            record.bad_losses,
-            record.spikes,
-        ]);
+        let skipped = [record.overflows, record.bad_losses, record.spikes];
+        let counts = counts
+            .chain(skipped)
+            .chain([record.growth_tracker, record.applied]);
         if let Some(count) = counts.max().filter(|count| *count >= 1 << 30) {
             return Err(Error::record(format!("it counts {count} steps")));
         }
@@ -151,11 +144,7 @@ impl Scaler {
             spikes: record.spikes,
             last_applied: record.last_applied,
             aim: record.aim.max(scale).min(settings.max_scale),
-            worked: if record.worked > 0.0 {
-                record.worked
-            } else {
-                scale
-            },
+            worked: Some(record.worked).filter(|it| *it > 0.0).unwrap_or(scale),
             ..State::default()
         };
         let mut run = Run::starting_at(&state, &self.device);
@@ -167,10 +156,8 @@ impl Scaler {
                 spike_tracker: own.spike_tracker,
                 ..state
             };
-            run.optimizers.insert(
-                own.key,
-                StepRecord::upload(&state, &own.norms, &self.device),
-            );
+            let latest = StepRecord::upload(&state, &own.norms, &self.device);
+            run.optimizers.insert(own.key, latest);
         }
         run.divergence = record.divergence;
         self.run = run;

@@ -112,18 +112,10 @@ impl StepReport {
     }
 
     pub(super) fn explained(&self) -> impl Iterator<Item = (Warning, String)> {
-        let of_state = [
-            (
-                Warning::TrainingAtFloor,
-                self.state.floor == floor::TRAINING,
-            ),
-            (
-                Warning::ZeroGradients,
-                self.state.zero_norms >= ZERO_NORM_STEPS,
-            ),
-        ];
-        let holding = of_state.into_iter().filter(|(_, holds)| *holds);
-        let holding = holding.map(|(warning, _)| (warning, warning.to_string()));
+        let at_floor = (self.state.floor == floor::TRAINING).then_some(Warning::TrainingAtFloor);
+        let zeros = (self.state.zero_norms >= ZERO_NORM_STEPS).then_some(Warning::ZeroGradients);
+        let holding = at_floor.into_iter().chain(zeros);
+        let holding = holding.map(|warning| (warning, warning.to_string()));
         holding.chain(self.noticed.iter().cloned())
     }
 }
@@ -140,23 +132,16 @@ pub struct SkipLog {
 impl SkipLog {
     pub fn note(&mut self, report: &StepReport) {
         let steps = report.applied_steps() + report.skipped_steps();
+        let skipped = |count: u64| format!("skipped {count} of {steps} steps");
         if has_doubled(&mut self.overflows, report.overflow_steps()) {
-            let (skipped, scale) = (self.overflows, report.scale());
-            log::info!(
-                "skipped {skipped} of {steps} steps for overflow; the loss scale is {scale}"
-            );
+            let (skipped, scale) = (skipped(self.overflows), report.scale());
+            log::info!("{skipped} for overflow; the loss scale is {scale}");
         }
         if has_doubled(&mut self.bad_losses, report.bad_loss_steps()) {
-            let skipped = self.bad_losses;
-            warn(&format!(
-                "skipped {skipped} of {steps} steps because the loss was not finite"
-            ));
+            warn(&(skipped(self.bad_losses) + " because the loss was not finite"));
         }
         if has_doubled(&mut self.spikes, report.spike_steps()) {
-            log::info!(
-                "skipped {} of {steps} steps for a spike of the gradients",
-                self.spikes
-            );
+            log::info!("{} for a spike of the gradients", skipped(self.spikes));
         }
         if report.no_gradients && !std::mem::replace(&mut self.no_gradients, true) {
             warn(

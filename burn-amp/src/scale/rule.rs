@@ -1,12 +1,17 @@
-//! The scale rule and the state that it acts on.
+//! The scale rule and the state that it acts on. It is `GradScaler`'s rule, with a floor and an end:
+//!
+//! ```text
+//! loss not finite:      skip; stalled += 1
+//! gradient not finite:  skip; scale = max(scale * backoff, min_scale); at min_scale, stalled += 1
+//! otherwise:            apply; stalled -= 1; after growth_interval of these, scale *= growth
+//! stalled >= patience:  diverged
+//! ```
 //!
 //! This is ordinary Rust. `#[cube]` also compiles it into the deciding kernel, so the CPU and the
 //! GPU run the same text. That is why it has integer codes where one would expect enums.
 
 #[cfg(feature = "kernels")]
 use cubecl::prelude::*;
-
-use super::spikes;
 
 /// Codes of [`State::outcome`].
 pub mod outcome {
@@ -41,6 +46,11 @@ pub const SQUARABLE_BITS: u32 = 0x5f00_0000;
 const ROOMY: f32 = 8188.0;
 /// It tries a scale that has never worked this many times as often as the classic rule.
 const PROBES: u32 = 10;
+
+/// Gradient norms that are kept, to tell a [spike](super::spikes).
+const KEPT_NORMS: usize = 128;
+/// Once skipped spikes outnumber the usual steps by this many, the level has changed for good, and they are applied.
+const SPIKE_PATIENCE: u32 = 8;
 
 /// The checked settings.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
@@ -166,7 +176,7 @@ pub fn advance(state: &mut State, settings: &Settings, found: &Observed) {
             state.stalled += 1;
         } else if found.grad_peak > found.grad_limit {
             back_off(state, settings);
-        } else if found.is_spike && state.spike_tracker < spikes::PATIENCE {
+        } else if found.is_spike && state.spike_tracker < SPIKE_PATIENCE {
             state.outcome = outcome::SPIKE;
             state.spikes += 1;
             state.spike_tracker += 1;
@@ -315,11 +325,11 @@ pub const CLIP_WORD: usize = 14;
 pub const POSITION_WORD: usize = 23;
 /// From here on, the number and the loss of each of the optimizer's latest applied steps, newest first.
 pub const HISTORY_WORD: usize = 24;
-/// From here on, its [latest norms](spikes).
+/// From here on, its latest gradient norms.
 pub const NORMS_WORD: usize = HISTORY_WORD + 2 * 32;
 /// Words in a stored [`State`] and its history. A step's record continues with two words per gradient
 /// tensor. The first is set if it is too large, or if its update was; the second if it holds a NaN.
-pub const STATE_WORDS: usize = NORMS_WORD + spikes::WINDOW;
+pub const STATE_WORDS: usize = NORMS_WORD + KEPT_NORMS;
 
 /// Reads the shared fields from the scaler's latest record, and the optimizer's own fields from the
 /// latest record of that optimizer.

@@ -7,12 +7,8 @@ use cubecl::prelude::*;
 
 use super::rule::{NORMS_WORD, STATE_WORDS, State, outcome};
 
-/// Norms that are kept.
-pub const WINDOW: usize = 128;
 /// With fewer, nothing is a spike.
 const FEWEST: usize = 8;
-/// Once skipped spikes outnumber the usual steps by this many, the level has changed for good, and they are applied.
-pub const PATIENCE: u32 = 8;
 /// A deviation counts as at least this share of the mean. Otherwise a very calm run would skip a rise of a few percent.
 const LEAST_DEVIATION: f32 = 0.1;
 

@@ -26,10 +26,8 @@ impl LossScalerConfig {
     ///
     /// [`Error::InvalidSetting`](crate::Error::InvalidSetting) names the first setting that is out of range.
     pub fn init(&self, device: &Device) -> Result<LossScaler> {
-        self.init_for(
-            crate::device::autocast(device).unwrap_or(Precision::F16),
-            device,
-        )
+        let precision = crate::device::autocast(device).unwrap_or(Precision::F16);
+        self.init_for(precision, device)
     }
 
     pub(crate) fn init_for(&self, precision: Precision, device: &Device) -> Result<LossScaler> {
@@ -117,10 +115,8 @@ impl LossScaler {
         };
         let mut grads = loss.backward();
         let of_inputs = inputs.map(|input| loss.unscaled(input, grads.as_ref()));
-        (
-            loss.collect(module, &mut WithMasters(&mut grads, masters)),
-            of_inputs,
-        )
+        let grads = loss.collect(module, &mut WithMasters(&mut grads, masters));
+        (grads, of_inputs)
     }
 
     /// As [`backward`](Self::backward), for a backward pass of your own: `differentiate` gets the

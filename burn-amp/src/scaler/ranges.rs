@@ -52,10 +52,9 @@ impl LossScaler {
     pub fn ranges(&self, grads: &ScaledGradients) -> Result<RangeReport> {
         grads.check_fault()?;
         let scale = read_floats(grads.scale.clone().unwrap_or_else(|| self.scale()))?[0];
-        let factor = if grads.scale.is_some() {
-            1.0
-        } else {
-            scale / grads.excess() as f32
+        let factor = match grads.scale {
+            Some(_) => 1.0,
+            None => scale / grads.excess() as f32,
         };
         let (precision, mut gradients) = (self.stepper.scaler.precision, Vec::new());
         // Under autocast every parameter is f32, and its gradient may still have been in half.
@@ -64,9 +63,8 @@ impl LossScaler {
             let is_kept = has_halves && entry.param.dtype == DType::F32;
             let own = if is_kept { Precision::F32 } else { precision };
             if let Some(grad) = entry.grad.clone() {
-                let sizes = read_floats(flatten(grad))?
-                    .into_iter()
-                    .map(|it| it.abs() * factor);
+                let values = read_floats(flatten(grad))?.into_iter();
+                let sizes = values.map(|value| value.abs() * factor);
                 gradients.push(GradientRange::of(entry.param.path(), sizes, own));
             }
         }
@@ -140,26 +138,18 @@ impl fmt::Display for RangeReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let paths = self.gradients.iter().map(|it| it.path.chars().count());
         let width = paths.fold("parameter".len(), usize::max);
-        writeln!(
-            f,
-            "gradients in {} at a loss scale of {}",
-            self.precision, self.scale
-        )?;
+        let (precision, scale, heading) = (self.precision, self.scale, "parameter");
+        writeln!(f, "gradients in {precision} at a loss scale of {scale}")?;
         write!(
             f,
-            "{:width$}   largest  bits left    zero  subnormal",
-            "parameter"
+            "{heading:width$}   largest  bits left    zero  subnormal"
         )?;
-        for it in &self.gradients {
-            let bits = it
-                .headroom_bits
-                .map_or("-".to_owned(), |bits| format!("{bits:.1}"));
-            let (zero, subnormal) = (100.0 * it.zero_share, 100.0 * it.subnormal_share);
-            write!(
-                f,
-                "\n{:width$}  {:8.2e}  {bits:>9}  {zero:5.1}%  {subnormal:8.1}%",
-                it.path, it.largest
-            )?;
+        for row in &self.gradients {
+            let bits = row.headroom_bits.map(|bits| format!("{bits:.1}"));
+            let (path, largest, bits) = (&row.path, row.largest, bits.as_deref().unwrap_or("-"));
+            let (zero, subnormal) = (100.0 * row.zero_share, 100.0 * row.subnormal_share);
+            write!(f, "\n{path:width$}  {largest:8.2e}  {bits:>9}")?;
+            write!(f, "  {zero:5.1}%  {subnormal:8.1}%")?;
         }
         Ok(())
     }

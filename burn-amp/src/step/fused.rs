@@ -2,6 +2,7 @@
 
 use burn::backend::DispatchTensor;
 use burn::module::Module;
+use burn_amp_core::extension::{self, Route};
 
 use super::plan::Weights;
 use super::prepared::{Prepared, Stepped, warn_if_no_kernels};
@@ -12,8 +13,7 @@ use crate::error::Result;
 use crate::ops::{self, Decision, Target, Update};
 use crate::optim::FusedOptimizer;
 use crate::optim::average::Average;
-use crate::params::vacancy::Vacancy;
-use burn_amp_core::extension::{self, Route};
+use crate::params::taken::TakenWeights;
 
 /// One operation does it all, and the host does not learn what it has decided. It writes to the masters and the
 /// moments only once it has every buffer that it needs, so after an error they are as they were.
@@ -24,28 +24,21 @@ pub fn update<M: Module>(
     prepared: Prepared,
     decision: Option<Decision>,
 ) -> Result<Stepped> {
-    let Prepared {
-        plan,
-        upcoming,
-        lrs,
-        check,
-        mut inputs,
-        scanned,
-    } = prepared;
+    let (plan, mut inputs) = (prepared.plan, prepared.inputs);
     let (recipe, device) = (optim.recipe()?, device_of(&inputs[0]));
     let compact = recipe.compact;
     let mut update = Update {
-        check,
+        check: prepared.check,
         decision,
         compact,
-        frugal: false,
+        consumes_weights: false,
         method: recipe.method,
         moments: recipe.moments.len(),
         clipping: recipe.clipping,
-        master_banks: masters.store(compact).banks(),
+        master_arenas: masters.store(compact).arenas(),
         targets: plan.targets.clone(),
-        lrs,
-        first_position: upcoming.first,
+        lrs: prepared.lrs,
+        first_position: prepared.upcoming.first,
         averaging: average.as_ref().map(|it| it.rate),
         launches: plan.launches.clone(),
     };
@@ -60,21 +53,21 @@ pub fn update<M: Module>(
     }
     stores.extend(moments.chain(state.steps.clone()));
 
-    let (vacancy, weights) = Vacancy::take(module, &plan.order, &inputs[0]);
+    let (taken, weights) = TakenWeights::take(module, &plan.order, &inputs[0]);
     let can_fail = !crate::device::is_cpu(&device);
     let mut targeted = weights.iter().zip(&*plan.targets);
     let are_held = can_fail && targeted.any(|(weight, it)| it.master.is_some() && is_held(weight));
     // Fusion would skip an operation that has a lost input, and free the weights with it.
-    update.frugal = compact
+    update.consumes_weights = compact
         && !are_held
         && extension::route(&update, &inputs[0]) == Route::Kernels
         && succeeded(inputs.iter().chain(&stores).cloned().collect(), &device).is_ok();
-    let frugal = update.frugal;
+    let consumes_weights = update.consumes_weights;
     // A weight without a whole master is its own only copy. The others share buffers, which cost nothing to keep if somebody
     // else holds a part, and would then leave no room to narrow the masters again.
     let spare = |(weight, target): (&DispatchTensor, &Target)| {
         let is_only_copy = compact || target.master.is_none();
-        (are_held || can_fail && is_only_copy && !frugal).then(|| weight.clone())
+        (are_held || can_fail && is_only_copy && !consumes_weights).then(|| weight.clone())
     };
     let spares: Vec<_> = weights.iter().zip(&*plan.targets).map(spare).collect();
     inputs.extend(weights.into_iter().chain(stores));
@@ -83,17 +76,15 @@ pub fn update<M: Module>(
     let result = extension::run(update, inputs).and_then(|outputs| {
         let mut outputs = outputs.into_iter();
         let [record, scale] = ops::next(&mut outputs);
-        vacancy.refill(module, outputs.by_ref().take(plan.params.len()));
-        let confirm = if frugal { verify } else { succeeded };
+        taken.refill(module, outputs.by_ref().take(plan.params.len()));
+        let confirm = if consumes_weights { verify } else { succeeded };
         confirm(vec![record.clone()], &device).map(|()| (record, scale, outputs))
     });
-    if result.is_err() && !frugal {
+    if result.is_err() && !consumes_weights {
         let weights = spares.iter().cloned().zip(&*plan.params);
         let narrowed = |id, dtype| masters.store(false).narrowed(id, dtype);
-        vacancy.refill(
-            module,
-            weights.filter_map(|(spare, it)| spare.or_else(|| narrowed(it.id, it.dtype))),
-        );
+        let old = weights.filter_map(|(spare, it)| spare.or_else(|| narrowed(it.id, it.dtype)));
+        taken.refill(module, old);
     }
     let (record, scale, mut outputs) = result?;
     masters.store_mut(compact).commit(&mut outputs);
@@ -106,14 +97,13 @@ pub fn update<M: Module>(
         });
         average.flat.commit(&mut averages);
     }
-    state
-        .moments
-        .commit(&mut moments.into_iter().chain(outputs));
+    let mut moments = moments.into_iter().chain(outputs);
+    state.moments.commit(&mut moments);
     release(spares.into_iter().flatten().collect(), &device);
     Ok(Stepped {
         record: Readback::new(record),
         decided: None,
         scale,
-        params: scanned,
+        params: prepared.scanned,
     })
 }

@@ -26,7 +26,7 @@ use crate::ops::Check;
 use crate::optim::any::{OptimizerMut, Rule};
 use crate::params::statistics::Statistics;
 use crate::scale::{Coverage, Rate, Scaler, StepRecord};
-use plan::Plan;
+use plan::StepPlan;
 use prepared::{Prepared, grad_limit, is_queued};
 
 const SHARDED: &str = "this optimizer or model has only one rank's part of a sharded state. Step it through its `Distributed`, \
@@ -38,7 +38,7 @@ pub struct Stepper {
     pub scaler: Scaler,
     pub statistics: Statistics,
     /// The plan of each optimizer's latest step.
-    plans: BTreeMap<u64, Arc<Plan>>,
+    plans: BTreeMap<u64, Arc<StepPlan>>,
 }
 
 impl Stepper {
@@ -64,11 +64,7 @@ impl Stepper {
         mut grads: ScaledGradients,
         shards: Option<Shards>,
     ) -> Result<()> {
-        let Self {
-            scaler,
-            statistics,
-            plans,
-        } = self;
+        let (scaler, statistics, plans) = (&mut self.scaler, &mut self.statistics, &mut self.plans);
         let device = scaler.device.clone();
         statistics.repair(weights.module, grads.take_statistics(), &device);
         scaler.poll()?;
@@ -100,7 +96,7 @@ impl Stepper {
         // Most steps find the plan of the one before. A rank may have no piece of any parameter with a gradient, and so no plan.
         let earlier = plans.get(&portion.optimizer).cloned();
         let prepared = own.iter().any(|it| it.has_gradient).then(|| {
-            let plan = Plan::reuse(earlier.clone(), &grads, &mut weights, &mut optim, scaler)?;
+            let plan = StepPlan::reuse(earlier.clone(), &grads, &mut weights, &mut optim, scaler)?;
             Prepared::new(plan, upcoming, check, &mut grads, scaler)
         });
         let prepared = prepared.transpose();
@@ -109,10 +105,8 @@ impl Stepper {
         let has_run = ready.is_some_and(|it| !is_queued(&it.check, &it.inputs[0]));
 
         let OptimizerMut { rule, average } = optim;
-        let lent = Weights {
-            module: &mut *weights.module,
-            masters: &mut *weights.masters,
-        };
+        let (module, masters) = (&mut *weights.module, &mut *weights.masters);
+        let lent = Weights { module, masters };
         let stepped = match (rule, shards) {
             (Rule::Fused(optim), Some(shards)) => {
                 let update = |prepared, decision| {
@@ -140,12 +134,16 @@ impl Stepper {
             stepped.record.get()?;
         }
         scaler.note_gradients(coverage, grads.reached_any);
-        let record = StepRecord {
-            words: stepped.record,
-            params: stepped.params,
-            decided: stepped.decided,
-        };
-        scaler.push(portion, record, stepped.scale);
+        let (words, params, decided) = (stepped.record, stepped.params, stepped.decided);
+        scaler.push(
+            portion,
+            StepRecord {
+                words,
+                params,
+                decided,
+            },
+            stepped.scale,
+        );
         rate.used(scaler.latest_of(portion));
         scaler.poll()
     }

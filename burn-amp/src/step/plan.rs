@@ -27,7 +27,7 @@ pub struct Weights<'a, M> {
 
 /// A plan is kept between steps, and holds no tensors.
 #[derive(Debug)]
-pub struct Plan {
+pub struct StepPlan {
     table: Arc<Table>,
     /// The parameters that have a gradient.
     pub params: Arc<[Arc<Parameter>]>,
@@ -41,19 +41,19 @@ pub struct Plan {
 
 /// Of the stores that a fused optimizer's targets point into.
 fn revisions(masters: &Masters, OptimizerMut { rule, average }: &OptimizerMut) -> Option<[u64; 3]> {
-    match rule {
-        Rule::Fused(optim) => Some([
-            masters
-                .store(optim.recipe.as_ref().is_ok_and(|it| it.compact))
-                .revision(),
-            optim.state.moments.revision(),
-            average.as_ref().map_or(0, |it| it.flat.revision()),
-        ]),
-        Rule::Burn(_) => None,
-    }
+    let Rule::Fused(optim) = rule else {
+        return None;
+    };
+    let masters = masters.store(optim.recipe.as_ref().is_ok_and(|it| it.compact));
+    let of_average = average.as_ref().map_or(0, |it| it.flat.revision());
+    Some([
+        masters.revision(),
+        optim.state.moments.revision(),
+        of_average,
+    ])
 }
 
-impl Plan {
+impl StepPlan {
     /// The `earlier` plan if that still holds, or a new one.
     pub fn reuse(
         earlier: Option<Arc<Self>>,
@@ -77,13 +77,11 @@ impl Plan {
         optim: &OptimizerMut,
     ) -> bool {
         let is_wide = |it: &Arc<Parameter>| it.dtype == DType::F32 || masters.contains(it.id);
+        let reached = grads.reached().map(Arc::as_ptr);
         Arc::ptr_eq(table, &self.table)
             && (self.revisions.is_some() || self.params.iter().all(is_wide))
             && revisions(masters, optim) == self.revisions
-            && grads
-                .reached()
-                .map(Arc::as_ptr)
-                .eq(self.params.iter().map(Arc::as_ptr))
+            && reached.eq(self.params.iter().map(Arc::as_ptr))
     }
 
     /// For a fused optimizer, this also makes room for the masters, the moments and the averages.
@@ -95,6 +93,7 @@ impl Plan {
         scaler: &Scaler,
     ) -> Result<Self> {
         table.bad_tie.clone().map_or(Ok(()), Err)?;
+        let device = &scaler.device;
         let matched = |graded: &Arc<Parameter>| {
             let problem = match table.get(graded.id) {
                 None => {
@@ -106,12 +105,10 @@ impl Plan {
                     "is {}, but updates need f32 weights. Wrap the module in `MixedPrecision`",
                     param.dtype.name()
                 ),
-                Some(param) if param.device != scaler.device => {
-                    format!(
-                        "is on {:?}, but the loss scaler is on {:?}",
-                        param.device, scaler.device
-                    )
-                }
+                Some(param) if param.device != *device => format!(
+                    "is on {:?}, but the loss scaler is on {device:?}",
+                    param.device
+                ),
                 Some(param) => return param.expect_shape(&graded.shape).map(|()| param.clone()),
             };
             Err(Error::parameter(graded.path(), problem))
@@ -120,15 +117,9 @@ impl Plan {
 
         let mut targets = Arc::default();
         let module = &**module;
-        if let OptimizerMut {
-            rule: Rule::Fused(optim),
-            average,
-        } = optim
-        {
-            let (recipe, state) = (
-                optim.recipe.as_ref().map_err(Error::clone)?,
-                &mut optim.state,
-            );
+        if let (Rule::Fused(optim), average) = (&mut optim.rule, &mut optim.average) {
+            let recipe = optim.recipe.as_ref().map_err(Error::clone)?;
+            let state = &mut optim.state;
             if state.steps.is_none() {
                 state.check_owner(&table)?;
                 for message in recipe.unmatched_groups(&table) {
@@ -185,7 +176,7 @@ impl Plan {
                 && value.device() == *device.as_dispatch()
             {
                 apart.insert(id, unshared(value));
-                wide.extend(masters.loose(id).map(|master| (id, unshared(master))));
+                wide.extend(masters.unpacked(id).map(|master| (id, unshared(master))));
             }
         });
         // Without the memory for that, they stay.
@@ -208,21 +199,16 @@ pub fn learning_rates(
     let of_param = |(rates, param): (&ModuleLearningRate, &Arc<Parameter>)| {
         let rate = |path: &String| rates.lr_from_param(param.id, Some(path)) as f32;
         let (first, lr) = (param.path(), rate(&param.paths[0]));
-        if let Some(other) = param.paths[1..]
-            .iter()
-            .find(|it| rate(it).to_bits() != lr.to_bits())
-        {
+        let differs = |path: &&String| rate(path).to_bits() != lr.to_bits();
+        if let Some(other) = param.paths[1..].iter().find(differs) {
             let message = format!(
                 "`{first}` and `{other}` are tied, and their groups have different learning rates. That of `{first}` counts"
             );
             warnings.raise(Warning::UnmatchedGroup, message);
         }
-        checked("learning rate", lr, "finite and not negative", |lr| {
-            lr.is_finite() && lr >= 0.0
-        })
+        let is_valid = |lr: f32| lr.is_finite() && lr >= 0.0;
+        checked("learning rate", lr, "finite and not negative", is_valid)
     };
-    let pairs = rates
-        .iter()
-        .flat_map(|rates| std::iter::repeat(rates).zip(params));
-    pairs.map(of_param).collect()
+    let pairs = |rates| std::iter::repeat(rates).zip(params);
+    rates.iter().flat_map(pairs).map(of_param).collect()
 }

@@ -6,7 +6,7 @@ use burn::backend::DispatchTensor;
 use burn::tensor::Tensor;
 use burn_amp_core::extension::{self, Op, Route, Tensors};
 
-use super::plan::{Plan, learning_rates};
+use super::plan::{StepPlan, learning_rates};
 use crate::device::readback::Readback;
 use crate::device::tensor::device_of;
 use crate::error::{Error, Result};
@@ -14,13 +14,13 @@ use crate::gradients::ScaledGradients;
 use crate::notice::{LIBRARY, warn_once};
 use crate::ops::Check;
 use crate::optim::any::Rule;
-use crate::optim::config::Clipping;
+use crate::optim::recipe::Clipping;
 use crate::params::Parameter;
 use crate::scale::rule::{FINITE_BITS, SQUARABLE_BITS, Settings, State};
 use crate::scale::{Scaler, Upcoming};
 
 pub struct Prepared {
-    pub plan: Arc<Plan>,
+    pub plan: Arc<StepPlan>,
     pub upcoming: Upcoming,
     /// Each parameter's rate, for each of the `upcoming` positions.
     pub lrs: Vec<f32>,
@@ -43,7 +43,7 @@ pub struct Stepped {
 impl Prepared {
     /// Takes the tensors out of `grads`.
     pub fn new(
-        plan: Arc<Plan>,
+        plan: Arc<StepPlan>,
         upcoming: Upcoming,
         mut check: Check,
         grads: &mut ScaledGradients,
@@ -96,11 +96,7 @@ pub fn grad_limit(rule: &Rule, settings: &Settings) -> Result<u32> {
             recipe.squares && recipe.clipping == Clipping::NONE
         }
     };
-    Ok(if squares && !clipped {
-        SQUARABLE_BITS
-    } else {
-        FINITE_BITS
-    })
+    Ok([FINITE_BITS, SQUARABLE_BITS][usize::from(squares && !clipped)])
 }
 
 /// Whether `op` returns before it has run.

@@ -1,11 +1,14 @@
 //! Drives Burn's own optimizers. They run on the host's say-so, which costs one read per step.
 
+use std::sync::Arc;
+
 use burn::backend::DispatchTensor;
 use burn::module::{Module, Param};
 use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::Tensor;
+use burn_amp_core::extension::{self, Tensors};
 
-use super::plan::{Plan, Weights};
+use super::plan::{StepPlan, Weights};
 use super::prepared::{Prepared, Stepped, warn_if_no_kernels};
 use crate::device::queue::{release, succeeded};
 use crate::device::readback::Readback;
@@ -13,12 +16,11 @@ use crate::device::tensor::{device_of, times};
 use crate::error::Result;
 use crate::ops::{Assign, next};
 use crate::optim::average::Average;
-use crate::params::Values;
-use crate::params::vacancy::Vacancy;
+use crate::params::taken::TakenWeights;
 use crate::params::walk::{self, EachParam};
+use crate::params::{Parameter, Values};
 use crate::scale::Upcoming;
 use crate::scale::rule::{self, outcome};
-use burn_amp_core::extension::{self, Tensors};
 
 pub fn update<M: Module>(
     optim: &mut ModuleOptimizer,
@@ -26,15 +28,8 @@ pub fn update<M: Module>(
     Weights { module, masters }: Weights<M>,
     prepared: Prepared,
 ) -> Result<Stepped> {
-    let Prepared {
-        plan,
-        upcoming,
-        check,
-        inputs,
-        scanned,
-        ..
-    } = prepared;
-    let (plan, Upcoming { rates, first, .. }) = (&*plan, &upcoming);
+    let (plan, Upcoming { rates, first, .. }) = (&*prepared.plan, &prepared.upcoming);
+    let (check, inputs, params) = (prepared.check, prepared.inputs, prepared.scanned);
     warn_if_no_kernels(&check, &inputs[0]);
     let mut checked = extension::run(check, inputs)?.into_iter();
     let [record, scale] = next(&mut checked);
@@ -45,7 +40,7 @@ pub fn update<M: Module>(
         return Ok(Stepped {
             record,
             decided: None,
-            params: scanned,
+            params,
             scale,
         });
     }
@@ -61,10 +56,8 @@ pub fn update<M: Module>(
     let mut inputs = weights_of(&optim.step(rates.clone(), before, grads), plan);
     inputs.extend(old);
 
-    let halves = plan
-        .params
-        .iter()
-        .map(|it| wide.contains_key(&it.id).then_some(it.dtype));
+    let half = |param: &Arc<Parameter>| wide.contains_key(&param.id).then_some(param.dtype);
+    let halves = plan.params.iter().map(half);
     let assign = Assign {
         record: words.iter().map(|it| it.to_le_bytes()).collect(),
         halves: halves.collect(),
@@ -73,41 +66,37 @@ pub fn update<M: Module>(
     let mut weights = extension::run(assign, inputs)?;
     let mut halves = weights.split_off(1 + plan.params.len()).into_iter();
     let record = weights.remove(0);
-    let moved = average
-        .as_ref()
-        .zip(start)
-        .map(|(it, old)| it.moved(&plan.params, [&old, &weights]));
-    let moved = moved.transpose()?.unwrap_or_default();
+    let moved = match average.as_ref().zip(start) {
+        Some((average, old)) => average.moved(&plan.params, [&old, &weights])?,
+        None => Values::new(),
+    };
     succeeded(moved.values().chain([&record]).cloned().collect(), &device)?;
     if let Some(average) = average {
         average.commit(moved);
     }
 
-    let (vacancy, mut old) = Vacancy::take(module, &plan.order, &scale);
-    let working = plan
-        .params
-        .iter()
-        .zip(weights)
-        .filter_map(|(param, weight)| {
-            if !masters.contains(param.id) {
-                return Some(weight);
-            }
-            old.extend(masters.set(param.id, weight));
-            halves.next()
-        });
-    vacancy.refill(module, working);
+    let (taken, mut old) = TakenWeights::take(module, &plan.order, &scale);
+    let pairs = plan.params.iter().zip(weights);
+    let working = pairs.filter_map(|(param, weight)| {
+        if !masters.contains(param.id) {
+            return Some(weight);
+        }
+        old.extend(masters.set(param.id, weight));
+        halves.next()
+    });
+    taken.refill(module, working);
     release(old, &device);
     // Reading this would be a second wait. The next step's record tells if a weight overflowed.
     Ok(Stepped {
         record: Readback::new(record),
         decided: Some(state),
-        params: scanned,
+        params,
         scale,
     })
 }
 
 /// Each from its first place, which is the only one that Burn updates.
-fn weights_of(module: &impl Module, plan: &Plan) -> Tensors {
+fn weights_of(module: &impl Module, plan: &StepPlan) -> Tensors {
     let mut weights = vec![None; plan.params.len()];
     walk::visit(module, &mut |id, _: &str, value: DispatchTensor| {
         if let Some(at) = plan.order.get(&id) {

@@ -13,7 +13,7 @@ use burn_amp_core::{extension, lock};
 use super::launcher::Taken;
 use super::rendezvous::{Call, Rendezvous};
 use super::routes::Routes;
-use crate::buckets::{BUCKET_ELEMENTS, Collective};
+use crate::buckets::{BUCKET_ELEMENTS, Collective, Vectors};
 use crate::device::BackendChoice;
 use crate::device::nccl::{self, Communicator, Lent, Route, Transfer};
 use crate::device::queue::verify;
@@ -63,13 +63,8 @@ impl Nccl {
         let id = mpi.ranks.agree(Call::Start, invitation)?.remove(0);
         let join = || Communicator::join(device, &id, link.rank, link.size);
         let nccl = link.blocking("NCCL's set-up", join).map_err(Error::job)?;
-        let (size, connected) = (
-            link.size,
-            Self {
-                nccl,
-                mpi: mpi.clone(),
-            },
-        );
+        let (size, mpi) = (link.size, mpi.clone());
+        let connected = Self { nccl, mpi };
 
         // NCCL connects two GPUs, and takes memory for that, when they first meet in a kind of transfer. A bad network or a small
         // `/dev/shm` should show now, and not at the first step's peak of memory. It chooses its algorithm and channels by the size.
@@ -78,7 +73,7 @@ impl Nccl {
             let tried = |transfer, slices: usize| {
                 connected.send(transfer, Ok(blank(slices * slice, DType::F16, device)))
             };
-            let stages = mpi.routes.stages.iter();
+            let stages = connected.mpi.routes.stages.iter();
             for route in stages.flat_map(|stage| [&stage.inward, &stage.outward]) {
                 tried(Transfer::Along(route), route.slices_before())?;
             }
@@ -105,20 +100,13 @@ impl Nccl {
 }
 
 impl Collective for Nccl {
-    fn sum(
-        &self,
-        terms: Result<Vec<Tensor<1>>>,
-        weights: &[f32],
-        whole: bool,
-    ) -> Result<Tensor<1>> {
+    fn sum(&self, terms: Result<Vectors>, weights: &[f32], whole: bool) -> Result<Tensor<1>> {
         let mut mean = terms.map(|mut own| own.remove(0));
         for stage in &self.mpi.routes.stages {
             let terms = self.send(Transfer::Along(&stage.inward), mean)?;
             let weights = stage.weights(weights);
             let sum = extension::run(Mean { weights }, vec![terms.into_dispatch()]);
-            mean = sum
-                .map(|mut it| Tensor::from_dispatch(it.remove(0)))
-                .map_err(Error::from);
+            mean = (|| Ok(Tensor::from_dispatch(sum?.remove(0))))();
         }
         match whole {
             true => self.join_slices(mean),
@@ -126,7 +114,7 @@ impl Collective for Nccl {
         }
     }
 
-    fn broadcast(&self, own: Result<Tensor<1>>, root: usize) -> Result<Vec<Tensor<1>>> {
+    fn broadcast(&self, own: Result<Tensor<1>>, root: usize) -> Result<Vectors> {
         Ok(vec![self.send(Transfer::Broadcast(root), own)?])
     }
 
@@ -153,12 +141,7 @@ pub struct Mpi {
 }
 
 impl Collective for Mpi {
-    fn sum(
-        &self,
-        terms: Result<Vec<Tensor<1>>>,
-        weights: &[f32],
-        whole: bool,
-    ) -> Result<Tensor<1>> {
+    fn sum(&self, terms: Result<Vectors>, weights: &[f32], whole: bool) -> Result<Tensor<1>> {
         let (mut mean, device) = self.download(terms.map(|mut own| own.remove(0)))?;
         for stage in &self.routes.stages {
             let (terms, weights) = (self.along(&stage.inward, mean)?, stage.weights(weights));
@@ -170,7 +153,7 @@ impl Collective for Mpi {
         Ok(Tensor::from_dispatch(mean.into_tensor(&device)))
     }
 
-    fn broadcast(&self, own: Result<Tensor<1>>, root: usize) -> Result<Vec<Tensor<1>>> {
+    fn broadcast(&self, own: Result<Tensor<1>>, root: usize) -> Result<Vectors> {
         let (own, device) = self.download(own)?;
         let sent = self.ranks.link.broadcast(own, root).map_err(Error::job)?;
         Ok(vec![self.upload(sent, &device)?])
@@ -228,7 +211,7 @@ impl Mpi {
 
     fn along(&self, route: &Route, own: Array) -> Result<Array> {
         let room = self.room(route.size_after(own.len()), own.dtype);
-        let exchanged = self.ranks.link.exchange(route, own, room);
+        let exchanged = self.ranks.link.exchange(route, [own, room]);
         let [sent, arrived] = exchanged.map_err(Error::job)?;
         self.keep(sent);
         Ok(arrived)
@@ -238,9 +221,8 @@ impl Mpi {
     fn room(&self, len: usize, dtype: DType) -> Array {
         let (mut spares, needed) = (lock(&self.spares), len * dtype.size());
         let fits = |at: &usize| (needed..=2 * needed).contains(&spares[*at].capacity());
-        let best = (0..spares.len())
-            .filter(fits)
-            .min_by_key(|at| spares[*at].capacity());
+        let fitting = (0..spares.len()).filter(fits);
+        let best = fitting.min_by_key(|at| spares[*at].capacity());
         Array::recycled(best.map(|at| spares.remove(at)), len, dtype)
     }
 

@@ -32,17 +32,12 @@ const SLURM: &str =
 pub fn join(time_limit: Duration) -> Result<Option<Link>> {
     let announced = LAUNCHERS.iter().filter_map(|(name, advice)| {
         let count: u64 = std::env::var(name).ok()?.parse().ok()?;
-        Some((
-            count,
-            format!("{name} announces {count} processes"),
-            *advice,
-        ))
+        let says = format!("{name} announces {count} processes");
+        Some((count, says, *advice))
     });
     let announced: Vec<_> = announced.collect();
     let is_launched = match announced.is_empty() {
-        true => RANK_VARIABLES
-            .iter()
-            .any(|it| std::env::var_os(it).is_some()),
+        true => RANK_VARIABLES.iter().find_map(std::env::var_os).is_some(),
         false => announced.iter().any(|(count, ..)| *count > 1),
     };
     if !is_launched {
@@ -120,14 +115,13 @@ pub fn take_devices(
         false => own.map(|at| found.for_rank(at)).collect(),
     };
     agree(ranks, devices.as_ref().map(drop).map_err(Error::job))?;
+    let is_blind = |claim: &Claim| claim.visible < ranks_beside(claim, &claims);
     Ok(Taken {
         devices: devices.map_err(Error::job)?,
         backend: found.backend(),
         machines: claims.iter().map(|claim| claim.machine).collect(),
         shares_gpus,
-        hides_peers: claims
-            .iter()
-            .any(|it| it.visible < ranks_beside(it, &claims)),
+        hides_peers: claims.iter().any(is_blind),
     })
 }
 
@@ -139,33 +133,17 @@ fn ranks_beside(claim: &Claim, all: &[Claim]) -> usize {
 fn check_claims(claims: &[Claim], may_share: bool) -> Result<bool> {
     let mut owners = HashMap::new();
     for (rank, claim) in claims.iter().enumerate() {
-        let (
-            Claim {
-                backend,
-                count,
-                visible,
-                ..
-            },
-            first,
-        ) = (claim, &claims[0]);
-        if *backend != first.backend {
-            return Err(Error::job(format!(
-                "rank 0 has found the backend `{}`, and rank {rank} `{backend}`. Name one, to learn why a rank cannot use it",
-                first.backend
-            )));
-        }
-        if *count != first.count {
-            let problem = format!(
-                "the ranks differ: rank {rank} takes {count} devices, and rank 0 {}",
-                first.count
-            );
-            return Err(Error::job(problem));
-        }
-        let mut taken = claim
-            .gpus
-            .iter()
-            .filter_map(|gpu| owners.insert((claim.machine, gpu), rank));
+        let (backend, count, visible) = (claim.backend, claim.count, claim.visible);
+        let (first_backend, first_count) = (claims[0].backend, claims[0].count);
+        let take = |gpu| owners.insert((claim.machine, gpu), rank);
+        let mut taken = claim.gpus.iter().filter_map(take);
         let problem = match taken.next() {
+            _ if backend != first_backend => format!(
+                "rank 0 has found the backend `{first_backend}`, and rank {rank} `{backend}`. Name one, to learn why a rank cannot use it"
+            ),
+            _ if count != first_count => format!(
+                "the ranks differ: rank {rank} takes {count} devices, and rank 0 {first_count}"
+            ),
             Some(other) if !may_share && other == rank => format!(
                 "rank {rank} is to take {count} devices, but `{backend}` shows it only {visible}"
             ),

@@ -78,9 +78,10 @@ impl Shared {
             let turn = lock(&self.session);
             let session = turn.as_ref().ok_or("MPI has ended")?;
             let mpi = &session.mpi;
-            let mut status = start
+            let begin = start
                 .take()
-                .map_or(SUCCESS, |start| start(session, &mut buffers, &mut request));
+                .map(|it| it(session, &mut buffers, &mut request));
+            let mut status = begin.unwrap_or(SUCCESS);
             if status == SUCCESS {
                 // SAFETY: the request has been started, and its buffers are alive.
                 status = unsafe { (mpi.test)(&mut request, &mut done, mpi.constants.no_status) };
@@ -147,15 +148,10 @@ impl Shared {
         if let Some(Blocked { what, since, limit }) = *lock(&self.blocked) {
             let failure = self.failure.get();
             if since.elapsed() > failure.map_or(limit, |_| GRACE.min(limit)) {
-                let cause = failure.map_or(
-                    "not every rank takes part, or they cannot reach each other",
-                    |it| it,
-                );
-                let seconds = since.elapsed().as_secs();
-                _ = writeln!(
-                    std::io::stderr(),
-                    "burn-amp: error: {what} has not returned in {seconds} seconds: {cause}"
-                );
+                let usual = "not every rank takes part, or they cannot reach each other";
+                let (cause, seconds) = (failure.map_or(usual, |it| it), since.elapsed().as_secs());
+                let message = format!("{what} has not returned in {seconds} seconds: {cause}");
+                _ = writeln!(std::io::stderr(), "burn-amp: error: {message}");
                 std::process::exit(1);
             }
         }
@@ -181,9 +177,8 @@ impl Link {
             shared: shared.clone(),
             heart: None,
         };
-        let session = shared.blocking("MPI's start", time_limit.max(SILENCE), || {
-            link.open(Mpi::load()?)
-        })?;
+        let open = || link.open(Mpi::load()?);
+        let session = shared.blocking("MPI's start", time_limit.max(SILENCE), open)?;
         *lock(&shared.session) = Some(session);
         link.heart = Some(thread::spawn(move || shared.beat()));
         Ok(link)
@@ -191,13 +186,8 @@ impl Link {
 
     /// Starts MPI, and finds this rank's place. Until the communicators have their handler, an error ends the process.
     fn open(&mut self, mpi: Mpi) -> Linked<Session> {
-        let [
-            mut was_started,
-            mut threading,
-            mut rank,
-            mut size,
-            mut local_rank,
-        ] = [0; 5];
+        let [mut was_started, mut threading] = [0; 2];
+        let [mut rank, mut size, mut local_rank] = [0; 3];
         let [mut local, mut data, mut heartbeats] = [0; 3];
         let (constants, none) = (&mpi.constants, std::ptr::null_mut());
         let (all, same_machine) = (constants.world, constants.same_machine);
@@ -205,9 +195,8 @@ impl Link {
         unsafe {
             (mpi.initialized)(&mut was_started);
             if was_started != 0 {
-                return Err(
-                    "MPI starts only once in a process. Make one `World`, and clone it".into(),
-                );
+                let problem = "MPI starts only once in a process. Make one `World`, and clone it";
+                return Err(problem.into());
             }
             mpi.check((mpi.init)(none, none, THREAD_SERIALIZED, &mut threading))?;
             (mpi.rank)(all, &mut rank);
@@ -255,11 +244,7 @@ impl Link {
                 waited if waited < Duration::from_millis(1) => thread::yield_now(),
                 waited => thread::sleep((waited / 100).min(TICK)),
             }
-            if patient {
-                Ok(())
-            } else {
-                self.within_limit(started)
-            }
+            self.within_limit(if patient { Instant::now() } else { started })
         };
         self.shared.max(|it| it.data, own, pause)
     }
@@ -281,12 +266,8 @@ impl Link {
     }
 
     /// Sends the slices of `from` along `route`, and puts those that come into `to`.
-    pub fn exchange<B: AsMut<[u8]>>(
-        &self,
-        route: &Route,
-        mut from: B,
-        mut to: B,
-    ) -> Linked<[B; 2]> {
+    pub fn exchange<B: AsMut<[u8]>>(&self, route: &Route, buffers: [B; 2]) -> Linked<[B; 2]> {
+        let [mut from, mut to] = buffers;
         let bytes = from.as_mut().len();
         assert_eq!(to.as_mut().len(), route.size_after(bytes));
         let slice = route.slice_of(bytes);

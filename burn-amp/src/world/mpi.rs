@@ -98,15 +98,13 @@ impl Mpi {
 }
 
 /// Loads the library, and returns the way to its symbols.
-#[cfg(all(
-    feature = "mpi",
-    unix,
-    target_pointer_width = "64",
-    target_endian = "little"
-))]
+#[cfg(all(feature = "mpi", unix))]
 fn open() -> Result<impl Fn(&str) -> Option<Out>, String> {
     use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
+    if usize::BITS != 64 || cfg!(target_endian = "big") {
+        return Err("MPI needs a 64-bit little-endian machine".to_owned());
+    }
     let mut names = match cfg!(target_os = "macos") {
         true => ["libmpi.40.dylib", "libmpi.12.dylib", "libmpi.dylib"],
         false => ["libmpi.so.40", "libmpi.so.12", "libmpich.so.12"],
@@ -119,28 +117,16 @@ fn open() -> Result<impl Fn(&str) -> Option<Out>, String> {
         std::env::var_os("BURN_AMP_MPI").map_or(names.map(Into::into).into(), |name| vec![name]);
     // SAFETY: an MPI's initializers have no preconditions. Open MPI's plugins need its symbols to be global.
     let load = |name| unsafe { Library::open(Some(name), RTLD_NOW | RTLD_GLOBAL) }.ok();
-    let missing = || {
-        format!(
-            "none of MPI's libraries {names:?} can be loaded. Add its folder to LD_LIBRARY_PATH"
-        )
-    };
-    std::mem::forget(names.iter().find_map(load).ok_or_else(missing)?);
+    let advice = "Add its folder to LD_LIBRARY_PATH";
+    let missing = format!("none of MPI's libraries {names:?} can be loaded. {advice}");
+    std::mem::forget(names.iter().find_map(load).ok_or(missing)?);
     // The whole process is searched, so that a profiler which is preloaded gets the calls.
     let process = Library::this();
     // SAFETY: only the address is taken.
-    Ok(move |name: &str| {
-        unsafe { process.get::<Out>(name) }
-            .ok()
-            .map(|it| it.into_raw())
-    })
+    Ok(move |name: &str| Some(unsafe { process.get::<Out>(name) }.ok()?.into_raw()))
 }
 
-#[cfg(not(all(
-    feature = "mpi",
-    unix,
-    target_pointer_width = "64",
-    target_endian = "little"
-)))]
+#[cfg(not(all(feature = "mpi", unix)))]
 fn open() -> Result<fn(&str) -> Option<Out>, String> {
-    Err("MPI is not in this build. It needs burn-amp's feature `mpi`, and a 64-bit Unix".to_owned())
+    Err("MPI is not in this build. It needs burn-amp's feature `mpi`, and Unix".to_owned())
 }

@@ -45,12 +45,8 @@ impl WorldConfig {
         checked("time_limit", self.time_limit, "more than zero", is_some)?;
         checked("devices", self.devices, "at least 1", |count| count >= 1)?;
         let rendezvous = launcher::join(self.time_limit)?.map(Rendezvous::new);
-        let taken = launcher::take_devices(
-            rendezvous.as_ref(),
-            self.backend,
-            self.devices,
-            self.shared_gpus,
-        )?;
+        let (ranks, count) = (rendezvous.as_ref(), self.devices);
+        let taken = launcher::take_devices(ranks, self.backend, count, self.shared_gpus)?;
         let ranks = rendezvous.map(|it| Ranks::connect(it, &taken));
         Ok(World {
             ranks: ranks.transpose()?,

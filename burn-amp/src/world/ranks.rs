@@ -19,7 +19,7 @@ use super::collectives::{self, Mpi};
 use super::launcher::Taken;
 use super::rendezvous::{Arrivals, Call, Pass, Rendezvous};
 use super::routes::Routes;
-use crate::buckets::{Bucket, Collective, Member, Sum};
+use crate::buckets::{Collective, Member, Sum};
 use crate::error::{Error, Result};
 
 /// Gives this rank's shard of some masters to whoever fetches them.
@@ -132,13 +132,11 @@ impl Ranks {
             }
             Call::Unscale { model } => {
                 let has_gradients = lock(&self.awaiting_step).contains(&model);
-                let none = Member {
-                    device: self.device.clone(),
-                    tensors: Vec::new(),
+                let (device, tensors) = (self.device.clone(), Vec::new());
+                let own = match has_gradients {
+                    true => Err(Error::job(NO_UNSCALE)),
+                    false => Ok(Member { device, tensors }),
                 };
-                let own = (!has_gradients)
-                    .then_some(none)
-                    .ok_or_else(|| Error::job(NO_UNSCALE));
                 _ = self.mean_in_f32(own, 0);
             }
             _ => {}
@@ -169,9 +167,8 @@ impl Ranks {
     ) -> Result<Vec<Option<DispatchTensor>>> {
         let offer = own.as_ref().map_err(Error::clone).map(|own| {
             let tensors = own.tensors.iter().enumerate();
-            let shapes = tensors
-                .filter_map(|(at, it)| Some((at, it.as_ref()?.shape())))
-                .collect();
+            let shapes = tensors.filter_map(|(at, it)| Some((at, it.as_ref()?.shape())));
+            let shapes = shapes.collect();
             Offer { samples, shapes }
         });
         let (offers, mut own) = (self.rendezvous.agree(Call::Transfer, offer)?, own?);
@@ -182,15 +179,7 @@ impl Ranks {
             specs[at] = Some((shape, DType::F32));
         }
         own.tensors.resize(specs.len(), None);
-        let wanted: Vec<_> = specs.iter().map(Option::is_some).collect();
-        let buckets = Bucket::all_for(specs, self.size);
-        let sum = Sum {
-            buckets: &buckets,
-            slices: None,
-            weights: &weights,
-            wanted: &wanted,
-        };
-        sum.run(&*self.collective, &mut [own])
+        Sum::of_all(specs, self.size, &weights, &*self.collective, &mut [own])
     }
 }
 
@@ -210,10 +199,8 @@ fn next_turn(calls: &[Call]) -> Result<Option<Call>> {
 }
 
 fn next_norm(calls: &[Call]) -> Result<Option<Call>> {
-    let mut norms = calls
-        .iter()
-        .enumerate()
-        .filter(|(_, it)| matches!(it, Call::Norm(_)));
+    let is_norm = |(_, call): &(usize, &Call)| matches!(call, Call::Norm(_));
+    let mut norms = calls.iter().enumerate().filter(is_norm);
     // A rank whose batch was empty has no backward pass, and may be in its next micro-batch already.
     let is_complete = |call: &&Call| {
         let present = calls.iter().filter(|it| it.joins(**call)).count();
@@ -231,11 +218,8 @@ fn next_norm(calls: &[Call]) -> Result<Option<Call>> {
          A backward pass goes by the graph's depth, so pad sequences to one length"
         ))
     };
-    calls
-        .iter()
-        .find(is_complete)
-        .map(|it| Some(*it))
-        .ok_or_else(stuck)
+    let complete = calls.iter().find(is_complete).ok_or_else(stuck)?;
+    Ok(Some(*complete))
 }
 
 impl Drop for Ranks {

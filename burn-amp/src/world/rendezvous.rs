@@ -10,25 +10,15 @@ use serde::{Deserialize, Serialize};
 use super::link::Link;
 use crate::error::{Error, Result};
 
-/// Models are numbered in the order in which they were wrapped.
+/// Models are numbered in the order in which they were wrapped. Sharded masters are asked for as they were at a `revision`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Call {
     Start,
     Wrap,
-    Backward {
-        samples: usize,
-    },
-    Unscale {
-        model: u64,
-    },
-    Step {
-        model: u64,
-    },
-    /// For the sharded masters, as they were at that `revision`.
-    Masters {
-        model: u64,
-        revision: u64,
-    },
+    Backward { samples: usize },
+    Unscale { model: u64 },
+    Step { model: u64 },
+    Masters { model: u64, revision: u64 },
     Transfer,
     Gather,
     Values,
@@ -54,10 +44,8 @@ impl Call {
         match (self, other) {
             (Self::Backward { .. }, Self::Backward { .. }) => true,
             (Self::Norm(ours), Self::Norm(theirs)) => {
-                ours == Pass {
-                    count: ours.count,
-                    ..theirs
-                }
+                let count = ours.count;
+                ours == Pass { count, ..theirs }
             }
             _ => self == other,
         }
@@ -101,9 +89,8 @@ impl Arrivals {
             Some(_) => "If it has failed, its own message says why",
             None => "All ranks must make the same calls in the same order",
         };
-        Err(Error::job(format!(
-            "rank {rank} {theirs}, while rank {own_rank} {ours}. {advice}"
-        )))
+        let problem = format!("rank {rank} {theirs}, while rank {own_rank} {ours}. {advice}");
+        Err(Error::job(problem))
     }
 
     /// Every rank's value, or an error on all if one has failed. That one gets its own. `meet` takes this rank's to the others.

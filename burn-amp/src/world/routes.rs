@@ -31,14 +31,11 @@ impl Stage {
             peer: *peer,
             slices: at * slices..(at + 1) * slices,
         };
+        let term = |(at, peer)| leg(peer, at);
         Self {
             inward: Route {
                 sends: parts.clone(),
-                receives: senders
-                    .iter()
-                    .zip(0..)
-                    .map(|(peer, at)| leg(peer, at))
-                    .collect(),
+                receives: senders.iter().enumerate().map(term).collect(),
             },
             outward: Route {
                 sends: senders.iter().map(|peer| leg(peer, 0)).collect(),
@@ -71,23 +68,15 @@ impl Routes {
         let size = machine_of.len();
         let mut ranks: Vec<_> = (0..size).collect();
         ranks.sort_by_key(|rank| machine_of[*rank]);
-        let mut machines: Vec<_> = ranks
-            .chunk_by(|a, b| machine_of[*a] == machine_of[*b])
-            .map(<[_]>::to_vec)
-            .collect();
+        let machines = ranks.chunk_by(|a, b| machine_of[*a] == machine_of[*b]);
+        let mut machines: Vec<_> = machines.map(<[_]>::to_vec).collect();
         if machines.len() == size {
             machines = vec![(0..size).collect()];
         }
-        let at_place = |place: usize| {
-            machines
-                .iter()
-                .filter_map(move |ranks| ranks.get(place).copied())
-        };
-        let owners: Vec<_> = (0..size).flat_map(at_place).collect();
-        let slice = owners
-            .iter()
-            .position(|owner| *owner == rank)
-            .expect("every rank owns a slice");
+        let at_place = |place: usize| machines.iter().filter_map(move |ranks| ranks.get(place));
+        let owners: Vec<_> = (0..size).flat_map(at_place).copied().collect();
+        let slice = owners.iter().position(|owner| *owner == rank);
+        let slice = slice.expect("every rank owns a slice");
 
         // The part of the bucket that each rank of a machine sums.
         let parts = |ranks: &[usize]| -> Vec<Leg> {
@@ -98,15 +87,10 @@ impl Routes {
             };
             ranks.iter().enumerate().map(part).collect()
         };
-        let local = machines
-            .iter()
-            .find(|ranks| ranks.contains(&rank))
-            .expect("every rank has a machine");
-        let own: Range<usize> = parts(local)
-            .into_iter()
-            .find(|part| part.peer == rank)
-            .expect("every rank has a part")
-            .slices;
+        let local = machines.iter().find(|ranks| ranks.contains(&rank));
+        let local = local.expect("every rank has a machine");
+        let own = parts(local).into_iter().find(|part| part.peer == rank);
+        let own: Range<usize> = own.expect("every rank has a part").slices;
         let neighbours = local.iter().map(|peer| (*peer, vec![*peer])).collect();
         let mut stages = vec![Stage::new(parts(local), own.len(), neighbours)];
 
@@ -116,19 +100,13 @@ impl Routes {
                 slices: at..at + 1,
             };
             let summer = |ranks: &Vec<usize>| {
-                let part = parts(ranks)
-                    .into_iter()
-                    .find(|part| part.slices.contains(&slice));
-                (
-                    part.expect("the parts cover the bucket").peer,
-                    ranks.clone(),
-                )
+                let mut parts = parts(ranks).into_iter();
+                let part = parts.find(|part| part.slices.contains(&slice));
+                let peer = part.expect("the parts cover the bucket").peer;
+                (peer, ranks.clone())
             };
-            stages.push(Stage::new(
-                own.enumerate().map(to_owner).collect(),
-                1,
-                machines.iter().map(summer).collect(),
-            ));
+            let parts = own.enumerate().map(to_owner).collect();
+            stages.push(Stage::new(parts, 1, machines.iter().map(summer).collect()));
         }
         Self { slice, stages }
     }
@@ -148,11 +126,8 @@ mod tests {
         let mut arrive = |(rank, route): (usize, &&Route)| {
             let mut arrived = vec![f32::NAN; route.slices_after()];
             for leg in &route.receives {
-                let sends: Vec<_> = routes[leg.peer]
-                    .sends
-                    .iter()
-                    .filter(|it| it.peer == rank)
-                    .collect();
+                let mut sends = routes[leg.peer].sends.clone();
+                sends.retain(|send| send.peer == rank);
                 assert_eq!(sends.len(), 1);
                 arrived[leg.slices.clone()]
                     .copy_from_slice(&held[leg.peer][sends[0].slices.clone()]);
@@ -178,24 +153,20 @@ mod tests {
         ];
         for machine_of in placements {
             let size = machine_of.len();
-            let all: Vec<_> = (0..size)
-                .map(|rank| Routes::new(&machine_of, rank))
-                .collect();
+            let of_each = |value: &dyn Fn(usize) -> f32| Vec::from_iter((0..size).map(value));
+            let all = Vec::from_iter((0..size).map(|rank| Routes::new(&machine_of, rank)));
             // The first machine has no samples, unless it is the only one.
-            let samples: Vec<_> = (0..size)
-                .map(|rank| ((1 + rank % 3) * machine_of[rank].max(usize::from(size < 4))) as f32)
-                .collect();
+            let has_samples = |rank: usize| machine_of[rank].max(usize::from(size < 4));
+            let samples = of_each(&|rank| ((1 + rank % 3) * has_samples(rank)) as f32);
             let value = |rank: usize, slice: usize| ((rank * 7 + slice * 3) % 11) as f32;
-            let mean = |slice| {
+            let sum = |slice| {
                 (0..size)
                     .map(|rank| samples[rank] * value(rank, slice))
                     .sum::<f32>()
-                    / samples.iter().sum::<f32>()
             };
+            let mean = |slice| sum(slice) / samples.iter().sum::<f32>();
 
-            let mut held: Vec<Vec<_>> = (0..size)
-                .map(|rank| (0..size).map(|slice| value(rank, slice)).collect())
-                .collect();
+            let mut held = Vec::from_iter((0..size).map(|rank| of_each(&|at| value(rank, at))));
             let (mut left, stages) = (vec![0; size], all[0].stages.len());
             for stage in 0..stages {
                 let routes: Vec<_> = all.iter().map(|it| &it.stages[stage].inward).collect();
@@ -203,32 +174,20 @@ mod tests {
                 for (terms, own) in held.iter_mut().zip(&all) {
                     let weights = own.stages[stage].weights(&samples);
                     let len = terms.len() / weights.len();
-                    *terms = (0..len)
-                        .map(|at| {
-                            weights
-                                .iter()
-                                .zip(terms.chunks(len))
-                                .map(|(weight, term)| weight * term[at])
-                                .sum()
-                        })
-                        .collect();
+                    let pairs = || weights.iter().zip(terms.chunks(len));
+                    let sum = |at| pairs().map(|(weight, term)| weight * term[at]).sum();
+                    *terms = (0..len).map(sum).collect();
                 }
             }
-            assert!(
-                held.iter()
-                    .zip(&all)
-                    .all(|(own, routes)| (own[0] - mean(routes.slice)).abs() < 1e-4)
-            );
+            let mut pairs = held.iter().zip(&all);
+            assert!(pairs.all(|(own, routes)| (own[0] - mean(routes.slice)).abs() < 1e-4));
             for stage in (0..stages).rev() {
                 let routes: Vec<_> = all.iter().map(|it| &it.stages[stage].outward).collect();
                 held = follow(&routes, &held, &machine_of, &mut left);
             }
             assert!(held.iter().all(|own| *own == held[0]));
             assert!((0..size).all(|slice| (held[0][slice] - mean(slice)).abs() < 1e-4));
-            assert!(
-                left.iter().all(|slices| *slices <= 2 * (size - 1)),
-                "{left:?}"
-            );
+            assert!(left.iter().max() <= Some(&(2 * (size - 1))), "{left:?}");
         }
     }
 }

@@ -10,18 +10,18 @@ mod portable;
 #[cfg(feature = "serve")]
 pub mod remote;
 pub mod rows;
-pub mod shared;
+mod shared;
 mod types;
 
 use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Device, Tensor};
+use burn_amp_core::extension::autodiff::attach;
+use burn_amp_core::extension::{self, Route, Tensors, counted, pass, plain};
 
 pub use portable::with_statistics;
 pub use types::{Forward, Running};
 
 use crate::settings::LIBRARY;
-use burn_amp_core::extension::autodiff::attach;
-use burn_amp_core::extension::{self, Route, Tensors, counted, pass, plain};
 use types::Backward;
 
 /// `input` and the parameters are on one autodiff device, and `running` on the same one without autodiff.
@@ -48,26 +48,28 @@ pub fn train<const D: usize>(
         kept.extend([mean.clone(), inv_std.clone()]);
         pass::<3>(Backward, kept).into()
     };
-    let parents = [
-        input.into_dispatch(),
-        gamma.into_dispatch(),
-        beta.into_dispatch(),
-    ];
-    let output = attach(output, (parents, 2), strategy, backward)
-        .expect("a backend with a route has a name");
-    (
-        Tensor::from_dispatch(output),
-        Running::from_tensors(running),
-    )
+    let output = attach(output, parents(input, gamma, beta), strategy, backward);
+    let output = Tensor::from_dispatch(output.expect("a backend with a route has a name"));
+    (output, Running::from_tensors(running))
+}
+
+/// A pass's parents in the graph, and how many of them its backward pass reads.
+fn parents<const D: usize>(
+    input: Tensor<D>,
+    gamma: Tensor<1>,
+    beta: Tensor<1>,
+) -> ([DispatchTensor; 3], usize) {
+    let [gamma, beta] = [gamma, beta].map(Tensor::into_dispatch);
+    ([input.into_dispatch(), gamma, beta], 2)
 }
 
 /// A replica's [totals](shared) of the forward pass.
 pub fn totals<const D: usize>(input: &Tensor<D>) -> Tensor<1> {
     if input.shape().num_elements() == 0 {
-        let len = shared::PER_CHANNEL * input.dims()[1];
+        let len = types::PER_CHANNEL * input.dims()[1];
         return Tensor::zeros([len], (&input.device().without_autodiff(), DType::F32));
     }
-    let [totals] = pass(shared::Totals, vec![plain(input)]);
+    let [totals] = pass(types::Totals, vec![plain(input)]);
     Tensor::from_dispatch(totals)
 }
 
@@ -79,17 +81,11 @@ pub fn merge(
     running: Running,
 ) -> ([Tensor<1>; 2], Running) {
     let inputs = std::iter::once(totals.into_dispatch()).chain(running.into_tensors());
-    let [mean, inv_std, running @ ..] = pass::<5>(
-        shared::Merge {
-            settings,
-            values: values as f32,
-        },
-        inputs.collect(),
-    );
-    (
-        [mean, inv_std].map(Tensor::from_dispatch),
-        Running::from_tensors(running),
-    )
+    let values = values as f32;
+    let [mean, inv_std, running @ ..] =
+        pass::<5>(types::Merge { settings, values }, inputs.collect());
+    let statistics = [mean, inv_std].map(Tensor::from_dispatch);
+    (statistics, Running::from_tensors(running))
 }
 
 /// The pass of a replica in a group, with what [`merge`] gave. From its totals of the backward pass, `exchange` gives those of all.
@@ -102,49 +98,20 @@ pub fn normalize<const D: usize>(
     values: usize,
     exchange: impl Fn(Tensor<1>) -> Tensor<1> + Send + Sync + 'static,
 ) -> Option<Tensor<D>> {
-    let [mean, inv_std] = statistics.map(Tensor::into_dispatch);
-    let [output] = pass(
-        shared::Normalize,
-        vec![
-            plain(&input),
-            plain(&gamma),
-            plain(&beta),
-            mean.clone(),
-            inv_std.clone(),
-        ],
-    );
+    let (statistics, values) = (statistics.map(Tensor::into_dispatch), values as f32);
+    let inputs = [plain(&input), plain(&gamma), plain(&beta)];
+    let [output] = pass(types::Normalize, [&inputs[..], &statistics].concat());
 
     let backward = move |kept: Tensors, upstream: DispatchTensor| {
-        let [input, gamma] = counted(kept);
-        let [own] = pass(
-            shared::Totals,
-            vec![input.clone(), upstream.clone(), mean.clone()],
-        );
+        let ([input, gamma], [mean, inv_std]) = (counted(kept), statistics.clone());
+        let summed = vec![input.clone(), upstream.clone(), mean.clone()];
+        let [own] = pass(types::Totals, summed);
         let all = exchange(Tensor::from_dispatch(own.clone())).into_dispatch();
-        let inputs = vec![
-            input,
-            upstream,
-            gamma,
-            mean.clone(),
-            inv_std.clone(),
-            own,
-            all,
-        ];
-        pass::<3>(
-            shared::Gradients {
-                values: values as f32,
-            },
-            inputs,
-        )
-        .into()
+        let inputs = vec![input, upstream, gamma, mean, inv_std, own, all];
+        pass::<3>(types::Gradients { values }, inputs).into()
     };
     let strategy = input.gradient_checkpointing_strategy()?;
-    let parents = [
-        input.into_dispatch(),
-        gamma.into_dispatch(),
-        beta.into_dispatch(),
-    ];
-    attach(output, (parents, 2), strategy, backward).map(Tensor::from_dispatch)
+    attach(output, parents(input, gamma, beta), strategy, backward).map(Tensor::from_dispatch)
 }
 
 fn warn_if_gpu(device: &Device) {

@@ -1,9 +1,9 @@
 //! The passes in plain tensor operations: the CPU's version, and the reference for the kernels.
 
 use burn::tensor::{DType, Tensor};
+use burn_amp_core::extension::sum_along;
 
 use super::types::{Forward, Running};
-use burn_amp_core::extension::sum_along;
 
 /// Elementwise, so that Fusion can join it with the activation that follows.
 pub fn with_statistics<const D: usize>(
@@ -81,20 +81,15 @@ pub fn absorb(
         rejected: (running.rejected.clone()).mask_where(bad.clone(), running.rejected + 1.0),
     };
 
-    let inv_std = (variance + op.epsilon)
-        .sqrt()
-        .recip()
-        .mask_fill(bad, f32::NAN);
-    (inv_std, running)
+    let inv_std = (variance + op.epsilon).sqrt().recip();
+    (inv_std.mask_fill(bad, f32::NAN), running)
 }
 
 /// The sums of the output's gradient, and of that times the centred input.
 pub fn sums([input, upstream]: [Tensor<3>; 2], mean: Tensor<1>) -> [Tensor<1>; 2] {
     let ((input, _), (upstream, _)) = (rows(input), rows(upstream));
-    [
-        sum(upstream.clone()),
-        sum(upstream * (input - spread(mean))),
-    ]
+    let weighted = upstream.clone() * (input - spread(mean));
+    [sum(upstream), sum(weighted)]
 }
 
 /// From the [`sums`] of the whole batch that the statistics came from, which has `count` values per channel.
@@ -106,14 +101,8 @@ pub fn input_grad(
 ) -> Tensor<3> {
     let dtype = input.dtype();
     let ((input, _), (upstream, _)) = (rows(input), rows(upstream));
-    from_centred(
-        input - spread(mean),
-        upstream,
-        [gamma, inv_std],
-        sums,
-        count,
-    )
-    .cast(dtype)
+    let centred = input - spread(mean);
+    from_centred(centred, upstream, [gamma, inv_std], sums, count).cast(dtype)
 }
 
 fn from_centred(
@@ -135,15 +124,16 @@ pub fn backward(
     let dtype = input.dtype();
     let ((input, count), (upstream, _)) = (rows(input), rows(upstream));
     let centred = input - spread(mean);
-    let sums = [
-        sum(upstream.clone()),
-        sum(upstream.clone() * centred.clone()),
-    ];
-    let grads = [sums[1].clone() * inv_std.clone(), sums[0].clone()];
-    (
-        from_centred(centred, upstream, [gamma, inv_std], sums, count).cast(dtype),
-        grads,
-    )
+    let [plain, weighted] = [upstream.clone(), upstream.clone() * centred.clone()].map(sum);
+    let grads = [weighted.clone() * inv_std.clone(), plain.clone()];
+    let input_grad = from_centred(
+        centred,
+        upstream,
+        [gamma, inv_std],
+        [plain, weighted],
+        count,
+    );
+    (input_grad.cast(dtype), grads)
 }
 
 /// As `[batch, channels, rest]` in f32, and the number of values per channel.

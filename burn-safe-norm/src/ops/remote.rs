@@ -10,16 +10,15 @@
 
 use burn::backend::{DispatchKindConversion, DispatchTensor, Scalar};
 use burn::tensor::Device;
+use burn_amp_core::extension::Op;
+use burn_amp_core::extension::autodiff::{lift, lower};
+use burn_amp_core::extension::remote::handle;
 use burn_amp_core::served;
 use burn_ir::BackendIr;
 use burn_remote::server::BackendServer;
 
 use super::rows::{RowBackward, RowForward};
-use super::shared::{Gradients, Merge, Normalize, Totals};
-use super::types::{Backward, Forward};
-use burn_amp_core::extension::Op;
-use burn_amp_core::extension::autodiff::{lift, lower};
-use burn_amp_core::extension::remote::handle;
+use super::types::{Backward, Forward, Gradients, Merge, Normalize, Totals};
 
 /// An operation on a server: from its scalars and inputs to its outputs.
 pub type RemoteOp = fn(&[Scalar], Vec<DispatchTensor>) -> Vec<DispatchTensor>;

@@ -3,55 +3,17 @@
 //! Backward they are the sums of the output's gradient, and of that times the centred input. Zeros stand for no values.
 
 use burn::backend::{DispatchTensor, TensorMetadata};
-use burn::tensor::{DType, Shape, Tensor};
-use serde::{Deserialize, Serialize};
+use burn::tensor::{DType, Tensor};
+use burn_amp_core::extension::{self, Spec, Tensors, counted, reshaped, spec, vector};
 
 #[cfg(feature = "kernels")]
 use super::kernels::shared as kernels;
-use super::passes::rank_3;
+use super::passes::{like_input, rank_3};
 use super::portable;
-use super::types::{Forward, Running};
-use burn_amp_core::extension::{Fallible, Op, Spec, Tensors, counted, reshaped, spec};
-#[cfg(feature = "kernels")]
-use burn_amp_core::extension::{cube::Buffers, launch};
+use super::types::{Gradients, Merge, Normalize, PER_CHANNEL, Running, Totals};
 
-pub const PER_CHANNEL: usize = 4;
-
-/// - In: the input, and for the backward pass the output's gradient and the mean.
-/// - Out: this replica's totals.
-#[derive(Serialize, Deserialize)]
-pub struct Totals;
-
-/// The middle of [`Forward`].
-///
-/// - In: the totals of all replicas, one after another, then [`Running`].
-/// - Out: mean, inverse deviation, then [`Running`].
-#[derive(Serialize, Deserialize)]
-pub struct Merge {
-    pub settings: Forward,
-    /// Per channel, over all replicas.
-    pub values: f32,
-}
-
-/// - In: input, γ, β, mean, inverse deviation.
-/// - Out: output.
-#[derive(Serialize, Deserialize)]
-pub struct Normalize;
-
-/// - In: input, the output's gradient, γ, mean, inverse deviation, this replica's totals, and those of all.
-/// - Out: the gradients of the input, γ and β.
-#[derive(Serialize, Deserialize)]
-pub struct Gradients {
-    /// Per channel, over all replicas.
-    pub values: f32,
-}
-
-fn vector(len: usize) -> Spec {
-    (Shape::new([len]), DType::F32)
-}
-
-fn channels(input: &DispatchTensor) -> usize {
-    input.shape()[1]
+fn own_totals(input: &DispatchTensor) -> Spec {
+    vector(PER_CHANNEL * input.shape()[1], DType::F32)
 }
 
 /// The four numbers, each as `[replicas, channels]`.
@@ -59,12 +21,8 @@ fn columns(totals: DispatchTensor, channels: usize) -> [Tensor<2>; PER_CHANNEL] 
     let totals = Tensor::<1>::from_dispatch(totals);
     let replicas = totals.dims()[0] / (PER_CHANNEL * channels);
     let totals = totals.reshape([replicas, channels, PER_CHANNEL]);
-    std::array::from_fn(|at| {
-        totals
-            .clone()
-            .narrow(2, at, 1)
-            .reshape([replicas, channels])
-    })
+    let column = |at| totals.clone().narrow(2, at, 1);
+    std::array::from_fn(|at| column(at).reshape([replicas, channels]))
 }
 
 fn totals(_: &Totals, mut inputs: Tensors) -> Tensors {
@@ -77,22 +35,15 @@ fn totals(_: &Totals, mut inputs: Tensors) -> Tensors {
             [plain, weighted, zeros.clone(), zeros]
         }
         Err(_) => {
-            let ([batch, _, rest], [rough, missed, variance]) =
-                (input.dims(), portable::moments(input));
+            let [batch, _, rest] = input.dims();
+            let [rough, missed, variance] = portable::moments(input);
             let count = (batch * rest) as f32;
-            [
-                rough,
-                variance.clone() * count,
-                variance.full_like(count),
-                missed,
-            ]
+            let squares = variance.clone() * count;
+            [rough, squares, variance.full_like(count), missed]
         }
     };
-    vec![
-        Tensor::stack::<2>(columns.into(), 1)
-            .flatten::<1>(0, 1)
-            .into_dispatch(),
-    ]
+    let totals = Tensor::stack::<2>(columns.into(), 1);
+    vec![totals.flatten::<1>(0, 1).into_dispatch()]
 }
 
 fn merge(op: &Merge, inputs: Tensors) -> Tensors {
@@ -108,109 +59,71 @@ fn merge(op: &Merge, inputs: Tensors) -> Tensors {
     let variance = (squares / op.values).sum_dim(0) + average(gaps.square());
 
     let [mean, variance] = [rough + missed, variance].map(|it| it.flatten::<1>(0, 1));
-    let (inv_std, running) = portable::absorb(
-        op.settings,
-        mean.clone(),
-        variance,
-        Running::from_tensors(running),
-    );
-    [mean, inv_std]
-        .map(Tensor::into_dispatch)
-        .into_iter()
-        .chain(running.into_tensors())
-        .collect()
+    let running = Running::from_tensors(running);
+    let (inv_std, running) = portable::absorb(op.settings, mean.clone(), variance, running);
+    let saved = [mean, inv_std].map(Tensor::into_dispatch);
+    saved.into_iter().chain(running.into_tensors()).collect()
 }
 
 fn normalize(_: &Normalize, inputs: Tensors) -> Tensors {
     let [input, vectors @ ..] = counted::<_, 5>(inputs);
-    let (shape, [gamma, beta, mean, inv_std]) =
-        (input.shape(), vectors.map(Tensor::<1>::from_dispatch));
-    vec![reshaped(
-        portable::affine(rank_3(input), mean, gamma * inv_std, beta),
-        shape,
-    )]
+    let shape = input.shape();
+    let [gamma, beta, mean, inv_std] = vectors.map(Tensor::<1>::from_dispatch);
+    let output = portable::affine(rank_3(input), mean, gamma * inv_std, beta);
+    vec![reshaped(output, shape)]
 }
 
 fn gradients(op: &Gradients, inputs: Tensors) -> Tensors {
     let [input, upstream, gamma, mean, inv_std, own, all] = counted(inputs);
-    let (shape, vectors) = (
-        input.shape(),
-        [gamma, mean, inv_std].map(Tensor::<1>::from_dispatch),
-    );
+    let shape = input.shape();
+    let vectors = [gamma, mean, inv_std].map(Tensor::<1>::from_dispatch);
     let [[beta_grad, weighted], all] = [own, all].map(|totals| {
         let [plain, weighted, ..] = columns(totals, shape[1]);
         [plain, weighted].map(|it| it.sum_dim(0).flatten::<1>(0, 1))
     });
     let gamma_grad = weighted * vectors[2].clone();
     let input_grad = portable::input_grad([input, upstream].map(rank_3), vectors, all, op.values);
-    vec![
-        reshaped(input_grad, shape),
-        gamma_grad.into_dispatch(),
-        beta_grad.into_dispatch(),
-    ]
+    let [gamma_grad, beta_grad] = [gamma_grad, beta_grad].map(Tensor::into_dispatch);
+    vec![reshaped(input_grad, shape), gamma_grad, beta_grad]
 }
 
 /// The length of the totals of one or more replicas, if `totals` has such a length.
 #[cfg(feature = "serve")]
 fn of_replicas(totals: Option<&DispatchTensor>, channels: usize) -> Spec {
     let one = PER_CHANNEL * channels.max(1);
-    vector(
-        totals
-            .map_or(0, |it| it.shape().num_elements())
-            .max(one)
-            .next_multiple_of(one),
-    )
+    let len = totals.map_or(0, |totals| totals.shape().num_elements());
+    vector(len.max(one).next_multiple_of(one), DType::F32)
 }
 
 /// Declares each operation by its outputs, and by the inputs that a server expects if the first is of this rank.
 macro_rules! operations {
-    ($($op:ident, $name:ident, $rank:literal, |$inputs:ident| $outputs:expr, $expected:expr;)+) => {$(
-        impl Op for $op {
-            const NAME: &'static str = concat!("burn_safe_norm::", stringify!($name), "_1");
-
-            fn outputs(&self, $inputs: &[DispatchTensor]) -> Vec<Spec> {
-                $outputs
-            }
-
-            fn portable(&self, inputs: Tensors) -> Fallible<Tensors> {
-                Ok($name(self, inputs))
-            }
-
-            #[cfg(feature = "kernels")]
-            fn fits(&self, hardware: &cubecl::ir::HardwareProperties, first: &DispatchTensor) -> bool {
-                launch::fits(hardware, &first.shape())
-            }
-
-            #[cfg(feature = "kernels")]
-            fn launch(&self, inputs: Buffers) -> Fallible<Buffers> {
-                Ok(kernels::$name(self, inputs))
-            }
-
-            #[cfg(feature = "serve")]
-            fn accept(&self, $inputs: Tensors) -> Result<Tensors, String> {
-                burn_amp_core::extension::remote::leading(&$inputs, $rank)?;
+    ($($type:ident, $name:ident, $rank:literal, |$inputs:ident| $outputs:expr, $expected:expr;)+) => {$(
+        burn_amp_core::operation!($type, concat!("burn_safe_norm::", stringify!($name), "_1"), |op, $inputs| {
+            outputs: $outputs,
+            portable: $name(op, $inputs),
+            fits: |hardware, first| extension::launch::fits(hardware, first),
+            launch: kernels::$name(op, $inputs),
+            accept: {
+                extension::remote::leading(&$inputs, $rank)?;
                 let expected: Vec<Spec> = $expected;
-                burn_amp_core::extension::remote::conform($inputs, &expected)
-            }
-        }
+                extension::remote::conform($inputs, &expected)
+            },
+        });
     )+};
 }
 
 operations! {
-    Totals, totals, 2, |inputs| vec![vector(PER_CHANNEL * channels(&inputs[0]))], match inputs.len() {
-        1 => vec![spec(&inputs[0])],
-        _ => vec![spec(&inputs[0]), spec(&inputs[0]), vector(channels(&inputs[0]))],
+    Totals, totals, 2, |inputs| [own_totals(&inputs[0])], match inputs.len() {
+        1 => like_input(&inputs[0], 1, 0),
+        _ => like_input(&inputs[0], 2, 1),
     };
     Merge, merge, 1, |inputs| vec![spec(&inputs[1]); 5], {
         let channels = inputs.get(1).map_or(1, |it| it.shape().num_elements().max(1));
-        [vec![of_replicas(inputs.first(), channels)], vec![vector(channels); 3]].concat()
+        [vec![of_replicas(inputs.first(), channels)], vec![vector(channels, DType::F32); 3]].concat()
     };
-    Normalize, normalize, 2, |inputs| vec![spec(&inputs[0])], {
-        [vec![spec(&inputs[0])], vec![vector(channels(&inputs[0])); 4]].concat()
-    };
-    Gradients, gradients, 2, |inputs| vec![spec(&inputs[0]), spec(&inputs[2]), spec(&inputs[2])], {
-        let channels = channels(&inputs[0]);
-        let totals = vec![vector(PER_CHANNEL * channels), of_replicas(inputs.get(6), channels)];
-        [vec![spec(&inputs[0]); 2], vec![vector(channels); 3], totals].concat()
+    Normalize, normalize, 2, |inputs| [spec(&inputs[0])], like_input(&inputs[0], 1, 4);
+    Gradients, gradients, 2, |inputs| like_input(&inputs[0], 1, 2), {
+        let totals = vec![own_totals(&inputs[0]), of_replicas(inputs.get(6), inputs[0].shape()[1])];
+        [like_input(&inputs[0], 2, 3), totals].concat()
     };
 }

@@ -1,4 +1,4 @@
-//! The settings and the state that BatchNorm's two passes take.
+//! The settings and the state that BatchNorm's passes take.
 
 use burn::backend::DispatchTensor;
 use burn::tensor::Tensor;
@@ -42,4 +42,36 @@ impl Running {
             rejected,
         }
     }
+}
+
+/// The numbers in the [totals](super::shared) of one channel.
+pub const PER_CHANNEL: usize = 4;
+
+/// - In: the input, and for the backward pass the output's gradient and the mean.
+/// - Out: this replica's totals.
+#[derive(Serialize, Deserialize)]
+pub struct Totals;
+
+/// The middle of [`Forward`].
+///
+/// - In: the totals of all replicas, one after another, then [`Running`].
+/// - Out: mean, inverse deviation, then [`Running`].
+#[derive(Serialize, Deserialize)]
+pub struct Merge {
+    pub settings: Forward,
+    /// Per channel, over all replicas.
+    pub values: f32,
+}
+
+/// - In: input, γ, β, mean, inverse deviation.
+/// - Out: output.
+#[derive(Serialize, Deserialize)]
+pub struct Normalize;
+
+/// - In: input, the output's gradient, γ, mean, inverse deviation, this replica's totals, and those of all.
+/// - Out: the gradients of the input, γ and β.
+#[derive(Serialize, Deserialize)]
+pub struct Gradients {
+    /// Per channel, over all replicas.
+    pub values: f32,
 }

@@ -86,10 +86,8 @@ impl Node {
         let node = Backward::<B, N>::prepare::<C>(self, parents.each_ref().map(|it| it.node()));
         lift::<Autodiff<B, C>>(match node.compute_bound().stateful() {
             OpsKind::Tracked(mut node) => {
-                let kept = parents[..kept]
-                    .iter()
-                    .map(|it| node.checkpoint(it))
-                    .collect();
+                let kept = parents[..kept].iter().map(|parent| node.checkpoint(parent));
+                let kept = kept.collect();
                 node.finish(kept, output)
             }
             OpsKind::UnTracked(node) => node.finish(output),
@@ -104,11 +102,9 @@ where
     type State = Vec<NodeId>;
 
     fn backward(self, ops: Ops<Self::State, N>, grads: &mut Gradients, saved: &mut Checkpointer) {
-        let kept = ops
-            .state
-            .into_iter()
-            .map(|it| lift::<B>(saved.retrieve_node_output(it)));
-        let results = self.0(kept.collect(), lift::<B>(grads.consume::<B>(&ops.node)));
+        let restore = |id| lift::<B>(saved.retrieve_node_output(id));
+        let kept = ops.state.into_iter().map(restore).collect();
+        let results = self.0(kept, lift::<B>(grads.consume::<B>(&ops.node)));
         for (parent, grad) in ops.parents.into_iter().zip(results) {
             if let Some(parent) = parent {
                 grads.register::<B>(parent.id, lower::<B>(grad));
@@ -122,9 +118,7 @@ where
     DispatchTensor: Converts<B>,
 {
     let tensor = <DispatchTensor as Converts<B>>::try_into_backend(tensor);
-    tensor
-        .expect("callers check that all operands are on one device")
-        .float()
+    tensor.expect("all operands are on one device").float()
 }
 
 pub fn lift<B: Backend>(tensor: FloatTensor<B>) -> DispatchTensor

@@ -90,10 +90,9 @@ impl Queue for CubeBackend {
         _: Vec<Spec>,
         result: &mut dyn FnMut(BackendTensor<Self>),
     ) -> Fallible<()> {
-        let outputs = (job.work)(inputs.map(untyped).collect())?;
-        outputs
-            .into_iter()
-            .for_each(|it| result(typed(it.dtype, it)));
+        for output in (job.work)(inputs.map(untyped).collect())? {
+            result(typed(output.dtype, output));
+        }
         Ok(())
     }
 }
@@ -117,10 +116,9 @@ where
         ir.inputs = inputs.map(|tensor| tensor.into_ir()).collect();
         ir.outputs = outputs.into_iter().map(declare).collect();
         let entry = Entry::<B>(job, ir.clone(), std::marker::PhantomData);
-        let results = client.register(StreamId::current(), OperationIr::Custom(ir), entry);
-        results
-            .into_iter()
-            .for_each(|it| result(typed(it.dtype, it)));
+        for output in client.register(StreamId::current(), OperationIr::Custom(ir), entry) {
+            result(typed(output.dtype, output));
+        }
         Ok(())
     }
 

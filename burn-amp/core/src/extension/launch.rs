@@ -1,6 +1,7 @@
 //! What the layers' kernels share: the size of a cube, the grid, and buffers.
 
 use burn::tensor::{DType, Shape};
+use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::HardwareProperties;
 use cubecl::prelude::*;
@@ -70,11 +71,43 @@ pub fn bind_handle(handle: &Handle, dtype: DType) -> BufferArg {
 pub fn blank(like: &CubeTensor, shape: impl Into<Shape>, dtype: DType) -> CubeTensor {
     let shape = shape.into();
     let handle = like.client.empty(shape.num_elements() * dtype.size());
-    CubeTensor::new_contiguous(
-        like.client.clone(),
-        like.device.clone(),
-        shape,
-        handle,
-        dtype,
-    )
+    wrap(like, handle, shape, dtype)
+}
+
+/// A tensor without gaps over `handle`, on the device of `like`.
+pub fn wrap(
+    like: &CubeTensor,
+    handle: Handle,
+    shape: impl Into<Shape>,
+    dtype: DType,
+) -> CubeTensor {
+    let (client, device) = (like.client.clone(), like.device.clone());
+    CubeTensor::new_contiguous(client, device, shape.into(), handle, dtype)
+}
+
+/// The part of `buffer` from the element `start` on.
+pub fn view(
+    like: &CubeTensor,
+    buffer: &Handle,
+    start: usize,
+    shape: Shape,
+    dtype: DType,
+) -> CubeTensor {
+    let bytes = |elements: usize| (elements * dtype.size()) as u64;
+    let after = buffer.size_in_used() - bytes(start + shape.num_elements());
+    let part = buffer.clone().offset_start(bytes(start)).offset_end(after);
+    wrap(like, part, shape, dtype)
+}
+
+/// Whether it starts where the widest vector can be read.
+pub fn is_aligned(tensor: &CubeTensor) -> bool {
+    tensor.handle.offset_start.unwrap_or(0).is_multiple_of(16)
+}
+
+/// Row-major and aligned; copied only if it is not.
+pub fn packed(tensor: CubeTensor) -> CubeTensor {
+    match into_contiguous(tensor) {
+        tensor if is_aligned(&tensor) => tensor,
+        tensor => into_contiguous(tensor.copy()),
+    }
 }

@@ -23,6 +23,8 @@ use serde::de::DeserializeOwned;
 use crate::Library;
 #[cfg(feature = "serve")]
 use crate::served;
+#[cfg(feature = "kernels")]
+pub use cube::Buffers;
 
 /// The shape and type of a tensor that may not exist yet.
 pub type Spec = (Shape, DType);
@@ -32,6 +34,10 @@ pub type Fallible<T> = Result<T, ExecutionError>;
 
 pub fn spec(tensor: &DispatchTensor) -> Spec {
     (tensor.shape(), tensor.dtype())
+}
+
+pub fn vector(len: usize, dtype: DType) -> Spec {
+    (Shape::new([len]), dtype)
 }
 
 pub fn plain<const D: usize>(tensor: &Tensor<D>) -> DispatchTensor {
@@ -58,10 +64,8 @@ pub fn sum_along<const D: usize>(rows: Tensor<D>, axis: usize) -> Tensor<D> {
         return rows.sum_dim(axis);
     }
     let pieces = rows.split(LONGEST, axis).into_iter();
-    sum_along(
-        Tensor::cat(pieces.map(|it| it.sum_dim(axis)).collect(), axis),
-        axis,
-    )
+    let sums = pieces.map(|piece| piece.sum_dim(axis)).collect();
+    sum_along(Tensor::cat(sums, axis), axis)
 }
 
 pub fn counted<T, const N: usize>(tensors: Vec<T>) -> [T; N] {
@@ -80,14 +84,14 @@ pub trait Op: Serialize + DeserializeOwned + Send + Sync + 'static {
     /// The version for any backend, which the kernels are tested against.
     fn portable(&self, inputs: Tensors) -> Fallible<Tensors>;
 
-    /// Whether a device's limits leave room for the kernels, given the first input.
+    /// Whether a device's limits leave room for the kernels, given the shape of the first input.
     #[cfg(feature = "kernels")]
-    fn fits(&self, _: &cubecl::ir::HardwareProperties, _: &DispatchTensor) -> bool {
+    fn fits(&self, _: &cubecl::ir::HardwareProperties, _: &Shape) -> bool {
         false
     }
 
     #[cfg(feature = "kernels")]
-    fn launch(&self, _: cube::Buffers) -> Fallible<cube::Buffers> {
+    fn launch(&self, _: Buffers) -> Fallible<Buffers> {
         Err(ExecutionError::with_context("this build has no kernels"))
     }
 
@@ -97,6 +101,66 @@ pub trait Op: Serialize + DeserializeOwned + Send + Sync + 'static {
     fn accept(&self, _: Tensors) -> Result<Tensors, String> {
         Err("this build cannot serve it".to_owned())
     }
+}
+
+/// Implements [`Op`] from a closure for each method, and leaves out those that the calling crate has no feature for.
+#[macro_export]
+macro_rules! operation {
+    ($type:ty, $name:expr, |$op:pat_param, $inputs:ident| {
+        outputs: $outputs:expr,
+        portable: $portable:expr,
+        fits: |$hardware:pat_param, $first:pat_param| $fits:expr,
+        launch: $launch:expr,
+        accept: $accept:expr,
+    }) => {
+        const _: () = {
+            use $crate::extension::{Fallible, Op, Spec, Tensors};
+
+            #[allow(
+                unused_mut,
+                unused_variables,
+                reason = "each closure takes what it needs"
+            )]
+            impl Op for $type {
+                const NAME: &'static str = $name;
+
+                fn outputs(&self, $inputs: &[burn::backend::DispatchTensor]) -> Vec<Spec> {
+                    let $op = self;
+                    $outputs.into_iter().collect()
+                }
+
+                fn portable(&self, mut $inputs: Tensors) -> Fallible<Tensors> {
+                    let $op = self;
+                    Ok($portable.into_iter().collect())
+                }
+
+                #[cfg(feature = "kernels")]
+                fn fits(
+                    &self,
+                    $hardware: &cubecl::ir::HardwareProperties,
+                    $first: &burn::tensor::Shape,
+                ) -> bool {
+                    let $op = self;
+                    $fits
+                }
+
+                #[cfg(feature = "kernels")]
+                fn launch(
+                    &self,
+                    mut $inputs: $crate::extension::Buffers,
+                ) -> Fallible<$crate::extension::Buffers> {
+                    let $op = self;
+                    Ok($launch.into_iter().collect())
+                }
+
+                #[cfg(feature = "serve")]
+                fn accept(&self, mut $inputs: Tensors) -> Result<Tensors, String> {
+                    let $op = self;
+                    $accept
+                }
+            }
+        };
+    };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -113,7 +177,9 @@ pub enum Route {
 pub fn route<O: Op>(op: &O, first: &DispatchTensor) -> Route {
     match first.device() {
         #[cfg(feature = "kernels")]
-        DispatchDevice::Cube(device) if op.fits(&device.client().properties().hardware, first) => {
+        DispatchDevice::Cube(device)
+            if op.fits(&device.client().properties().hardware, &first.shape()) =>
+        {
             Route::Kernels
         }
         #[cfg(feature = "flex")]
@@ -140,7 +206,7 @@ pub fn run<O: Op>(op: O, inputs: Tensors) -> Fallible<Tensors> {
 
 /// [`run`] for a layer, whose passes fail as Burn's own operations do.
 pub fn pass<const N: usize>(op: impl Op, inputs: Tensors) -> [DispatchTensor; N] {
-    counted(run(op, inputs).unwrap_or_else(|error| panic!("{error}")))
+    counted(crate::or_panic(run(op, inputs)))
 }
 
 /// Why `device` has taken [`Route::Fallback`], unless it is one that never has kernels.

@@ -50,32 +50,21 @@ pub(super) fn run<O: Op>(op: &O, inputs: Tensors) -> Fallible<Tensors> {
     let bytes = postcard::to_allocvec(op);
     let mut bytes = bytes.map_err(|error| ExecutionError::with_context(error.to_string()))?;
     bytes.resize(bytes.len().next_multiple_of(8), 0);
-    let words: Vec<_> = bytes
-        .as_chunks()
-        .0
-        .iter()
-        .copied()
-        .map(u64::from_le_bytes)
-        .collect();
+    let word = |bytes: &[u8; 8]| u64::from_le_bytes(*bytes);
+    let words: Vec<_> = bytes.as_chunks().0.iter().map(word).collect();
     let outputs = op.outputs(&inputs);
     Ok(send(&device, O::NAME, &words, inputs, outputs))
 }
 
 /// The server's side. A panic is how a handler fails: reading its outputs gives the message.
 pub fn handle<O: Op>(scalars: &[Scalar], inputs: Tensors) -> Tensors {
-    let bytes: Vec<u8> = scalars
-        .iter()
-        .flat_map(|it| it.elem::<u64>().to_le_bytes())
-        .collect();
+    let bytes_of = |word: &Scalar| word.elem::<u64>().to_le_bytes();
+    let bytes: Vec<u8> = scalars.iter().flat_map(bytes_of).collect();
     let op = postcard::from_bytes::<O>(&bytes).map_err(|error| error.to_string());
     let accepted = op.and_then(|op| Ok((op.accept(inputs)?, op)));
-    let (inputs, op) = accepted.unwrap_or_else(|problem| {
-        panic!(
-            "the client sent a malformed operation: in `{}`, {problem}",
-            O::NAME
-        )
-    });
-    super::run(op, inputs).unwrap_or_else(|error| panic!("{error}"))
+    let malformed = format_args!("the client sent a malformed operation: in `{}`", O::NAME);
+    let (inputs, op) = accepted.unwrap_or_else(|problem| panic!("{malformed}, {problem}"));
+    crate::or_panic(super::run(op, inputs))
 }
 
 /// The first tensor's shape and type, if it has elements and at least `rank` axes.
@@ -96,11 +85,9 @@ pub fn conform(tensors: Tensors, expected: &[Spec]) -> Result<Tensors, String> {
     }
     let conform = |(at, (tensor, (wanted, like))): (usize, (DispatchTensor, &Spec))| {
         let (shape, dtype) = spec(&tensor);
+        let is_float = matches!(dtype, DType::F32 | DType::F16 | DType::BF16);
         let (kind, is_of_kind) = match like.is_float() {
-            true => (
-                "a float",
-                matches!(dtype, DType::F32 | DType::F16 | DType::BF16),
-            ),
+            true => ("a float", is_float),
             false => ("an integer", dtype.is_int() || dtype.is_uint()),
         };
         if shape != *wanted || !is_of_kind {
@@ -114,10 +101,6 @@ pub fn conform(tensors: Tensors, expected: &[Spec]) -> Result<Tensors, String> {
             false => tensor,
         })
     };
-    tensors
-        .into_iter()
-        .zip(expected)
-        .enumerate()
-        .map(conform)
-        .collect()
+    let numbered = tensors.into_iter().zip(expected).enumerate();
+    numbered.map(conform).collect()
 }

@@ -48,10 +48,8 @@ impl<const N: usize> Rows<N> {
         });
         let (first, shape) = (&operands[0], operands[0].meta.shape());
         let alike = |it: &CubeTensor| it.dtype == first.dtype && it.meta.shape() == shape;
-        assert!(
-            operands.iter().all(alike),
-            "a gradient is unlike its tensor: {operands:?}"
-        );
+        let is_uniform = operands.iter().all(alike);
+        assert!(is_uniform, "a gradient is unlike its tensor: {operands:?}");
         let len = shape[shape.len() - 1];
         let pitches = operands.each_ref().map(|it| pitch(it).unwrap_or(len));
 
@@ -105,10 +103,8 @@ fn pitch(tensor: &CubeTensor) -> Option<usize> {
     let (shape, strides) = (tensor.meta.shape(), tensor.meta.strides());
     let last = shape.len() - 1;
     let outer = (0..last).rev().filter(|axis| shape[*axis] > 1);
-    let pitch = outer
-        .clone()
-        .next()
-        .map_or(shape[last], |axis| strides[axis]);
+    let innermost = outer.clone().next();
+    let pitch = innermost.map_or(shape[last], |axis| strides[axis]);
     let mut reach = pitch;
     for axis in outer {
         if strides[axis] != reach {

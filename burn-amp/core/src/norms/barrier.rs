@@ -111,14 +111,10 @@ impl Barrier {
     pub const TIME_LIMIT: Duration = Duration::from_secs(600);
 
     pub fn new(replicas: usize) -> Arc<Self> {
-        let ranks = vec![Rank::default(); replicas];
-        Arc::new(Self {
-            state: Mutex::new(State {
-                ranks,
-                ..State::default()
-            }),
-            changed: Condvar::new(),
-        })
+        let mut state = State::default();
+        state.ranks.resize(replicas, Rank::default());
+        let (state, changed) = (Mutex::new(state), Condvar::new());
+        Arc::new(Self { state, changed })
     }
 
     pub fn leave(&self, rank: usize) {
@@ -244,10 +240,8 @@ impl Participant {
         let (key, started) = (Key { step, tag }, Instant::now());
         let mut state = lock(&self.barrier.state);
         if state.ranks[self.rank].ended > self.step {
-            log::error!(
-                "replica {} ran its backward pass after dropping its guard, so its gradients are NaN",
-                self.rank
-            );
+            let what = "ran its backward pass after dropping its guard, so its gradients are NaN";
+            log::error!("replica {} {what}", self.rank);
             return None;
         }
         if state.failure(self.rank, self.step).is_some() {
@@ -299,12 +293,9 @@ impl Participant {
             return Some(Ok(state.gathers[key].gathered.clone()));
         };
         if let Some(other) = awaited.iter().find(|it| state.waits_for(**it, self.rank)) {
-            let advice = match key.tag.backward {
-                true => {
-                    ". A backward pass goes by the graph's depth, so pad sequences to one length"
-                }
-                false => "",
-            };
+            let padding =
+                ". A backward pass goes by the graph's depth, so pad sequences to one length";
+            let advice = if key.tag.backward { padding } else { "" };
             let problem = format!(
                 "and replica {} wait for each other in different layers. Replicas must run the same \
                  layers in the same order, and be forks of one model{advice}",

@@ -23,10 +23,8 @@ pub struct Membership {
 impl Membership {
     pub fn enter(barrier: &Arc<Barrier>, rank: usize, limit: Duration) -> Result<Self, Fault> {
         if CHOSEN.with_borrow(Option::is_some) {
-            return Err(Fault::new(
-                rank,
-                "entered on a thread that is in a step already",
-            ));
+            let problem = "entered on a thread that is in a step already";
+            return Err(Fault::new(rank, problem));
         }
         let participant = Participant::enter(barrier, rank, limit)?;
         let replica = Replica {
@@ -59,22 +57,21 @@ struct Replica {
 
 impl Exchange for Replica {
     fn forward(self: Arc<Self>, layer: Layer, values: usize, totals: Tensor<1>) -> Option<Shared> {
-        let turn = *lock(&self.turns)
-            .entry(layer.id)
-            .and_modify(|it| *it += 1)
-            .or_default();
-        let tag = Tag {
+        let mut turns = lock(&self.turns);
+        let turn = *turns.entry(layer.id).and_modify(|it| *it += 1).or_default();
+        drop(turns);
+        let tag = move |backward| Tag {
             layer: layer.id,
             turn,
-            backward: false,
+            backward,
         };
-        let device = totals.device();
-        let own = Message {
+        let message = move |totals| Message {
             values,
             address: layer.address,
-            totals: self.read(totals)?,
+            totals,
         };
-        let gathered = self.gather(tag, None, own)?;
+        let device = totals.device();
+        let gathered = self.gather(tag(false), None, message(self.read(totals)?))?;
         let with_values = gathered.messages.iter().filter(|(_, it)| it.values > 0);
         let ranks: Vec<_> = with_values.map(|(rank, _)| *rank).collect();
         let values = gathered.messages.values().map(|it| it.values).sum();
@@ -94,28 +91,14 @@ impl Exchange for Replica {
                 && outer.as_ref().is_none_or(|outer| outer.leads),
             backward: Arc::new(move |totals| {
                 let device = totals.device();
-                let own = Message {
-                    values,
-                    address: layer.address,
-                    totals: self.read(totals)?,
-                };
-                let gathered = self.gather(
-                    Tag {
-                        backward: true,
-                        ..tag
-                    },
-                    Some(&ranks),
-                    own,
-                )?;
+                let gathered = self.gather(tag(true), Some(&ranks), message(self.read(totals)?))?;
                 let Some(outer) = &outer else {
                     return Some(gathered.joined(&device));
                 };
                 let exchange = || {
-                    let totals = (outer.backward)(gathered.padded(&device))?;
-                    Some(Shared {
-                        totals,
-                        ..outer.clone()
-                    })
+                    let mut all = outer.clone();
+                    all.totals = (outer.backward)(gathered.padded(&device))?;
+                    Some(all)
                 };
                 let all = gathered.across.get_or_init(exchange).clone()?;
                 Some(upload(self.read(all.totals)?, &device))

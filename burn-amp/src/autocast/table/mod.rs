@@ -19,7 +19,7 @@ use super::Amp;
 use super::failure::{Slot, attempt};
 use super::handle::{Handle, disguised};
 use super::operand::{Operand, Output};
-use super::plan::Plan;
+use super::plan::CastPlan;
 use super::tensor::{AmpDevice, AmpTensor, Carried, Form, Mark};
 #[cfg(feature = "serve")]
 use super::watch::{Kept, Repeatable, Swap, Watch, random};
@@ -37,7 +37,7 @@ type Read = Result<TensorData, ExecutionError>;
 macro_rules! delegate {
     (@call $op:ident ($($arg:ident),+)) => {
         delegate!(@watched $op($($arg),+) {
-            let mut plan = Plan::new(stringify!($op));
+            let mut plan = CastPlan::new(stringify!($op));
             $(Operand::<B>::note(&$arg, &mut plan);)+
             Output::<B>::lift(B::$op($(Operand::<B>::lower($arg, &plan)),+), &plan)
         })

@@ -193,24 +193,18 @@ impl<B: Backend> TransactionOps<Self> for Amp<B> {
     ) -> impl Future<Output = Result<TransactionPrimitiveData, ExecutionError>> + Send {
         let floats = reads.read_floats.into_iter().map(AmpTensor::into_inner);
         on_this_stream(|| {
+            let (quantized, ints) = (inner(reads.read_qfloats), inner(reads.read_ints));
+            let bools = inner(reads.read_bools);
             B::tr_execute(TransactionPrimitive::new(
                 floats.collect(),
-                reads
-                    .read_qfloats
-                    .into_iter()
-                    .map(|it| it.inner.take())
-                    .collect(),
-                reads
-                    .read_ints
-                    .into_iter()
-                    .map(|it| it.inner.take())
-                    .collect(),
-                reads
-                    .read_bools
-                    .into_iter()
-                    .map(|it| it.inner.take())
-                    .collect(),
+                quantized,
+                ints,
+                bools,
             ))
         })
     }
+}
+
+fn inner<T>(tensors: Vec<Carried<T>>) -> Vec<T> {
+    tensors.into_iter().map(|it| it.inner.take()).collect()
 }

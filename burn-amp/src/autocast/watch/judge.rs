@@ -77,10 +77,8 @@ pub struct Judge {
 }
 
 fn largest(values: &[f32]) -> f32 {
-    values
-        .iter()
-        .filter(|it| it.is_finite())
-        .fold(0.0, |most, it| it.abs().max(most))
+    let finite = values.iter().filter(|value| value.is_finite());
+    finite.fold(0.0, |most, value| value.abs().max(most))
 }
 
 /// Whether every value is finite, or else minus infinity as in a mask.
@@ -92,13 +90,13 @@ fn is_mask(values: &[f32]) -> bool {
 pub fn difference(actual: &[f32], expected: &[f32]) -> (f64, f64) {
     let (mut gap, mut norm) = (0.0, 0.0);
     for (&actual, &expected) in actual.iter().zip(expected) {
-        if expected.is_finite()
-            && !(actual == f32::NEG_INFINITY && expected < -Precision::F16.largest())
-        {
-            gap += if actual.is_finite() {
-                (f64::from(actual) - f64::from(expected)).powi(2)
-            } else {
+        let is_masked = actual == f32::NEG_INFINITY && expected < -Precision::F16.largest();
+        if expected.is_finite() && !is_masked {
+            let square = (f64::from(actual) - f64::from(expected)).powi(2);
+            gap += if square.is_nan() {
                 f64::INFINITY
+            } else {
+                square
             };
             norm += f64::from(expected).powi(2);
         }
@@ -113,10 +111,7 @@ fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {
 
 /// Whether `wide` is finite wherever `values` is not, masks aside.
 fn holds(wide: &[f32], values: &[f32]) -> bool {
-    let mut failed = values
-        .iter()
-        .zip(wide)
-        .filter(|(value, _)| !value.is_finite());
+    let mut failed = values.iter().zip(wide).filter(|pair| !pair.0.is_finite());
     failed.clone().any(|(_, wide)| wide.is_finite())
         && failed.all(|(value, wide)| wide.is_finite() || [*value, *wide] == [f32::NEG_INFINITY; 2])
 }
@@ -163,11 +158,8 @@ impl Judge {
         // In the backward pass, a saved activation says more about the place than a gradient does.
         let named = call.inputs.iter().rev().filter(|it| it.parameter.is_some());
         let nearest = named.max_by_key(|it| {
-            (
-                it.is_weight,
-                !it.is_scaled,
-                it.parameter.filter(|_| !it.is_weight).map(|it| it.1),
-            )
+            let read = it.parameter.filter(|_| !it.is_weight).map(|(_, read)| read);
+            (it.is_weight, !it.is_scaled, read)
         });
         let is_direct = nearest.is_some_and(|it| it.is_weight);
         let mut history = History {
@@ -186,11 +178,11 @@ impl Judge {
             error: relative_error(call.values, call.reference),
             ..History::default()
         };
+        let name = &call.operation[..call.operation.floor_char_boundary(NAME_BYTES)];
         let note = |event, local: &[f32], error| {
             Arc::new(Note {
                 order: self.order,
-                operation: call.operation[..call.operation.floor_char_boundary(NAME_BYTES)]
-                    .to_owned(),
+                operation: name.to_owned(),
                 pass: self.pass,
                 event,
                 parameter: history.parameter.map(|it| it.0),
@@ -210,15 +202,13 @@ impl Judge {
             let is_masked =
                 fault.as_ref().is_some_and(|it| it.event == Event::Mask) && !is_mask(call.values);
             let is_data = is_masked && (is_direct || history.parameter.is_none());
-            if let Some(mask) = fault
-                .as_mut()
-                .filter(|it| is_data && it.operation != "float_mask_fill")
-            {
+            let is_no_mask =
+                |fault: &&mut Arc<Note>| is_data && fault.operation != "float_mask_fill";
+            if let Some(mask) = fault.as_mut().filter(is_no_mask) {
                 // No mask meets a weight, or comes before the first.
-                Arc::make_mut(mask).event = if mask.operation == PARAMETER {
-                    Event::BadWeight
-                } else {
-                    Event::BadInput
+                Arc::make_mut(mask).event = match mask.operation.as_str() {
+                    PARAMETER => Event::BadWeight,
+                    _ => Event::BadInput,
                 };
             } else if is_masked || fault.is_none() {
                 let local = local();
@@ -230,11 +220,8 @@ impl Judge {
         let suspected = call.inputs.iter().filter(|it| it.suspect.is_some());
         let inherited = suspected.max_by(|a, b| a.error.total_cmp(&b.error));
         // An error that has sunk to that of rounding is to blame for nothing later.
-        let mut suspect = inherited.and_then(|it| {
-            it.suspect
-                .clone()
-                .filter(|_| history.error > self.tolerance / 16.0)
-        });
+        let still_counts = history.error > self.tolerance / 16.0;
+        let mut suspect = inherited.and_then(|it| it.suspect.clone().filter(|_| still_counts));
         if history.error > self.tolerance / 2.0 {
             let local = local();
             let own = relative_error(call.values, &local);
@@ -268,19 +255,12 @@ impl Judge {
 
 /// Why a result is not finite, when its inputs are, or hold only a mask.
 fn origin(call: &Call, local: &[f32], is_masked: bool) -> Event {
-    let fills = call.inputs.is_empty()
-        || [
-            "float_mask_fill",
-            "float_pad",
-            "float_mul_scalar",
-            "float_cast",
-        ]
-        .contains(&call.operation);
+    let name = call.operation.trim_start_matches("float_");
+    let fills =
+        call.inputs.is_empty() || ["mask_fill", "pad", "mul_scalar", "cast"].contains(&name);
     // A mask is often written as -1e9, which becomes minus infinity in f16.
-    let is_meant = local
-        .iter()
-        .zip(call.values)
-        .all(|(wide, value)| value.is_finite() || *wide <= -1e6);
+    let mut pairs = local.iter().zip(call.values);
+    let is_meant = pairs.all(|(wide, value)| value.is_finite() || *wide <= -1e6);
     match () {
         () if fills && is_meant && is_mask(call.values) => Event::Mask,
         () if holds(local, call.values) => Event::Overflow,

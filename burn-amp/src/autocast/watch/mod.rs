@@ -6,7 +6,7 @@
 mod judge;
 mod operands;
 mod shadow;
-mod tf32;
+mod values;
 
 use std::cell::RefCell;
 use std::marker::PhantomData;
@@ -16,13 +16,14 @@ use burn::tensor::{DType, Element, Shape, TensorData};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
-pub use operands::{Floats, Inputs, Kept, Lent, Repeatable, Same, Swap};
-pub use shadow::Trace;
+pub use operands::{Floats, Kept, Lent, Repeatable, Same};
+pub use shadow::{Inputs, Swap, Trace};
 
 use super::tensor::AmpTensor;
 use crate::device::opmath::observer::Observer;
 use crate::diagnose::note::{Pass, Summary};
 use shadow::{Input, Operation, Review, Stored};
+use values::read;
 
 type Entry = Box<dyn FnOnce(&mut Review)>;
 
@@ -99,17 +100,18 @@ impl<B: Backend, T: Floats<B>> Watch<B, T> {
         keep: impl FnOnce(&mut Inputs<B>) -> F,
     ) -> Self {
         let operation = (T::ANY && is_on()).then(|| {
-            let mut inputs = Inputs {
-                floats: Vec::new(),
-                has_nan_scalar: false,
-            };
+            let mut inputs = Inputs::default();
             let run = keep(&mut inputs);
             let again = Box::new(move |swap: &mut Swap<B>| {
                 let (mut output, mut results) = (run(swap), Vec::new());
                 output.floats(&mut results);
                 results.into_iter().map(|it| it.clone()).collect()
             });
-            Operation::new(name, inputs, again)
+            Operation {
+                name,
+                inputs,
+                again,
+            }
         });
         Self(operation, PhantomData)
     }
@@ -140,7 +142,7 @@ pub fn labelled<B: Backend>(mut tensor: AmpTensor<B>, parameter: Option<u32>) ->
 /// Ends the replay, and says what has become of each of `tensors`.
 pub fn summaries<B: Backend>(tensors: Vec<AmpTensor<B>>) -> Vec<Summary> {
     // These reads also make Fusion run all that it has queued.
-    let real = |it: &AmpTensor<B>| (Input::of(it), shadow::read::<B>(it.stored.get().clone()));
+    let real = |it: &AmpTensor<B>| (Input::of(it), read::<B>(it.stored.get().clone()));
     let reals: Vec<_> = tensors.iter().map(real).collect();
     let mut replay = take_current().expect("a replay has begun");
     for entry in replay.journal {

@@ -8,23 +8,9 @@ use burn::backend::{Backend, FloatDType, Scalar, TensorPrimitive};
 use burn::tensor::DType;
 use burn_ir::HandleKind;
 
-use super::shadow::Input;
+use super::shadow::{Input, Inputs, Swap};
 use crate::autocast::Amp;
 use crate::autocast::tensor::{AmpDevice, AmpTensor, Carried};
-
-/// What an operation was given.
-pub struct Inputs<B: Backend> {
-    /// Its float tensors, in order.
-    pub floats: Vec<Input<B>>,
-    pub has_nan_scalar: bool,
-}
-
-/// What one more run of an operation gets in place of its float tensors.
-pub struct Swap<B: Backend> {
-    pub floats: std::vec::IntoIter<AmpTensor<B>>,
-    /// The run is in f32.
-    pub is_wide: bool,
-}
 
 /// An operand. What is kept of it holds no float tensor, since one that is held is rounded.
 pub trait Repeatable<B: Backend> {

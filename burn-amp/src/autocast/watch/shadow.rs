@@ -7,20 +7,17 @@
 
 use std::sync::{Arc, OnceLock};
 
-use burn::backend::{Backend, BackendTypes, TensorMetadata, read_sync};
+use burn::backend::{Backend, TensorMetadata};
 use burn::tensor::DType;
 use burn_ir::TensorId;
 
 use super::judge::{Call, History, Judge, PARAMETER, difference};
-use super::operands::{Inputs, Swap};
-use super::tf32::{may_use_tf32, without_tf32};
+use super::values::{Float, in_type, may_use_tf32, read, widened, without_tf32};
 use crate::autocast::policy::is_product;
 use crate::autocast::tensor::{AmpTensor, Form, Mark};
 use crate::device::opmath::observer::Observer;
 use crate::diagnose::note::{Event, Note, Summary};
 use crate::dtype::Precision;
-
-pub type Float<B> = <B as BackendTypes>::FloatTensorPrimitive;
 
 /// Links a tensor of the real run to its shadow, which is filled in when the journal reaches it.
 pub type Trace<T> = Arc<OnceLock<Shadow<T>>>;
@@ -61,21 +58,17 @@ impl Review {
     }
 
     fn note_fault(&mut self, history: &History) {
-        let faults = self
-            .first_fault
-            .take()
-            .into_iter()
-            .chain(history.fault.clone());
+        let faults = history.fault.clone().into_iter();
+        let faults = self.first_fault.take().into_iter().chain(faults);
         self.first_fault = faults.min_by_key(|it| (it.event == Event::Mask, it.order));
     }
 
     /// Each tensor comes with the values that it has in the real run.
     pub fn summaries<B: Backend>(&mut self, tensors: Vec<(Input<B>, Vec<f32>)>) -> Vec<Summary> {
         let summary = |(input, values): (Input<B>, Vec<f32>)| {
-            let Seen {
-                reference, history, ..
-            } = input.seen("loss", true, self);
-            let (gap, norm) = difference(&values, &read::<B>(reference));
+            let seen = input.seen("loss", true, self);
+            let history = seen.history;
+            let (gap, norm) = difference(&values, &read::<B>(seen.reference));
             // The provider makes NaN of a quotient whose divisor has overflowed, where the journal may have a zero.
             let is_finite = values.iter().all(|it| it.is_finite());
             let fault = history.fault.or(self.first_fault.clone());
@@ -123,12 +116,9 @@ impl<B: Backend> Stored<B> {
 
 /// The shadow of a tensor that comes from outside the replay. `operation` is the first to see it.
 fn adopted<B: Backend>(value: Float<B>, operation: &str, review: &mut Review) -> Shadow<Float<B>> {
-    let reference = widened::<B>(value.clone());
+    let (reference, judge) = (widened::<B>(value.clone()), review.judge.next());
     Shadow {
-        history: review
-            .judge
-            .next()
-            .adopt(operation, &read::<B>(reference.clone())),
+        history: judge.adopt(operation, &read::<B>(reference.clone())),
         reference,
         value,
         unrounded: None,
@@ -145,6 +135,21 @@ pub struct Input<B: Backend> {
     source: Source<Float<B>>,
     mark: Mark,
     dtype: DType,
+}
+
+/// What an operation was given.
+#[derive(Default)]
+pub struct Inputs<B: Backend> {
+    /// Its float tensors, in order.
+    pub floats: Vec<Input<B>>,
+    pub has_nan_scalar: bool,
+}
+
+/// What one more run of an operation gets in place of its float tensors.
+pub struct Swap<B: Backend> {
+    pub floats: std::vec::IntoIter<AmpTensor<B>>,
+    /// The run is in f32.
+    pub is_wide: bool,
 }
 
 /// An operand as an operation got it.
@@ -194,9 +199,8 @@ impl<B: Backend> Input<B> {
                 reference: &read::<B>(seen.reference.clone()),
             };
             review.judge.count(&call);
-            let rounded = origin
-                .judge
-                .judge(&call, &mut || read::<B>(shadow.value.clone()));
+            let mut unrounded = || read::<B>(shadow.value.clone());
+            let rounded = origin.judge.judge(&call, &mut unrounded);
             seen.history = History {
                 fault: seen.history.fault.or(rounded.fault.clone()),
                 suspect: seen.history.suspect.or(rounded.suspect.clone()),
@@ -212,20 +216,12 @@ type Again<B> = Box<dyn Fn(&mut Swap<B>) -> Vec<AmpTensor<B>>>;
 
 /// An entry of the journal.
 pub struct Operation<B: Backend> {
-    name: &'static str,
-    inputs: Inputs<B>,
-    again: Again<B>,
+    pub name: &'static str,
+    pub inputs: Inputs<B>,
+    pub again: Again<B>,
 }
 
 impl<B: Backend> Operation<B> {
-    pub fn new(name: &'static str, inputs: Inputs<B>, again: Again<B>) -> Self {
-        Self {
-            name,
-            inputs,
-            again,
-        }
-    }
-
     fn run(&self, floats: Vec<AmpTensor<B>>, is_wide: bool) -> Vec<Float<B>> {
         let floats = floats.into_iter();
         let results = (self.again)(&mut Swap { floats, is_wide }).into_iter();
@@ -252,10 +248,8 @@ impl<B: Backend> Operation<B> {
         let (name, floats) = (self.name, &self.inputs.floats);
         // The names of custom operations begin with their crate's.
         let takes_rounded = is_product(name) || name.contains("::");
-        let inputs: Vec<_> = floats
-            .iter()
-            .map(|it| it.seen(name, takes_rounded, review))
-            .collect();
+        let seen = |input: &Input<B>| input.seen(name, takes_rounded, review);
+        let inputs: Vec<_> = floats.iter().map(seen).collect();
         let values = || inputs.iter().map(|it| it.value.clone());
         let reference = |(at, it): (usize, &Seen<B>)| match is_branch(name, at) {
             true => it.value.clone(),
@@ -269,20 +263,14 @@ impl<B: Backend> Operation<B> {
         let ran_in_f32 = is_wide.contains(&true) || inputs.iter().any(|it| it.is_unrounded);
         let mut local = ran_in_f32.then(|| self.run_in_f32(values()));
         let own = local.clone().unwrap_or_else(|| {
-            let marked = values()
-                .zip(floats)
-                .map(|(it, input)| AmpTensor::new(it, input.mark));
-            self.run(marked.collect(), false)
+            let marked = |(value, input): (_, &Input<B>)| AmpTensor::new(value, input.mark);
+            self.run(values().zip(floats).map(marked).collect(), false)
         });
 
         let histories: Vec<_> = inputs.iter().map(|it| it.history.clone()).collect();
-        let most = values()
-            .map(|it| it.shape().num_elements())
-            .max()
-            .unwrap_or(0);
-        for (at, ((result, value), reference)) in
-            results.into_iter().zip(own).zip(references).enumerate()
-        {
+        let most = values().map(|value| value.shape().num_elements()).max();
+        let outcomes = results.into_iter().zip(own).zip(references);
+        for (at, ((result, value), reference)) in outcomes.enumerate() {
             let value = match is_wide[at] {
                 true => value,
                 false => in_type::<B>(value, result.dtype),
@@ -299,7 +287,7 @@ impl<B: Backend> Operation<B> {
                 inputs: &histories,
                 has_nan_scalar: self.inputs.has_nan_scalar,
                 is_f16: value.dtype() == DType::F16,
-                sums: numbers.len() < most || is_product(name),
+                sums: Some(numbers.len()) < most || is_product(name),
                 reference: &read::<B>(reference.clone()),
                 values: &numbers,
             };
@@ -341,41 +329,9 @@ fn clamped<B: Backend>(input: &Seen<B>, result: &[f32]) -> Option<Float<B>> {
 /// Whether the operation jumps with this input, so that the least rounding could take its reference elsewhere.
 fn is_branch(operation: &str, input: usize) -> bool {
     match operation.trim_start_matches("float_") {
-        "relu_backward"
-        | "max_pool1d_with_indices_backward"
-        | "max_pool2d_with_indices_backward" => input == 0,
-        name => [
-            "sign",
-            "round",
-            "floor",
-            "ceil",
-            "trunc",
-            "remainder",
-            "remainder_scalar",
-        ]
-        .contains(&name),
+        "relu_backward" => input == 0,
+        "max_pool1d_with_indices_backward" | "max_pool2d_with_indices_backward" => input == 0,
+        "sign" | "round" | "floor" | "ceil" | "trunc" | "remainder" | "remainder_scalar" => true,
+        _ => false,
     }
-}
-
-fn in_type<B: Backend>(tensor: Float<B>, dtype: DType) -> Float<B> {
-    match tensor.dtype() == dtype {
-        true => tensor,
-        false => B::float_cast(tensor, dtype.into()),
-    }
-}
-
-fn widened<B: Backend>(tensor: Float<B>) -> Float<B> {
-    match tensor.dtype() {
-        DType::F64 => tensor,
-        _ => in_type::<B>(tensor, DType::F32),
-    }
-}
-
-/// A panic here fails the replay.
-pub fn read<B: Backend>(tensor: Float<B>) -> Vec<f32> {
-    if tensor.shape().num_elements() == 0 {
-        return Vec::new();
-    }
-    let data = read_sync(B::float_into_data(tensor)).unwrap_or_else(|error| panic!("{error}"));
-    data.iter::<f32>().collect()
 }

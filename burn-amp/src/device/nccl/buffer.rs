@@ -23,14 +23,10 @@ impl Lent {
     pub fn of(vector: &Tensor<1>) -> Result<Self, ExecutionError> {
         let buffer = buffer_of(vector)?;
         let bytes = buffer.meta.num_elements() * buffer.dtype.size();
-        assert_eq!(
-            buffer.dtype,
-            vector.dtype(),
-            "autocast has narrowed a bucket"
-        );
-        let held = buffer
-            .client
-            .get_resource::<<CudaRuntime as Runtime>::Server>(buffer.handle);
+        let is_as_declared = buffer.dtype == vector.dtype();
+        assert!(is_as_declared, "autocast has narrowed a bucket");
+        type Server = <CudaRuntime as Runtime>::Server;
+        let held = buffer.client.get_resource::<Server>(buffer.handle);
         let held = held.map_err(|error| ExecutionError::with_context(error.to_string()))?;
         Ok(Self {
             at: held.resource().ptr,
@@ -61,28 +57,26 @@ fn resolve(tensor: DispatchTensor) -> Result<CubeTensor, ExecutionError> {
 #[cfg(feature = "serve")]
 pub mod hosted {
     use std::collections::BTreeMap;
+    use std::sync::Mutex;
     use std::sync::atomic::{AtomicU64, Ordering};
-    use std::sync::{Mutex, MutexGuard, PoisonError};
 
     use burn::backend::{RemoteDevice, Scalar};
     use burn::tensor::Device;
+    use burn_amp_core::lock;
 
     use super::*;
 
     /// Leaves its input's buffer in this process's table, under its scalar.
     pub const LEND: &str = "burn_amp::lend";
 
-    fn lent() -> MutexGuard<'static, BTreeMap<u64, Result<CubeTensor, ExecutionError>>> {
-        static LENT: Mutex<BTreeMap<u64, Result<CubeTensor, ExecutionError>>> =
-            Mutex::new(BTreeMap::new());
-        LENT.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+    static LENT: Mutex<BTreeMap<u64, Result<CubeTensor, ExecutionError>>> =
+        Mutex::new(BTreeMap::new());
 
     /// The server's side of [`borrow`].
     pub fn lend(scalars: &[Scalar], tensors: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
         for (key, tensor) in scalars.iter().zip(tensors) {
             let buffer = resolve(tensor);
-            lent().insert(key.elem(), buffer);
+            lock(&LENT).insert(key.elem(), buffer);
         }
         Vec::new()
     }
@@ -96,12 +90,8 @@ pub mod hosted {
         let key = KEYS.fetch_add(1, Ordering::Relaxed);
         burn_amp_core::extension::remote::send(remote, LEND, &[key], vec![tensor], Vec::new());
         let synced = device.sync();
-        let buffer = lent().remove(&key);
-        let missing = || {
-            Err(ExecutionError::with_context(
-                "the server did not lend a buffer",
-            ))
-        };
-        synced.and(buffer.unwrap_or_else(missing))
+        let buffer = lock(&LENT).remove(&key);
+        let missing = || ExecutionError::with_context("the server did not lend a buffer");
+        synced.and(buffer.ok_or_else(missing).flatten())
     }
 }

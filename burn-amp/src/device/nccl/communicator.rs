@@ -5,10 +5,11 @@
 
 use std::collections::HashMap;
 use std::ffi::{c_int, c_uint};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use burn::tensor::{DType, Device, ExecutionError, Tensor};
+use burn_amp_core::lock;
 use cudarc::driver::DriverError;
 use cudarc::driver::result::{ctx, device, primary_ctx, stream};
 use cudarc::driver::sys::{CUresult, CUstream, cuStreamQuery};
@@ -70,7 +71,7 @@ impl Communicator {
         if gpus.iter().all(|gpu| *gpu == gpus[0]) {
             return None;
         }
-        let mut made = MADE.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut made = lock(&MADE);
         if let Some(known) = made.get(&gpus).filter(|known| known.works()) {
             return Some(Ok(known.clone()));
         }
@@ -82,10 +83,8 @@ impl Communicator {
     fn try_out(&self, devices: &[Device]) -> Result<(), String> {
         let zeros = |device| Tensor::zeros([1 << 16], (device, DType::F32));
         let buckets: Vec<_> = devices.iter().map(zeros).collect();
-        let tried = self
-            .all_reduce(&buckets)
-            .and_then(|()| self.broadcast(&buckets));
-        let state = self.ranks.lock().unwrap_or_else(PoisonError::into_inner);
+        let tried = self.all_reduce(&buckets).and(self.broadcast(&buckets));
+        let state = lock(&self.ranks);
         state.as_ref().map_err(String::clone)?;
         tried.map_err(|error| error.to_string())
     }
@@ -102,22 +101,16 @@ impl Communicator {
             return Err(format!("{SWITCH} is 0"));
         }
         let (nccl, mut comms) = (NCCL.as_ref()?, vec![0; gpus.len()]);
-        let opened: Vec<_> = gpus
-            .iter()
-            .copied()
-            .map(Rank::open)
-            .collect::<Result<_, _>>()?;
+        let opened = gpus.iter().copied().map(Rank::open);
+        let mut ranks = opened.collect::<Result<Vec<_>, _>>()?;
 
         let _turn = turn();
         // SAFETY: both arrays have an entry per rank.
         let init =
             || unsafe { (nccl.comm_init_all)(comms.as_mut_ptr(), gpus.len() as _, gpus.as_ptr()) };
-        nccl.check(in_context(opened[0].context, init).map_err(gpu_failed)?)?;
-        let ranks = opened
-            .into_iter()
-            .zip(comms)
-            .map(|(rank, comm)| Rank { comm, ..rank });
-        Ok(Self::with(nccl, ranks.collect()))
+        nccl.check(in_context(ranks[0].context, init).map_err(gpu_failed)?)?;
+        std::iter::zip(&mut ranks, comms).for_each(|(rank, comm)| rank.comm = comm);
+        Ok(Self::with(nccl, ranks))
     }
 
     pub(super) fn with(nccl: &'static Nccl, ranks: Vec<Rank>) -> Self {
@@ -166,7 +159,7 @@ impl Communicator {
         calls: impl FnOnce(&[Rank]) -> Vec<Status>,
     ) -> Result<(), String> {
         let _turn = turn();
-        let mut state = self.ranks.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.ranks);
         let ranks = state.as_ref().map_err(String::clone)?;
         let queue = || {
             let mut statuses = vec![(self.nccl.group_start)()];
@@ -174,17 +167,14 @@ impl Communicator {
             statuses.push((self.nccl.group_end)());
             statuses.into_iter().try_for_each(|it| self.nccl.check(it))
         };
-        let queued = in_context(ranks[0].context, queue)
-            .map_err(gpu_failed)
-            .flatten();
-        let Err(error) = queued.and_then(|()| finish(self.nccl, ranks)) else {
+        let queued = in_context(ranks[0].context, queue).map_err(gpu_failed);
+        let Err(error) = queued.flatten().and_then(|()| finish(self.nccl, ranks)) else {
             return Ok(());
         };
         for rank in ranks {
             // SAFETY: the state below keeps it from being used again.
-            _ = in_context(rank.context, || unsafe {
-                (self.nccl.comm_abort)(rank.comm)
-            });
+            let abort = || unsafe { (self.nccl.comm_abort)(rank.comm) };
+            _ = in_context(rank.context, abort);
         }
         *state = Err(error.clone());
         Err(error)

@@ -11,23 +11,15 @@ use libloading::Library;
 /// Pointers that only NCCL and the driver follow.
 pub type Comm = usize;
 pub type Stream = usize;
-pub type DevicePointer = u64;
+pub type Address = u64;
 
 pub type Status = c_uint;
 /// Source, target, count, type, then the operation or the root.
-pub type Collective = unsafe extern "C" fn(
-    DevicePointer,
-    DevicePointer,
-    usize,
-    c_uint,
-    c_int,
-    Comm,
-    Stream,
-) -> Status;
+pub type Collective =
+    unsafe extern "C" fn(Address, Address, usize, c_uint, c_int, Comm, Stream) -> Status;
 
 /// Buffer, count, type and the other rank.
-type PointToPoint =
-    unsafe extern "C" fn(DevicePointer, usize, c_uint, c_int, Comm, Stream) -> Status;
+type PointToPoint = unsafe extern "C" fn(Address, usize, c_uint, c_int, Comm, Stream) -> Status;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -47,8 +39,7 @@ pub struct Nccl {
     pub group_end: extern "C" fn() -> Status,
     pub all_reduce: Collective,
     pub broadcast: Collective,
-    pub all_gather:
-        unsafe extern "C" fn(DevicePointer, DevicePointer, usize, c_uint, Comm, Stream) -> Status,
+    pub all_gather: unsafe extern "C" fn(Address, Address, usize, c_uint, Comm, Stream) -> Status,
     pub send: PointToPoint,
     pub receive: PointToPoint,
     error_string: extern "C" fn(Status) -> *const c_char,
@@ -99,10 +90,8 @@ impl Nccl {
         }
         // SAFETY: both functions return a static C string.
         let read = |text| unsafe { CStr::from_ptr(text) }.to_string_lossy();
-        let (kind, warning) = (
-            read((self.error_string)(status)),
-            self.last_warning.map(|last| read(last(0))),
-        );
+        let kind = read((self.error_string)(status));
+        let warning = self.last_warning.map(|last| read(last(0)));
         Err(match warning.filter(|it| !it.trim().is_empty()) {
             Some(warning) => format!("NCCL failed ({kind}): {}", warning.trim()),
             None => format!("NCCL failed ({kind}). NCCL_DEBUG=WARN shows why"),

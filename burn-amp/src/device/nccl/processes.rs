@@ -18,10 +18,8 @@ impl Communicator {
     pub fn invitation(device: &Device, first: bool) -> Result<Vec<u8>, String> {
         let (nccl, mut id) = (NCCL.as_ref()?, UniqueId([0; 128]));
         if first {
-            nccl.check(
-                in_context(open(device)?.context, || (nccl.get_unique_id)(&mut id))
-                    .map_err(gpu_failed)?,
-            )?;
+            let made = in_context(open(device)?.context, || (nccl.get_unique_id)(&mut id));
+            nccl.check(made.map_err(gpu_failed)?)?;
         }
         Ok(id.0.to_vec())
     }
@@ -52,39 +50,28 @@ impl Communicator {
             Transfer::Broadcast(_) => from.bytes,
         };
         log::trace!("sending {sent} bytes");
-        let nccl = self.nccl;
+        let (nccl, source, target, bytes) = (self.nccl, from.at, to.at, from.bytes);
         self.in_group(|ranks| {
             let (comm, stream) = (ranks[0].comm, ranks[0].stream);
             // SAFETY: the buffers are on this rank's GPU and have those lengths. No other work is queued on them, and they
             // stay in place until the collective has ended.
             unsafe {
                 match transfer {
-                    Transfer::AllGather => vec![(nccl.all_gather)(
-                        from.at, to.at, from.bytes, BYTE, comm, stream,
-                    )],
-                    Transfer::Broadcast(root) => vec![(nccl.broadcast)(
-                        from.at,
-                        to.at,
-                        from.bytes,
-                        BYTE,
-                        root as c_int,
-                        comm,
-                        stream,
-                    )],
+                    Transfer::AllGather => {
+                        vec![(nccl.all_gather)(source, target, bytes, BYTE, comm, stream)]
+                    }
+                    Transfer::Broadcast(root) => {
+                        let (call, root) = (nccl.broadcast, root as c_int);
+                        vec![call(source, target, bytes, BYTE, root, comm, stream)]
+                    }
                     Transfer::Along(route) => {
                         let slice = route.slice_of(from.bytes);
                         let sends = route.sends.iter().map(|leg| (nccl.send, from, leg));
                         let receives = route.receives.iter().map(|leg| (nccl.receive, to, leg));
                         let calls = sends.chain(receives).map(|(call, buffer, leg)| {
                             let start = buffer.at + (leg.slices.start * slice) as u64;
-                            call(
-                                start,
-                                leg.slices.len() * slice,
-                                BYTE,
-                                leg.peer as c_int,
-                                comm,
-                                stream,
-                            )
+                            let bytes = leg.slices.len() * slice;
+                            call(start, bytes, BYTE, leg.peer as c_int, comm, stream)
                         });
                         calls.collect()
                     }

@@ -17,38 +17,8 @@ use std::sync::OnceLock;
 
 use burn::backend::Backend;
 use burn::tensor::Device;
-use serde::{Deserialize, Serialize};
 
-use super::DeviceError;
-
-/// Why half tensors would also be computed in half on a device.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
-pub enum Obstacle {
-    #[error(
-        "Burn's CPU backend would also sum in half, and is faster in f32. To try half's range there all the same, use \
-         `MixedPrecisionConfig::with_half_on_cpu`"
-    )]
-    Cpu,
-    #[error(
-        "an operation ran on a GPU before burn-amp could join Burn's Fusion, so half tensors would also be summed in half. \
-         Call `burn_amp::install()` at the start of `main`"
-    )]
-    TooLate,
-    #[error(
-        "Fusion's `max_explorations` is set, and past that number half tensors would also be summed in half. Remove it \
-         from Burn's configuration"
-    )]
-    Capped,
-    #[error(
-        "half arithmetic gave a wrong result for a known case. This release of Burn may not suit this release of burn-amp"
-    )]
-    Faulty,
-    #[error(
-        "this device would also sum in half. On a GPU, turn on burn-amp's feature for its backend. For a remote one, use \
-         burn-amp's `Server`"
-    )]
-    OtherBackend,
-}
+use super::error::{DeviceError, Obstacle};
 
 static IS_REGISTERED: OnceLock<bool> = OnceLock::new();
 
@@ -116,10 +86,8 @@ fn run_known_case(device: &Device) -> Option<bool> {
     let large = TensorData::from([2048.0f32; 2]).convert_dtype(dtype);
     let large = Dispatch::float_from_data(large, device.as_dispatch());
     let sum = Dispatch::float_abs(Dispatch::float_add_scalar(large, 0.5.into()));
-    let rest = read_sync(Dispatch::float_into_data(Dispatch::float_sub_scalar(
-        sum,
-        2048.into(),
-    )));
+    let rest = Dispatch::float_sub_scalar(sum, 2048.into());
+    let rest = read_sync(Dispatch::float_into_data(rest));
     Some(rest.ok()?.iter::<f32>().eq([0.5; 2]))
 }
 
@@ -133,10 +101,8 @@ pub fn obstacle(device: &Device) -> Option<Obstacle> {
     #[cfg(feature = "kernels")]
     if matches!(device.as_dispatch(), burn::backend::DispatchDevice::Cube(_)) {
         return obstacle_of_process().or_else(|| {
-            let is_right = IS_RIGHT
-                .get()
-                .copied()
-                .or_else(|| run_known_case(&device))?;
+            let known = IS_RIGHT.get().copied();
+            let is_right = known.or_else(|| run_known_case(&device))?;
             (!IS_RIGHT.get_or_init(|| is_right)).then_some(Obstacle::Faulty)
         });
     }

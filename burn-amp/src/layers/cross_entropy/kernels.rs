@@ -3,23 +3,23 @@
 //! Each pass reads the logits once, and the backward pass writes their gradient: 6 bytes per logit in half precision.
 
 use burn::backend::cubecl::dtype_to_storage_type;
-use burn::tensor::DType;
-use burn_cubecl::kernel::into_contiguous;
-use burn_cubecl::tensor::CubeTensor;
-use cubecl::ir::ElemType;
-use cubecl::prelude::*;
-
-use super::types::{Loss, UNLABELLED};
-use crate::layers::index_of;
+use burn::tensor::{DType, Shape};
 use burn_amp_core::extension::launch::{
     UNITS, bind, bind_handle, blank, nan_unless, thread_index, units,
 };
 use burn_amp_core::extension::rows::{
-    Pair, Rows, Teams, across, pair, seat, sum_of_lanes, widened,
+    self, Pair, Rows, Teams, across, pair, seat, sum_of_lanes, widened,
 };
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::ir::{ElemType, HardwareProperties};
+use cubecl::prelude::*;
+
+use super::types::{Loss, UNLABELLED};
+use crate::layers::index_of;
 
 /// Each thread looks through all of them.
-pub const MOST_IGNORED: usize = 1024;
+const MOST_IGNORED: usize = 1024;
 /// Values that a thread loads before it uses any. That keeps the bus busy even if a row, like one of GPT-2's
 /// 50,257 logits, is no whole number of vectors.
 const GROUP: usize = 8;
@@ -52,11 +52,8 @@ fn element<F: Float, N: Size>(buffer: &[Vector<F, N>], from: u32, at: u32) -> f3
     let mut found = vector.extract(0usize);
     #[unroll]
     for lane in 1..width {
-        found = select(
-            at % width as u32 == lane as u32,
-            vector.extract(lane),
-            found,
-        );
+        let is_wanted = at % width as u32 == lane as u32;
+        found = select(is_wanted, vector.extract(lane), found);
     }
     found
 }
@@ -104,10 +101,8 @@ pub fn losses<F: Float, I: Int, N: Size>(
         counts = counts && ignored[at as usize] != class;
     }
     let is_class = class >= 0 && class < numbers.classes;
-    let (from, target) = (
-        seat.row * numbers.pitch,
-        u32::cast_from(select(is_class, class, 0i32)),
-    );
+    let from = seat.row * numbers.pitch;
+    let target = u32::cast_from(select(is_class, class, 0i32));
     let own = element::<F, N>(logits, from, target);
     let mut weight = 1.0f32;
     if options.weighted {
@@ -137,11 +132,8 @@ pub fn losses<F: Float, I: Int, N: Size>(
         #[unroll]
         for next in 0..count {
             let at = first + next as u32 * teams.size;
-            sum += select(
-                at < end,
-                sum_of_lanes((group[next] - Vector::new(top)).exp()),
-                0.0f32,
-            );
+            let odds = (group[next] - Vector::new(top)).exp();
+            sum += select(at < end, sum_of_lanes(odds), 0.0f32);
             if options.smoothed {
                 let mut gaps = Vector::<f32, N>::new(own) - group[next];
                 if options.weighted {
@@ -240,11 +232,8 @@ pub fn logits_grad<F: Float, I: Int, N: Size>(
                     }
                     grad -= soft;
                 }
-                let grad = select(
-                    log_sum == IGNORED_ROW,
-                    Vector::new(0.0f32),
-                    grad * Vector::new(gain),
-                );
+                let is_ignored = log_sum == IGNORED_ROW;
+                let grad = select(is_ignored, Vector::new(0.0f32), grad * Vector::new(gain));
                 output[(seat.row * teams.vectors + at) as usize] = Vector::cast_from(grad);
             }
         }
@@ -295,21 +284,20 @@ impl Batch {
     }
 }
 
-pub fn forward(
-    op: &Loss,
-    [logits, targets]: [CubeTensor; 2],
-    weights: Option<CubeTensor>,
-) -> [CubeTensor; 2] {
+/// The tensors of a pass, and the class weights if there are any.
+type Inputs<const N: usize> = ([CubeTensor; N], Option<CubeTensor>);
+
+pub fn fits(op: &Loss, hardware: &HardwareProperties, logits: &Shape) -> bool {
+    rows::fits(hardware, logits, 1) && op.ignored.len() <= MOST_IGNORED
+}
+
+pub fn forward(op: &Loss, ([logits, targets], weights): Inputs<2>) -> [CubeTensor; 2] {
     let batch = Batch::new(logits, targets, weights);
     let (rows, crew) = (&batch.rows, batch.rows.crew(1));
     let [loss, statistics, partials] = [1, 2 * rows.count + 2, 2 * crew.cubes()]
         .map(|len| blank(&batch.targets, [len], DType::F32));
-    let upload = || {
-        bind_handle(
-            &rows.client().create_from_slice(i32::as_bytes(&op.ignored)),
-            DType::I32,
-        )
-    };
+    let upload = || rows.client().create_from_slice(i32::as_bytes(&op.ignored));
+    let upload = || bind_handle(&upload(), DType::I32);
     // SAFETY: threads stay within the rows, and read at a target only if it is a class. The layer has checked that
     // there is a target for each row, and a weight for each class.
     unsafe {
@@ -344,15 +332,10 @@ pub fn forward(
     [loss, statistics]
 }
 
-pub fn backward(
-    op: &Loss,
-    [logits, upstream, statistics, targets]: [CubeTensor; 4],
-    weights: Option<CubeTensor>,
-) -> CubeTensor {
-    let (batch, statistics) = (
-        Batch::new(logits, targets, weights),
-        into_contiguous(statistics),
-    );
+pub fn backward(op: &Loss, (inputs, weights): Inputs<4>) -> CubeTensor {
+    let [logits, upstream, statistics, targets] = inputs;
+    let batch = Batch::new(logits, targets, weights);
+    let statistics = into_contiguous(statistics);
     let (rows, crew, output) = (&batch.rows, batch.rows.crew(1), batch.rows.output());
     // SAFETY: as in the forward pass, which wrote the statistics.
     unsafe {

@@ -8,13 +8,13 @@ pub mod types;
 
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor};
+use burn_amp_core::extension::autodiff::attach;
+use burn_amp_core::extension::{Route, Tensors, pass, plain, route};
+use burn_amp_core::{config, or_panic};
 
 use crate::device::tensor::from_floats;
 use crate::error::{Error, Result};
 use crate::settings::{checked, positive};
-use burn_amp_core::config;
-use burn_amp_core::extension::autodiff::attach;
-use burn_amp_core::extension::{Route, Tensors, pass, plain, route};
 use types::{Loss, LossGrad, UNLABELLED};
 
 config! {
@@ -39,10 +39,7 @@ impl CrossEntropyLossConfig {
     /// Where [`try_init`](Self::try_init) returns an error, as Burn's does.
     #[track_caller]
     pub fn init(&self, device: &Device) -> CrossEntropyLoss {
-        match self.try_init(device) {
-            Ok(loss) => loss,
-            Err(error) => panic!("{error}"),
-        }
+        or_panic(self.try_init(device))
     }
 
     /// As [`init`](Self::init), for settings that come from a file or a user.
@@ -52,12 +49,8 @@ impl CrossEntropyLossConfig {
     /// [`Error::InvalidSetting`] names the first setting that is out of range.
     pub fn try_init(&self, _: &Device) -> Result<CrossEntropyLoss> {
         let is_share = |it: f32| (0.0..=1.0).contains(&it);
-        let smoothing = checked(
-            "smoothing",
-            self.smoothing.unwrap_or(0.0),
-            "from 0 to 1",
-            is_share,
-        )?;
+        let smoothing = self.smoothing.unwrap_or(0.0);
+        checked("smoothing", smoothing, "from 0 to 1", is_share)?;
         for weight in self.weights.iter().flatten() {
             positive("weights", *weight)?;
         }
@@ -66,13 +59,9 @@ impl CrossEntropyLossConfig {
             let fits = |it: isize| i32::try_from(it).is_ok();
             checked("pad_tokens", it.cast_signed(), "below 2^31", fits).map(|it| it as i32)
         };
+        let ignored = self.pad_tokens.iter().flatten().map(token);
         Ok(CrossEntropyLoss {
-            ignored: self
-                .pad_tokens
-                .iter()
-                .flatten()
-                .map(token)
-                .collect::<Result<_>>()?,
+            ignored: ignored.collect::<Result<_>>()?,
             weights: self.weights.clone(),
             smoothing,
             logits: self.logits,
@@ -109,9 +98,8 @@ impl CrossEntropyLoss {
     /// The default loss, which ignores the rows whose target is `pad_index`.
     pub fn new(pad_index: Option<usize>, device: &Device) -> Self {
         let tokens = pad_index.map(|it| vec![it]);
-        CrossEntropyLossConfig::new()
-            .with_pad_tokens(tokens)
-            .init(device)
+        let config = CrossEntropyLossConfig::new().with_pad_tokens(tokens);
+        config.init(device)
     }
 
     /// The mean loss of `[rows, classes]` logits and `[rows]` targets. It never waits for the device, so on any but
@@ -122,10 +110,7 @@ impl CrossEntropyLoss {
     /// Where [`try_forward`](Self::try_forward) returns an error, as Burn's does.
     #[track_caller]
     pub fn forward(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
-        match self.try_forward(logits, targets) {
-            Ok(loss) => loss,
-            Err(error) => panic!("{error}"),
-        }
+        or_panic(self.try_forward(logits, targets))
     }
 
     /// As [`forward`](Self::forward), for input that may not fit.
@@ -167,17 +152,13 @@ impl CrossEntropyLoss {
             return Ok(Tensor::from_dispatch(loss));
         };
         let backward = move |mut kept: Tensors, upstream| {
-            kept.extend(
-                [upstream, statistics.clone()]
-                    .into_iter()
-                    .chain(labels.clone()),
-            );
+            kept.extend([upstream, statistics.clone()]);
+            kept.extend(labels.clone());
             pass::<1>(LossGrad(op.clone()), kept).into()
         };
         let loss = attach(loss, ([logits.into_dispatch()], 1), strategy, backward);
-        Ok(Tensor::from_dispatch(
-            loss.expect("a backend with a route has a name"),
-        ))
+        let loss = loss.expect("a backend with a route has a name");
+        Ok(Tensor::from_dispatch(loss))
     }
 
     fn check(&self, logits: &Tensor<2>, targets: &Tensor<1, Int>) -> Result<()> {
@@ -196,17 +177,13 @@ impl CrossEntropyLoss {
         } else if device != other {
             format!("got logits on {device:?}, and targets on {other:?}")
         } else if let Some((row, target)) = self.stray(targets, classes) {
-            format!(
-                "got the target {target} in row {row}, but the classes are from 0 to {}",
-                classes - 1
-            )
+            let last = classes - 1;
+            format!("got the target {target} in row {row}, but the classes are from 0 to {last}")
         } else {
             return Ok(());
         };
-        Err(Error::Input {
-            layer: "CrossEntropyLoss",
-            problem,
-        })
+        let layer = "CrossEntropyLoss";
+        Err(Error::Input { layer, problem })
     }
 
     /// The first target that is neither a class nor ignored, where looking costs no wait.
@@ -214,12 +191,8 @@ impl CrossEntropyLoss {
         if !crate::device::is_cpu(&targets.device()) {
             return None;
         }
-        let is_ignored = |target| {
-            self.ignored
-                .iter()
-                .chain([&UNLABELLED])
-                .any(|it| i64::from(*it) == target)
-        };
+        let ignored = self.ignored.iter().chain([&UNLABELLED]);
+        let is_ignored = |target| ignored.clone().any(|it| i64::from(*it) == target);
         let data = targets.to_data();
         let mut targets = data.iter::<f64>().map(|it| it as i64).enumerate();
         targets.find(|(_, it)| !(0..classes as i64).contains(it) && !is_ignored(*it))

@@ -1,9 +1,9 @@
 //! The passes in plain tensor operations: the CPU's version, and the reference for the kernels.
 
 use burn::tensor::{Bool, DType, IndexingUpdateOp, Int, Tensor};
+use burn_amp_core::extension::sum_along;
 
 use super::types::{Loss, UNLABELLED};
-use burn_amp_core::extension::sum_along;
 
 /// What the targets say. All but the class weights have the shape `[rows, 1]`.
 pub struct Labels {
@@ -28,11 +28,8 @@ impl Labels {
         let wide = |it: &Tensor<1, Int>| it.clone().cast(burn::tensor::FloatDType::F32);
         let numbers: Tensor<1> = wide(&targets);
         let is = |token: &i32| numbers.clone().equal_scalar(*token as f32);
-        let ignored = op
-            .ignored
-            .iter()
-            .map(is)
-            .fold(is(&UNLABELLED), Tensor::bool_or);
+        let tokens = op.ignored.iter().map(is);
+        let ignored = tokens.fold(is(&UNLABELLED), Tensor::bool_or);
         let too_high = numbers.clone().greater_equal_scalar(classes as f32);
         let stray = numbers.clone().lower_scalar(0.0).bool_or(too_high);
 
@@ -69,11 +66,8 @@ impl Labels {
     pub fn of_probabilities(&self, probabilities: Tensor<2>) -> Tensor<1> {
         // As in Burn, which keeps the logarithm and its gradient finite.
         let floor = f32::MIN_POSITIVE.sqrt();
-        self.of_logarithms(
-            self.counted(probabilities.cast(DType::F32), 1.0)
-                .clamp_min(floor)
-                .log(),
-        )
+        let probabilities = self.counted(probabilities.cast(DType::F32), 1.0);
+        self.of_logarithms(probabilities.clamp_min(floor).log())
     }
 
     pub fn grad(&self, logits: Tensor<2>, [upstream, statistics]: [Tensor<1>; 2]) -> Tensor<2> {
@@ -119,9 +113,7 @@ impl Labels {
     /// 1 over the total weight, or 0 if no row counts.
     fn share(&self) -> Tensor<1> {
         let total = sum_along(self.weights.clone(), 0).flatten::<1>(0, 1);
-        total
-            .clone()
-            .recip()
-            .mask_fill(total.equal_scalar(0.0), 0.0)
+        let is_empty = total.clone().equal_scalar(0.0);
+        total.recip().mask_fill(is_empty, 0.0)
     }
 }

@@ -1,13 +1,13 @@
 //! The mask as a CubeCL kernel, which reads and writes each element once.
 
+use burn_amp_core::extension::launch::{bind, grid, thread_index, units};
+use burn_amp_core::extension::rows::{Rows, widened};
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::types::{FIRST_FACTOR, Mask, SECOND_FACTOR};
-use burn_amp_core::extension::launch::{bind, grid, thread_index, units};
-use burn_amp_core::extension::rows::{Rows, widened};
 
 #[cube]
 fn scramble(word: u32) -> u32 {

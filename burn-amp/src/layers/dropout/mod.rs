@@ -8,9 +8,9 @@ pub mod types;
 use burn::module::{Flag, Module, Param};
 use burn::nn;
 use burn::tensor::{DType, Distribution, Int, Tensor};
-
 use burn_amp_core::extension::autodiff::attach;
 use burn_amp_core::extension::{Route, pass, plain, route};
+
 use types::Mask;
 
 /// Burn's `Dropout`, whose backward pass makes the mask again from a seed. Burn's keeps it, at the size and in the
@@ -43,10 +43,8 @@ impl Dropout {
             return nn::Dropout { prob, training }.forward(input);
         }
 
-        let (device, range) = (
-            input.device().without_autodiff(),
-            Distribution::Uniform(0.0, 2f64.powi(30)),
-        );
+        let device = input.device().without_autodiff();
+        let range = Distribution::Uniform(0.0, 2f64.powi(30));
         let seed = Tensor::<1, Int>::random([2], range, (&device, DType::I32)).into_dispatch();
         let [output] = pass(op, vec![values, seed.clone()]);
         let backward = move |_, upstream| pass::<1>(op, vec![upstream, seed.clone()]).into();

@@ -5,14 +5,14 @@
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::{DType, Shape};
+use burn_amp_core::extension::launch::{self, bind, blank, grid, thread_index, units};
+use burn_amp_core::extension::rows::{self, Crew, Rows, Teams, seat, widened};
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 
 use crate::layers::index_of;
-use burn_amp_core::extension::launch::{self, bind, blank, grid, thread_index, units};
-use burn_amp_core::extension::rows::{self, Crew, Rows, Teams, seat, widened};
 
 /// Sorted runs that one launch merges.
 const RUNS: u32 = 16;
@@ -96,22 +96,15 @@ pub fn chunk_sums<F: Float, N: Size>(
 ) {
     let seat = seat(&teams);
     let start = seat.row * CHUNK;
-    let (first, last) = (
-        lookups[start as usize],
-        lookups[(start + CHUNK - 1) as usize],
-    );
-    let end = select(
-        first.extract(0usize) == last.extract(0usize),
-        seat.end,
-        0u32,
-    );
+    let first = lookups[start as usize];
+    let last = lookups[(start + CHUNK - 1) as usize];
+    let is_one_row = first.extract(0usize) == last.extract(0usize);
+    let end = select(is_one_row, seat.end, 0u32);
     for at in range_stepped(seat.member, end, teams.size) {
         let mut sum = Vector::<f32, N>::new(0.0);
         for next in start..start + CHUNK {
-            sum += widened::<F, N>(
-                upstream,
-                lookups[next as usize].extract(1usize) * pitch + at,
-            );
+            let position = lookups[next as usize].extract(1usize);
+            sum += widened::<F, N>(upstream, position * pitch + at);
         }
         sums[(seat.row * teams.vectors + at) as usize] = sum;
     }
@@ -139,10 +132,8 @@ pub fn table_grad<F: Float, N: Size>(
                 sum += chunks[(next / CHUNK * teams.vectors + at) as usize];
                 next += CHUNK;
             } else {
-                sum += widened::<F, N>(
-                    upstream,
-                    lookups[next as usize].extract(1usize) * pitch + at,
-                );
+                let position = lookups[next as usize].extract(1usize);
+                sum += widened::<F, N>(upstream, position * pitch + at);
                 next += 1;
             }
         }
@@ -155,24 +146,26 @@ fn sorted(indices: &CubeTensor, count: usize) -> CubeTensor {
     let (client, index) = (&indices.client, dtype_to_storage_type(indices.dtype));
     // SAFETY: each buffer has `count` entries, and a merge puts them in another order.
     unsafe {
+        let (len, first) = (count as u32, bind(&lookups));
         list_lookups::launch_unchecked(
             client,
             grid(count),
             units(),
             bind(indices),
-            bind(&lookups),
-            count as u32,
+            first,
+            len,
             index,
         );
         let mut run = 1;
         while run < count {
+            let (from, to) = (bind(&lookups), bind(&spare));
             merge_lookups::launch_unchecked(
                 client,
                 grid(count),
                 units(),
-                bind(&lookups),
-                bind(&spare),
-                count as u32,
+                from,
+                to,
+                len,
                 run as u32,
             );
             (lookups, spare, run) = (spare, lookups, run * RUNS as usize);

@@ -10,9 +10,9 @@ use burn::nn::{self, Initializer};
 use burn::tensor::module::embedding;
 use burn::tensor::{DType, Device, Int, Tensor};
 use burn_amp_core::config;
-
 use burn_amp_core::extension::autodiff::attach;
 use burn_amp_core::extension::{Route, pass, plain, route};
+
 use ops::TableGrad;
 
 config! {
@@ -31,10 +31,8 @@ impl EmbeddingConfig {
     /// The layer, with the values that Burn's would have.
     pub fn init(&self, device: &Device) -> Embedding {
         let config = nn::EmbeddingConfig::new(self.n_embedding, self.d_model);
-        config
-            .with_initializer(self.initializer.clone())
-            .init(device)
-            .into()
+        let config = config.with_initializer(self.initializer.clone());
+        config.init(device).into()
     }
 }
 
@@ -57,24 +55,13 @@ impl Embedding {
     /// From indices of shape `[batch, length]` to rows of shape `[batch, length, d_model]`.
     pub fn forward(&self, input: Tensor<2, Int>) -> Tensor<3> {
         let table = self.weight.val();
-        let is_summed_in_half =
-            matches!(table.dtype(), DType::F16 | DType::BF16) && table.is_tracked();
-        let Some(strategy) = table
-            .gradient_checkpointing_strategy()
-            .filter(|_| is_summed_in_half)
-        else {
+        let is_ours = matches!(table.dtype(), DType::F16 | DType::BF16) && table.is_tracked();
+        let Some(strategy) = table.gradient_checkpointing_strategy().filter(|_| is_ours) else {
             return embedding(table, input);
         };
-        let (op, indices) = (
-            TableGrad {
-                rows: table.dims()[0],
-            },
-            input.clone().without_autodiff(),
-        );
-        let output = plain(&embedding(
-            table.clone().without_autodiff(),
-            indices.clone(),
-        ));
+        let ([rows, _], indices) = (table.dims(), input.clone().without_autodiff());
+        let (op, values) = (TableGrad { rows }, table.clone().without_autodiff());
+        let output = plain(&embedding(values, indices.clone()));
         if output.shape().num_elements() == 0 || route(&op, &output) == Route::Fallback {
             // Burn differentiates a lookup in an f32 copy.
             let half = table.dtype();

@@ -1,7 +1,8 @@
 //! Packs tensors of any size and layout into the slots of launches, and tells a cube where it is.
 
 use burn::backend::cubecl::dtype_to_storage_type;
-use burn::tensor::{DType, Shape};
+use burn::tensor::DType;
+use burn_amp_core::extension::launch::{bind, is_aligned, view};
 use burn_cubecl::kernel::{into_contiguous, untile};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::{DeviceProperties, ElemType, HardwareProperties};
@@ -164,10 +165,21 @@ enum Access {
 }
 
 impl Source {
-    /// `width` is the widest vector to try. With `any_order` the kernel may visit the values as they lie in memory, which makes a
-    /// transposed or channels-last tensor a packed one.
-    /// `tensor` is [`addressable`].
-    pub fn new(index: usize, tensor: &CubeTensor, width: usize, any_order: bool) -> Self {
+    /// The layouts of `tensors`, which are [`addressable`]. `narrowest` gives the narrowest type that a kernel moves for each.
+    /// With `any_order` it may visit the values as they lie in memory, which makes a transposed or channels-last tensor a packed one.
+    pub fn all(
+        tensors: &[CubeTensor],
+        narrowest: impl Fn(usize) -> DType,
+        any_order: bool,
+    ) -> Vec<Self> {
+        let hardware = &tensors[0].client.properties().hardware;
+        let width = |index| tuning::width(hardware, narrowest(index));
+        let source = |(index, tensor)| Self::new(index, tensor, width(index), any_order);
+        tensors.iter().enumerate().map(source).collect()
+    }
+
+    /// `width` is the widest vector to try.
+    fn new(index: usize, tensor: &CubeTensor, width: usize, any_order: bool) -> Self {
         let mut dims = merged_dims(tensor, any_order);
         let len = tensor.meta.num_elements();
         let by_vectors = |width: &usize| match dims.as_slice() {
@@ -182,9 +194,7 @@ impl Source {
             Some(width) if dims.len() == 1 => (Access::Packed, width),
             Some(width) => {
                 dims[0].0 /= width;
-                dims[1..]
-                    .iter_mut()
-                    .for_each(|(_, stride)| *stride /= width);
+                dims[1..].iter_mut().for_each(|outer| outer.1 /= width);
                 (Access::Rows, width)
             }
             None => {
@@ -208,16 +218,9 @@ impl Source {
 
     fn strides(&self) -> StridesLaunch {
         let dim = |d: usize| self.dims.get(d).copied().unwrap_or((1, 0));
-        let (size, stride) = (|d| dim(d).0 as u32, |d| dim(d).1 as u32);
-        StridesLaunch::new(
-            size(0),
-            size(1),
-            size(2),
-            stride(0),
-            stride(1),
-            stride(2),
-            stride(3),
-        )
+        let [size_0, size_1, size_2] = [0, 1, 2].map(|d| dim(d).0 as u32);
+        let [a, b, c, d] = [0, 1, 2, 3].map(|d| dim(d).1 as u32);
+        StridesLaunch::new(size_0, size_1, size_2, a, b, c, d)
     }
 }
 
@@ -238,26 +241,12 @@ fn merged_dims(tensor: &CubeTensor, any_order: bool) -> Vec<(usize, usize)> {
     dims
 }
 
-pub fn is_aligned(tensor: &CubeTensor) -> bool {
-    tensor.handle.offset_start.unwrap_or(0).is_multiple_of(16)
-}
-
 /// In a layout that [`Strides`] can describe; copied only if it is not.
 pub fn addressable(tensor: CubeTensor) -> CubeTensor {
     let tensor = untile(tensor);
     match tensor.meta.num_dims() > 4 && merged_dims(&tensor, false).len() > 4 {
         true => into_contiguous(tensor),
         false => tensor,
-    }
-}
-
-/// Row-major and aligned for vector access; copied only if it is not.
-pub fn packed(tensor: CubeTensor) -> CubeTensor {
-    let tensor = into_contiguous(tensor);
-    if is_aligned(&tensor) {
-        tensor
-    } else {
-        into_contiguous(tensor.copy())
     }
 }
 
@@ -350,9 +339,7 @@ impl Batch {
     }
 
     pub fn bind<C: CubePrimitive>(&self, tensors: &[CubeTensor]) -> SequenceArg<Box<[C]>> {
-        self.padded()
-            .map(|source| bind(&tensors[source.index]))
-            .collect()
+        self.padded().map(|it| bind(&tensors[it.index])).collect()
     }
 
     /// `stored` gives a tensor's offset in the f32 output, unless that is a buffer of this launch's own, and in
@@ -363,18 +350,14 @@ impl Batch {
         stored: impl Fn(usize) -> (Option<usize>, usize),
     ) -> SequenceArg<Slot> {
         let mut next_cube = 0;
-        let used = self
-            .sources
-            .iter()
-            .zip(&self.offsets)
-            .map(|(source, &own)| {
-                let (first_cube, (output, moments)) = (next_cube, stored(source.index));
-                next_cube += source.cubes(chunk) as u32;
-                let [len, output, half, moments] =
-                    [source.len, output.unwrap_or(own), own, moments]
-                        .map(|it| (it / source.width) as u32);
-                SlotLaunch::new(first_cube, len, source.index as u32, output, half, moments)
-            });
+        let placed = self.sources.iter().zip(&self.offsets);
+        let used = placed.map(|(source, &own)| {
+            let (first_cube, (output, moments)) = (next_cube, stored(source.index));
+            next_cube += source.cubes(chunk) as u32;
+            let elements = [source.len, output.unwrap_or(own), own, moments];
+            let [len, output, half, moments] = elements.map(|it| (it / source.width) as u32);
+            SlotLaunch::new(first_cube, len, source.index as u32, output, half, moments)
+        });
         let spare = std::iter::repeat_with(|| SlotLaunch::new(u32::MAX, 0, 0, 0, 0, 0));
         used.chain(spare).take(self.slots).collect()
     }
@@ -402,43 +385,4 @@ impl Batch {
             views[source.index] = Some(view(like, buffer, *at, like.meta.shape().clone(), dtype));
         }
     }
-}
-
-/// The part of `buffer` from the element `start` on.
-pub fn view(
-    like: &CubeTensor,
-    buffer: &Handle,
-    start: usize,
-    shape: Shape,
-    dtype: DType,
-) -> CubeTensor {
-    let bytes = |elements: usize| (elements * dtype.size()) as u64;
-    let after = buffer.size_in_used() - bytes(start + shape.num_elements());
-    wrap(
-        like,
-        buffer.clone().offset_start(bytes(start)).offset_end(after),
-        shape,
-        dtype,
-    )
-}
-
-/// A contiguous tensor over `handle`, on the device of `like`.
-pub fn wrap(like: &CubeTensor, handle: Handle, shape: Shape, dtype: DType) -> CubeTensor {
-    CubeTensor::new_contiguous(
-        like.client.clone(),
-        like.device.clone(),
-        shape,
-        handle,
-        dtype,
-    )
-}
-
-pub fn bind(tensor: &CubeTensor) -> BufferArg {
-    bind_handle(&tensor.handle, tensor.dtype.size())
-}
-
-pub fn bind_handle(handle: &Handle, element_size: usize) -> BufferArg {
-    let len = handle.size_in_used() as usize / element_size;
-    // SAFETY: the length is the handle's own.
-    unsafe { BufferArg::from_raw_parts(handle.clone(), len) }
 }

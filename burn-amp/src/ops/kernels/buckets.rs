@@ -1,18 +1,17 @@
 //! Fills buckets, parts them, and sums their slices.
 
 use burn::backend::cubecl::dtype_to_storage_type;
-use burn::tensor::{DType, Shape};
+use burn::tensor::DType;
+use burn_amp_core::extension::launch::{self, bind, bind_handle, blank, grid, thread_index, units};
+use burn_amp_core::extension::{Buffers, Fallible};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 
-use super::batch::{self, Slot, Source, Strides, addressable, bind, bind_handle};
+use super::batch::{self, Slot, Source, Strides, addressable};
 use super::slots::{Span, read};
 use super::tuning;
-use crate::ops::types::{Mean, Pack, Unpack};
-use burn_amp_core::extension::Fallible;
-use burn_amp_core::extension::cube::Buffers;
-use burn_amp_core::extension::launch::{blank, grid, thread_index, units};
+use crate::ops::types::{self, Mean, Pack, Unpack};
 
 /// Elements per cube.
 const CHUNK: usize = 16384;
@@ -42,13 +41,9 @@ pub fn fill<G: Numeric, O: Numeric, N: Size, K: Size>(
                 if comptime!(as_words) {
                     bucket[to] = Vector::cast_from(tensors[t][i as usize]);
                 } else {
-                    bucket[to] = Vector::cast_from(read::<G, K, N>(
-                        &tensors,
-                        &share,
-                        i,
-                        strided,
-                        comptime!(Span::new(t, 1)),
-                    ));
+                    let span = comptime!(Span::new(t, 1));
+                    bucket[to] =
+                        Vector::cast_from(read::<G, K, N>(&tensors, &share, i, strided, span));
                 }
             }
         }
@@ -58,48 +53,23 @@ pub fn fill<G: Numeric, O: Numeric, N: Size, K: Size>(
 pub fn packed(op: &Pack, tensors: Buffers) -> CubeTensor {
     let bucket = blank(&tensors[0], [op.len], op.dtype);
     let (client, device) = (&bucket.client, bucket.client.properties());
-    let (word, count) = tuning::words(device);
+    let (word, _) = tuning::words(device);
     let plainest = |tensor: CubeTensor| {
-        let (tensor, bytes) = (
-            addressable(tensor.clone()),
-            tensor.meta.num_elements() * tensor.dtype.size(),
-        );
-        match tensor.dtype == op.dtype
-            && tensor.is_contiguous()
-            && batch::is_aligned(&tensor)
-            && bytes.is_multiple_of(16)
-        {
-            true => batch::wrap(
-                &tensor,
-                tensor.handle.clone(),
-                Shape::new([bytes / word.size()]),
-                word,
-            ),
+        let tensor = addressable(tensor);
+        let bytes = tensor.meta.num_elements() * tensor.dtype.size();
+        let is_packed = tensor.is_contiguous() && launch::is_aligned(&tensor);
+        match tensor.dtype == op.dtype && is_packed && bytes.is_multiple_of(16) {
+            true => launch::wrap(&tensor, tensor.handle.clone(), [bytes / word.size()], word),
             false => tensor,
         }
     };
     let tensors: Buffers = tensors.into_iter().map(plainest).collect();
-    let source = |(index, it): (usize, &CubeTensor)| {
-        let width = if it.dtype == word {
-            count
-        } else {
-            tuning::width(&device.hardware, op.dtype)
-        };
-        Source::new(index, it, width, false)
-    };
-    let sources = tensors.iter().enumerate().map(source);
-    for batch in batch::batches(
-        device,
-        sources,
-        |_| (),
-        |_| slots(&device.hardware),
-        usize::MAX,
-    ) {
-        let as_words = batch.first().dtype == word;
-        let (stored, (read, read_count)) = (
-            if as_words { word } else { op.dtype },
-            batch.storage(device),
-        );
+    let stored = |dtype: DType| if dtype == word { word } else { op.dtype };
+    let sources = Source::all(&tensors, |at| stored(tensors[at].dtype), false);
+    let room = |_: &Source| slots(&device.hardware);
+    for batch in batch::batches(device, sources, |_| (), room, usize::MAX) {
+        let (stored, (read, read_count)) = (stored(batch.first().dtype), batch.storage(device));
+        let offset = |at: usize| (Some(op.offsets[at] * op.dtype.size() / stored.size()), 0);
         // SAFETY: a thread stays below its slot's length, which is that of the tensor and of its part of the bucket.
         unsafe {
             fill::launch_unchecked(
@@ -109,12 +79,10 @@ pub fn packed(op: &Pack, tensors: Buffers) -> CubeTensor {
                 batch.first().width,
                 read_count,
                 batch.bind(&tensors),
-                bind_handle(&bucket.handle, stored.size()),
-                batch.slots(CHUNK, |at| {
-                    (Some(op.offsets[at] * op.dtype.size() / stored.size()), 0)
-                }),
+                bind_handle(&bucket.handle, stored),
+                batch.slots(CHUNK, offset),
                 batch.layouts(),
-                as_words,
+                stored == word,
                 [read, dtype_to_storage_type(stored)],
             );
         }
@@ -127,13 +95,13 @@ pub fn pack(op: &Pack, inputs: Buffers) -> Fallible<Buffers> {
 }
 
 pub fn unpack(op: &Unpack, mut inputs: Buffers) -> Fallible<Buffers> {
-    let bucket = batch::packed(inputs.remove(0));
-    let view = |part: &crate::ops::types::Span| {
-        batch::view(
+    let bucket = launch::packed(inputs.remove(0));
+    let view = |types::Span { offset, shape }: &_| {
+        launch::view(
             &bucket,
             &bucket.handle,
-            part.offset,
-            part.shape.clone(),
+            *offset,
+            shape.clone(),
             bucket.dtype,
         )
     };
@@ -162,15 +130,11 @@ pub fn weighted_sum<F: Float, N: Size>(
 }
 
 pub fn mean(op: &Mean, mut inputs: Buffers) -> Fallible<Buffers> {
-    let slices = batch::packed(inputs.remove(0));
-    let (client, len) = (
-        &slices.client,
-        slices.meta.num_elements() / op.weights.len(),
-    );
-    let (output, width) = (
-        blank(&slices, [len], slices.dtype),
-        tuning::width(&client.properties().hardware, slices.dtype),
-    );
+    let slices = launch::packed(inputs.remove(0));
+    let client = &slices.client;
+    let len = slices.meta.num_elements() / op.weights.len();
+    let output = blank(&slices, [len], slices.dtype);
+    let width = tuning::width(&client.properties().hardware, slices.dtype);
     let weights = client.create_from_slice(f32::as_bytes(&op.weights));
     // SAFETY: there are as many slices as weights, and each is a whole number of vectors.
     unsafe {
@@ -180,7 +144,7 @@ pub fn mean(op: &Mean, mut inputs: Buffers) -> Fallible<Buffers> {
             units(),
             width,
             bind(&slices),
-            bind_handle(&weights, DType::F32.size()),
+            bind_handle(&weights, DType::F32),
             bind(&output),
             (len / width) as u32,
             op.weights.len() as u32,

@@ -3,6 +3,7 @@
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
 use cubecl::prelude::*;
+use offline_cuda::*;
 
 use super::batch::{Slot, SlotLaunch, Strides, StridesLaunch};
 use super::decide::{Counts, CountsLaunch};
@@ -11,7 +12,6 @@ use super::{buckets, compact, decide, prepare, scan, tuning, update};
 use crate::optim::formula::Formula;
 use crate::optim::{Method, WithFormula};
 use crate::scale::rule::{Settings, SettingsLaunch};
-use offline_cuda::*;
 
 fn buffers<A: LaunchArg<CompilationArg = BufferCompilationArg>>(
     n: usize,

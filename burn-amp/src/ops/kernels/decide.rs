@@ -2,11 +2,12 @@
 //!
 //! It reads 16 bytes per chunk.
 
+use burn::tensor::DType;
+use burn_amp_core::extension::launch::{bind, bind_handle};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::batch::{bind, bind_handle};
 use super::reduce::{self, Partial};
 use super::tuning::UNITS;
 use crate::ops::types::{Check, Checked, SHRINK};
@@ -112,7 +113,7 @@ pub fn launch(
             &scale.client,
             CubeCount::new_single(),
             CubeDim::new_1d(UNITS),
-            bind_handle(partials, size_of::<u32>()),
+            bind_handle(partials, DType::U32),
             bind(&inputs.losses),
             bind(&inputs.shared),
             bind(&inputs.own),

@@ -3,42 +3,35 @@
 use std::sync::Arc;
 
 use burn::tensor::DType;
+use burn_amp_core::extension::launch::{self, packed};
+use burn_amp_core::extension::{Buffers, Fallible};
 use burn_amp_core::lock;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::server::Handle;
 use cubecl::zspace::metadata::Metadata;
 
-use super::batch::{self, packed};
-use super::scan::{self, Output};
+use super::compact::{self, CompactLaunches};
+use super::scan::{Output, ScanLaunches};
 use super::table::Table;
-use super::update::{self, Destination};
-use super::{compact, decide, empty_like, prepare};
+use super::update::{self, Destination, UpdateLaunches};
+use super::{decide, empty_like, prepare};
 use crate::device::queue;
-use crate::ops::types::{Target, Update, Updated};
-use burn_amp_core::extension::Fallible;
-use burn_amp_core::extension::cube::Buffers;
+use crate::ops::types::{Target, Update};
 
 pub fn launch(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
-    let (
-        inputs,
-        Updated {
-            mut weights,
-            masters,
-            moments,
-            steps,
-        },
-    ) = op.operands(inputs);
-    let (inputs, steps) = (inputs.laid_out(), packed(steps));
-    let [masters, moments] =
-        [masters, moments].map(|it| it.into_iter().map(packed).collect::<Buffers>());
+    let (inputs, mut state) = op.operands(inputs);
+    let inputs = inputs.laid_out();
+    state.steps = packed(state.steps);
+    state.masters = state.masters.into_iter().map(packed).collect();
+    state.moments = state.moments.into_iter().map(packed).collect();
     let needed = |(weight, target): (&CubeTensor, &Target)| match op.compact {
         true => Some(compact::padded(weight.clone())),
         false => target.master.is_none().then(|| packed(weight.clone())),
     };
-    let mut read: Vec<_> = weights.iter().zip(&*op.targets).map(needed).collect();
-    if !op.frugal {
+    let mut read: Vec<_> = state.weights.iter().zip(&*op.targets).map(needed).collect();
+    if !op.consumes_weights {
         // The old half weights of whole masters end here, so the new ones get their memory.
-        weights.clear();
+        state.weights.clear();
     }
 
     // A launch with a lost buffer would take the masters with it. So every allocation comes first.
@@ -48,38 +41,27 @@ pub fn launch(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
         Updates::Whole(plan) => (plan.allocate(client), Vec::new()),
         Updates::Compact(plan) => (update::Fresh::default(), plan.allocate(op, client)),
     };
-    let ((table, decision), (partials, of_target)) = match &op.decision {
-        None => (
-            inputs.allocate(&op.check, op.targets.len()),
-            (scan.allocate(client).remove(0), scan.of_tensor.clone()),
-        ),
-        Some(given) => (
-            inputs.around(Table::applying(
-                client,
-                &given.record(&op.check),
-                op.targets.len(),
-            )),
-            prepare::partials_of(&given.norms, client),
-        ),
+    let rows = op.targets.len();
+    let (table, decision) = match &op.decision {
+        None => inputs.allocate(&op.check, rows),
+        Some(given) => inputs.around(Table::applying(client, &given.record(&op.check), rows)),
     };
-    let (requests, new_steps) = (
-        prepare::requests(op, &of_target, &steps),
-        empty_like(&steps),
+    let (partials, of_target) = match &op.decision {
+        None => (scan.allocate(client).remove(0), scan.of_tensor.clone()),
+        Some(given) => prepare::partials_of(&given.norms, client),
+    };
+    let requests = prepare::requests(op, &of_target, &state.steps);
+    let new_steps = empty_like(&state.steps);
+    let stores = state.masters.iter().chain(&state.moments);
+    let tensors = inputs.all().chain(read.iter().flatten()).chain(stores);
+    let tensors = tensors.chain(&decision).chain([&state.steps, &new_steps]);
+    let mut handles: Vec<_> = tensors.map(|tensor| &tensor.handle).collect();
+    handles.extend(
+        whole
+            .handles()
+            .chain(&compact)
+            .chain([&partials, &requests]),
     );
-    let tensors = inputs
-        .all()
-        .chain(read.iter().flatten())
-        .chain(&masters)
-        .chain(&moments);
-    let tensors = tensors
-        .chain(&decision)
-        .chain([&steps, &new_steps])
-        .map(|it| &it.handle);
-    let handles: Vec<_> = tensors
-        .chain(whole.handles())
-        .chain(&compact)
-        .chain([&partials, &requests])
-        .collect();
     let without = |lost: Handle| {
         decision.clone().map(|it| CubeTensor {
             handle: lost.clone(),
@@ -87,33 +69,23 @@ pub fn launch(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
         })
     };
     if let Err(error) = queue::check(client, handles.iter().copied()) {
-        let lost = handles
-            .into_iter()
-            .find(|it| op.frugal && queue::check(client, [*it]).is_err());
-        let decision = without(lost.ok_or(error)?.clone());
-        return Ok(Updated {
-            weights,
-            masters,
-            moments,
-            steps,
-        }
-        .after(decision));
+        let is_lost =
+            |handle: &&Handle| op.consumes_weights && queue::check(client, [*handle]).is_err();
+        let decision = without(handles.into_iter().find(is_lost).ok_or(error)?.clone());
+        return Ok(state.after(decision));
     }
-    weights.clear();
+    state.weights.clear();
 
     if op.decision.is_none() {
-        scan.launch(
-            [&inputs.grads, &[]],
-            &inputs.scale,
-            std::slice::from_ref(&partials),
-        );
+        let buffers = std::slice::from_ref(&partials);
+        scan.launch([&inputs.grads, &[]], &inputs.scale, buffers);
         decide::launch(&op.check, &inputs, (&partials, scan.partials), &decision);
     }
     op.method.apply(prepare::Launch {
         requests: &requests,
         partials: &partials,
         scale: &inputs.scale,
-        steps: [&steps, &new_steps],
+        steps: [&state.steps, &new_steps],
         table: &table,
         op,
     });
@@ -125,18 +97,14 @@ pub fn launch(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
                 fresh: whole,
                 grads: &inputs.grads,
                 weights: &read,
-                masters: &masters,
-                moments: &moments,
+                masters: &state.masters,
+                moments: &state.moments,
                 table: &table,
                 limit: Some(op.clipping.value),
                 averaging: op.averaging,
             });
-            weights.extend(
-                narrow
-                    .into_iter()
-                    .zip(wide)
-                    .filter_map(|(narrow, wide)| narrow.or(wide)),
-            );
+            let pairs = narrow.into_iter().zip(wide);
+            state.weights = pairs.filter_map(|(narrow, wide)| narrow.or(wide)).collect();
         }
         Updates::Compact(plan) => {
             let launched = op.method.apply(compact::Launch {
@@ -145,42 +113,34 @@ pub fn launch(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
                 fresh: compact,
                 grads: &inputs.grads,
                 weights: &mut read,
-                corrections: &masters,
-                moments: &moments,
+                corrections: &state.masters,
+                moments: &state.moments,
                 table: &table,
             });
             lost = launched.err().map(without);
-            weights.extend(read.into_iter().flatten());
+            state.weights.extend(read.into_iter().flatten());
         }
     }
-    Ok(Updated {
-        weights,
-        masters,
-        moments,
-        steps: new_steps,
-    }
-    .after(lost.unwrap_or(decision)))
+    state.steps = new_steps;
+    Ok(state.after(lost.unwrap_or(decision)))
 }
 
 /// The launches of an update with certain targets, for as long as its gradients keep their layouts.
 struct Launches {
     layouts: Vec<(Metadata, DType, bool)>,
-    scan: scan::Plan,
+    scan: ScanLaunches,
     update: Updates,
 }
 
 enum Updates {
-    Whole(update::Plan),
-    Compact(compact::Plan),
+    Whole(UpdateLaunches),
+    Compact(CompactLaunches),
 }
 
 impl Launches {
     fn of(op: &Update, grads: &[CubeTensor]) -> Arc<Self> {
-        let layouts = || {
-            grads
-                .iter()
-                .map(|it| (&*it.meta, it.dtype, batch::is_aligned(it)))
-        };
+        let aligned = launch::is_aligned;
+        let layouts = || grads.iter().map(|it| (&*it.meta, it.dtype, aligned(it)));
         let holds = |known: &Arc<Launches>| {
             let mut pairs = known.layouts.iter().zip(layouts());
             known.layouts.len() == grads.len() && pairs.all(|((a, b, c), now)| (a, *b, *c) == now)
@@ -193,18 +153,15 @@ impl Launches {
                 half: it.half(),
                 moments: it.moments,
             };
+            let destinations = op.targets.iter().map(destination).collect();
+            let owned = |(meta, dtype, aligned): (&Metadata, _, _)| (meta.clone(), dtype, aligned);
+            let planes = op.planes().len();
             Arc::new(Launches {
-                layouts: layouts()
-                    .map(|(meta, dtype, aligned)| (meta.clone(), dtype, aligned))
-                    .collect(),
-                scan: scan::Plan::new(grads, Output::None),
+                layouts: layouts().map(owned).collect(),
+                scan: ScanLaunches::new(grads, Output::None),
                 update: match op.compact {
-                    true => Updates::Compact(compact::Plan::new(op, grads)),
-                    false => Updates::Whole(update::Plan::new(
-                        grads,
-                        op.targets.iter().map(destination).collect(),
-                        op.planes().len(),
-                    )),
+                    true => Updates::Compact(CompactLaunches::new(op, grads)),
+                    false => Updates::Whole(UpdateLaunches::new(grads, destinations, planes)),
                 },
             })
         });

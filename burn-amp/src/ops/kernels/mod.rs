@@ -26,7 +26,9 @@ mod tuning;
 mod update;
 mod words;
 
-use burn::tensor::{DType, Shape};
+use burn::tensor::DType;
+use burn_amp_core::extension::launch::{self, blank, packed};
+use burn_amp_core::extension::{Buffers, Fallible};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::HardwareProperties;
 
@@ -36,18 +38,19 @@ pub use fused::launch as update;
 use super::types::*;
 use crate::device::queue;
 use crate::optim::Method;
-use batch::{addressable, packed};
-use burn_amp_core::extension::Fallible;
-use burn_amp_core::extension::cube::Buffers;
-use scan::Output;
+use batch::addressable;
+use scan::{Output, ScanLaunches};
 use table::Table;
 #[cfg(test)]
 use tuning::UNITS;
-use update::Destination;
+use update::{Destination, UpdateLaunches};
 
 /// Whether a device's limits leave room for an operation's kernels.
 pub trait Fits {
-    fn fits(&self, hardware: &HardwareProperties) -> bool;
+    /// Most need no more than a plain scan does.
+    fn fits(&self, hardware: &HardwareProperties) -> bool {
+        scan::slots(hardware, Output::None) > 0
+    }
 }
 
 impl Fits for Unscale {
@@ -73,18 +76,10 @@ impl Fits for Update {
     }
 }
 
-/// These need no more than the scan does.
-macro_rules! modest {
-    ($($op:ty),+) => {$(
-        impl Fits for $op {
-            fn fits(&self, hardware: &HardwareProperties) -> bool {
-                scan::slots(hardware, Output::None) > 0
-            }
-        }
-    )+};
-}
-
-modest!(Summarize, Pack, Unpack, Mean);
+impl Fits for Summarize {}
+impl Fits for Pack {}
+impl Fits for Unpack {}
+impl Fits for Mean {}
 
 impl Fits for Assign {
     fn fits(&self, hardware: &HardwareProperties) -> bool {
@@ -97,34 +92,25 @@ pub fn unscale(op: &Unscale, inputs: Buffers) -> Fallible<Buffers> {
     let [scale] = next(&mut inputs);
     let grads: Buffers = inputs.by_ref().take(op.grads).map(addressable).collect();
     let sums: Buffers = inputs.map(packed).collect();
-    let scan = scan::Plan::new(
-        &grads,
-        if sums.is_empty() {
-            Output::Unscaled
-        } else {
-            Output::Sum
-        },
-    );
+    let output = [Output::Sum, Output::Unscaled][usize::from(sums.is_empty())];
+    let scan = ScanLaunches::new(&grads, output);
     Ok(scan.launch([&grads, &sums], &scale, &scan.allocate(&scale.client)))
 }
 
 impl Checked<CubeTensor> {
     fn laid_out(self) -> Self {
-        let [scale, losses, shared, own] =
-            [self.scale, self.losses, self.shared, self.own].map(packed);
         Self {
-            scale,
-            losses,
-            shared,
-            own,
+            scale: packed(self.scale),
+            losses: packed(self.losses),
+            shared: packed(self.shared),
+            own: packed(self.own),
             grads: self.grads.into_iter().map(addressable).collect(),
         }
     }
 
     fn all(&self) -> impl Iterator<Item = &CubeTensor> {
-        [&self.scale, &self.losses, &self.shared, &self.own]
-            .into_iter()
-            .chain(&self.grads)
+        let fixed = [&self.scale, &self.losses, &self.shared, &self.own];
+        fixed.into_iter().chain(&self.grads)
     }
 
     /// Room for the record with `rows` after it, and for the next scale.
@@ -139,19 +125,13 @@ impl Checked<CubeTensor> {
 }
 
 fn empty_like(vector: &CubeTensor) -> CubeTensor {
-    let len = vector.meta.num_elements();
-    batch::wrap(
-        vector,
-        vector.client.empty(len * vector.dtype.size()),
-        Shape::new([len]),
-        vector.dtype,
-    )
+    blank(vector, [vector.meta.num_elements()], vector.dtype)
 }
 
 pub fn check(op: &Check, inputs: Buffers) -> Fallible<Buffers> {
     let inputs = op.operands(&mut inputs.into_iter()).laid_out();
     let client = &inputs.scale.client;
-    let scan = scan::Plan::new(&inputs.grads, Output::Unscaled);
+    let scan = ScanLaunches::new(&inputs.grads, Output::Unscaled);
     let (buffers, (_, decision)) = (scan.allocate(client), inputs.allocate(op, 0));
     // CubeCL would skip one launch for a lost buffer, and then take the next one's partials for the whole.
     queue::check(client, inputs.all().map(|it| &it.handle).chain(&buffers))?;
@@ -165,48 +145,30 @@ pub fn summarize(_: &Summarize, inputs: Buffers) -> Fallible<Buffers> {
     let mut inputs = inputs.into_iter();
     let [scale] = next(&mut inputs);
     let tensors: Buffers = inputs.map(addressable).collect();
-    let scan = scan::Plan::new(&tensors, Output::None);
+    let scan = ScanLaunches::new(&tensors, Output::None);
     let mut buffers = scan.allocate(&scale.client);
-    queue::check(
-        &scale.client,
-        tensors.iter().map(|it| &it.handle).chain(&buffers),
-    )?;
+    let handles = tensors.iter().map(|tensor| &tensor.handle);
+    queue::check(&scale.client, handles.chain(&buffers))?;
     scan.launch([&tensors, &[]], &scale, &buffers);
-    Ok(vec![batch::wrap(
-        &scale,
-        buffers.remove(0),
-        Shape::new([4 * scan.partials]),
-        DType::I32,
-    )])
+    let words = launch::wrap(&scale, buffers.remove(0), [4 * scan.partials], DType::I32);
+    Ok(vec![words])
 }
 
 pub fn assign(op: &Assign, mut inputs: Buffers) -> Fallible<Buffers> {
-    let weights: Vec<_> = inputs
-        .split_off(op.halves.len())
-        .into_iter()
-        .map(|it| Some(packed(it)))
-        .collect();
+    let weights = inputs.split_off(op.halves.len()).into_iter();
+    let weights: Vec<_> = weights.map(|weight| Some(packed(weight))).collect();
     let proposed: Buffers = inputs.into_iter().map(addressable).collect();
     let destinations = op.halves.iter().map(|&half| Destination {
         half,
         ..Default::default()
     });
-    let (client, plan) = (
-        &proposed[0].client,
-        update::Plan::new(&proposed, destinations.collect(), 0),
-    );
-    let (fresh, table) = (
-        plan.allocate(client),
-        Table::applying(client, &op.words(), proposed.len()),
-    );
-    let tensors = proposed
-        .iter()
-        .chain(weights.iter().flatten())
-        .map(|it| &it.handle);
-    queue::check(
-        client,
-        tensors.chain(fresh.handles()).chain([&table.buffer]),
-    )?;
+    let client = &proposed[0].client;
+    let plan = UpdateLaunches::new(&proposed, destinations.collect(), 0);
+    let fresh = plan.allocate(client);
+    let table = Table::applying(client, &op.words(), proposed.len());
+    let tensors = proposed.iter().chain(weights.iter().flatten());
+    let handles = tensors.map(|tensor| &tensor.handle).chain(fresh.handles());
+    queue::check(client, handles.chain([&table.buffer]))?;
 
     // The kernel needs some formula, and does not run it.
     let written = Method::Sgd(Default::default()).apply(update::Launch {
@@ -220,7 +182,6 @@ pub fn assign(op: &Assign, mut inputs: Buffers) -> Fallible<Buffers> {
         limit: None,
         averaging: None,
     });
-    Ok(std::iter::once(table.record(&proposed[0]))
-        .chain(written.into_iter().flatten().flatten())
-        .collect())
+    let (record, written) = (table.record(&proposed[0]), written.into_iter().flatten());
+    Ok(std::iter::once(record).chain(written.flatten()).collect())
 }

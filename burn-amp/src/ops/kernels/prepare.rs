@@ -5,11 +5,12 @@
 
 use std::ops::Range;
 
+use burn::tensor::DType;
+use burn_amp_core::extension::launch::{bind, bind_handle};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::batch::{bind, bind_handle};
 use super::reduce::{self, Partial};
 use super::table::{Row, Table, write_row};
 use super::tuning::UNITS;
@@ -67,11 +68,8 @@ pub fn prepare<F: Formula>(
                 clip *= clip_factor(reduce::norm(&summary, shrink) * clip, clip_norm);
             }
             let (first, second) = unscale_factors(scale[0]);
-            let position = rate_index(
-                table[POSITION_WORD],
-                counts.first_position,
-                counts.positions,
-            );
+            let reached = table[POSITION_WORD];
+            let position = rate_index(reached, counts.first_position, counts.positions);
             let rate = position * counts.rows + requests[request];
             let lr =
                 f32::from_bits(requests[counts.requests as usize * REQUEST_WORDS + rate as usize]);
@@ -97,10 +95,9 @@ pub fn prepare<F: Formula>(
 
 /// What the scan would have found in gradients of these norms: a [`Partial`] for each.
 pub fn partials_of(norms: &[f32], client: &Client) -> (Handle, Vec<Range<usize>>) {
-    let partials = norms
-        .iter()
-        .flat_map(|norm| [norm * norm, (norm * SHRINK).powi(2), 0.0, 0.0]);
-    let buffer = client.create_from_slice(f32::as_bytes(&partials.collect::<Vec<_>>()));
+    let partial = |norm: &f32| [norm * norm, (norm * SHRINK).powi(2), 0.0, 0.0];
+    let partials: Vec<_> = norms.iter().flat_map(partial).collect();
+    let buffer = client.create_from_slice(f32::as_bytes(&partials));
     (buffer, (0..norms.len()).map(|at| at..at + 1).collect())
 }
 
@@ -139,8 +136,8 @@ impl WithFormula for Launch<'_> {
                 &self.scale.client,
                 CubeCount::new_1d(count.div_ceil(UNITS)),
                 CubeDim::new_1d(UNITS),
-                bind_handle(self.requests, size_of::<u32>()),
-                bind_handle(self.partials, size_of::<u32>()),
+                bind_handle(self.requests, DType::U32),
+                bind_handle(self.partials, DType::U32),
                 bind(self.scale),
                 bind(self.steps[0]),
                 bind(self.steps[1]),

@@ -6,12 +6,13 @@
 use std::ops::Range;
 
 use burn::tensor::DType;
+use burn_amp_core::extension::launch::{bind, bind_handle};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::batch::{self, Batch, Slot, Source, Strides, bind, bind_handle, write};
+use super::batch::{self, Batch, Slot, Source, Strides, write};
 use super::reduce::{self, Partial};
 use super::slots::{Span, read};
 use super::tuning;
@@ -73,12 +74,8 @@ pub fn scan<G: Numeric, W: Numeric, N: Size, K: Size, M: Size>(
                     value += sum;
                 }
                 if comptime!(output.len() > 0) {
-                    write(
-                        output,
-                        0usize,
-                        (share.output + i) as usize,
-                        pack::<W, M, N>(value),
-                    );
+                    let unscaled = pack::<W, M, N>(value);
+                    write(output, 0usize, (share.output + i) as usize, unscaled);
                 }
                 let small = value * Vector::new(shrink);
                 own.squares += sum_of_squares(value);
@@ -119,7 +116,7 @@ pub fn peak<N: Size>(values: Vector<f32, N>) -> u32 {
 }
 
 /// The launches of a scan. They follow from the gradients' layouts alone.
-pub struct Plan {
+pub struct ScanLaunches {
     batches: Vec<Batch>,
     output: Output,
     /// The number of chunks, each of which gets a [`Partial`].
@@ -128,28 +125,13 @@ pub struct Plan {
     pub of_tensor: Vec<Range<usize>>,
 }
 
-impl Plan {
+impl ScanLaunches {
     pub fn new(grads: &[CubeTensor], output: Output) -> Self {
         let (device, writes) = (grads[0].client.properties(), output != Output::None);
-        let sources = grads.iter().enumerate().map(|(index, grad)| {
-            Source::new(
-                index,
-                grad,
-                tuning::width(&device.hardware, grad.dtype),
-                !writes,
-            )
-        });
-        let batches = batch::batches(
-            device,
-            sources,
-            |_| (),
-            |_| slots(&device.hardware, output),
-            if writes {
-                batch::MAX_SHARED_ELEMENTS
-            } else {
-                usize::MAX
-            },
-        );
+        let sources = Source::all(grads, |at| grads[at].dtype, !writes);
+        let room = |_: &Source| slots(&device.hardware, output);
+        let most = writes.then_some(batch::MAX_SHARED_ELEMENTS);
+        let batches = batch::batches(device, sources, |_| (), room, most.unwrap_or(usize::MAX));
         let (mut of_tensor, mut partials) = (vec![0..0; grads.len()], 0);
         for source in batches.iter().flat_map(|batch| &batch.sources) {
             of_tensor[source.index] = partials..partials + source.cubes(CHUNK);
@@ -167,9 +149,8 @@ impl Plan {
     pub fn allocate(&self, client: &Client) -> Vec<Handle> {
         let writing = self.batches.iter().filter(|_| self.output != Output::None);
         let outputs = writing.map(|batch| batch.allocate(client, DType::F32));
-        std::iter::once(client.empty(self.partials * size_of::<[u32; 4]>()))
-            .chain(outputs)
-            .collect()
+        let partials = client.empty(self.partials * size_of::<[u32; 4]>());
+        std::iter::once(partials).chain(outputs).collect()
     }
 
     /// Returns the unscaled gradients or the new sums, if those are wanted.
@@ -186,7 +167,7 @@ impl Plan {
             if let Some(buffer) = buffers.get(1 + at) {
                 outputs.resize(grads.len(), None);
                 batch.share(buffer, DType::F32, grads, &mut outputs);
-                written.push(bind_handle(buffer, size_of::<f32>()));
+                written.push(bind_handle(buffer, DType::F32));
             }
             let added = match self.output {
                 Output::Sum => batch.bind(sums),
@@ -212,7 +193,7 @@ impl Plan {
                     batch.slots(CHUNK, |_| (None, 0)),
                     batch.layouts(),
                     bind(scale),
-                    bind_handle(partials, size_of::<u32>()),
+                    bind_handle(partials, DType::U32),
                     self.of_tensor[batch.first().index].start as u32,
                     batch.cubes(CHUNK) as u32,
                     SHRINK,

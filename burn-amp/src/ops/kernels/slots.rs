@@ -118,13 +118,8 @@ fn addresses<N: Size>(strides: &Strides, i: u32) -> Vector<u32, N> {
     let mut places = Vector::<u32, N>::new(0);
     #[unroll]
     for lane in 0..N::value() {
-        places.insert(
-            lane,
-            a * strides.stride_0
-                + b * strides.stride_1
-                + c * strides.stride_2
-                + d * strides.stride_3,
-        );
+        let inner = a * strides.stride_0 + b * strides.stride_1;
+        places.insert(lane, inner + c * strides.stride_2 + d * strides.stride_3);
         a += 1;
         b += u32::cast_from(a == strides.size_0);
         a = select(a == strides.size_0, 0u32, a);

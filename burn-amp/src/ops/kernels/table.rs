@@ -3,12 +3,12 @@
 //! The update reads the rows and writes to the record. WebGPU's default limit leaves it one binding
 //! for both.
 
-use burn::tensor::{DType, Shape};
+use burn::tensor::DType;
+use burn_amp_core::extension::launch::{bind_handle, wrap};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::batch::{bind_handle, wrap};
 use crate::optim::formula::Rates;
 
 const ROW_WORDS: usize = 8;
@@ -84,10 +84,10 @@ impl Table {
         let words = self.first_row as usize;
         let rows = self.buffer.size_in_used() - (words * WORD) as u64;
         let record = self.buffer.clone().offset_end(rows);
-        wrap(like, record, Shape::new([words]), DType::I32)
+        wrap(like, record, [words], DType::I32)
     }
 
     pub fn bind(&self) -> BufferArg {
-        bind_handle(&self.buffer, WORD)
+        bind_handle(&self.buffer, DType::U32)
     }
 }

@@ -6,12 +6,13 @@
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
+use burn_amp_core::extension::launch::{bind, bind_handle};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::batch::{self, Batch, Slot, Source, Strides, bind, bind_handle, write};
+use super::batch::{self, Batch, Slot, Source, Strides, write};
 use super::scan::peak;
 use super::slots::{Span, fetch, read};
 use super::table::{Row, Table, read_row};
@@ -28,11 +29,8 @@ const CHUNK: usize = 8192;
 
 /// Each slot binds a gradient, and also the weight unless that has a `master`.
 pub fn slots(hardware: &HardwareProperties, planes: usize, master: bool, half: bool) -> usize {
-    batch::slot_count(
-        hardware,
-        2 + planes as u32 + u32::from(half),
-        2 - u32::from(master),
-    )
+    let fixed = 2 + planes as u32 + u32::from(half);
+    batch::slot_count(hardware, fixed, 2 - u32::from(master))
 }
 
 /// With no `weights`, those are in `output`. `halves` and `averages` are empty when they are not wanted. To `assign` is to
@@ -116,12 +114,8 @@ pub fn update<F: Formula, G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M:
                 }
                 output[to] = pack::<W, M, N>(weight);
                 if comptime!(halves.len() > 0) {
-                    write(
-                        halves,
-                        0usize,
-                        (share.half + i) as usize,
-                        Vector::<H, N>::cast_from(weight),
-                    );
+                    let narrow = Vector::<H, N>::cast_from(weight);
+                    write(halves, 0usize, (share.half + i) as usize, narrow);
                 }
             }
         }
@@ -206,7 +200,7 @@ pub struct Destination {
 }
 
 /// The launches of an update. They follow from the gradients' layouts and the destinations alone.
-pub struct Plan {
+pub struct UpdateLaunches {
     batches: Vec<Batch>,
     destinations: Vec<Destination>,
     /// The moments and the average.
@@ -223,28 +217,18 @@ impl Fresh {
     }
 }
 
-impl Plan {
+impl UpdateLaunches {
     pub fn new(grads: &[CubeTensor], destinations: Vec<Destination>, planes: usize) -> Self {
         let device = grads[0].client.properties();
-        let sources = grads
-            .iter()
-            .zip(&destinations)
-            .enumerate()
-            .map(|(index, (grad, to))| {
-                Source::new(
-                    index,
-                    grad,
-                    tuning::width(&device.hardware, to.half.unwrap_or(grad.dtype)),
-                    false,
-                )
-            });
+        let narrowest = |at: usize| destinations[at].half.unwrap_or(grads[at].dtype);
+        let sources = Source::all(grads, narrowest, false);
         let buffers = |source: &Source| {
-            let Destination {
-                master,
-                half,
-                moments,
-            } = destinations[source.index];
-            (master.map(|it| it.bank), half, moments.bank)
+            let to = destinations[source.index];
+            (
+                to.master.map(|place| place.arena),
+                to.half,
+                to.moments.arena,
+            )
         };
         let room = |source: &Source| {
             let (master, half, _) = buffers(source);
@@ -269,7 +253,7 @@ impl Plan {
 }
 
 pub struct Launch<'a> {
-    pub plan: &'a Plan,
+    pub plan: &'a UpdateLaunches,
     pub fresh: Fresh,
     pub grads: &'a [CubeTensor],
     /// Packed. Only those without a master are read.
@@ -292,29 +276,27 @@ impl WithFormula for Launch<'_> {
         let device = client.properties();
         let (mut weights, mut halves) = (vec![None; to.len()], vec![None; to.len()]);
         for (batch, [wide, narrow]) in plan.batches.iter().zip(&self.fresh.0) {
-            let Destination {
-                master,
-                half,
-                moments,
-            } = to[batch.first().index];
-            let (half, width) = (half.unwrap_or(DType::F32), batch.first().width);
-            wide.iter()
-                .for_each(|it| batch.share(it, DType::F32, grads, &mut weights));
-            narrow
-                .iter()
-                .for_each(|it| batch.share(it, half, grads, &mut halves));
-            let output = wide
-                .as_ref()
-                .or(master.map(|it| &self.masters[it.bank].handle));
+            let first = to[batch.first().index];
+            let (half, width) = (first.half.unwrap_or(DType::F32), batch.first().width);
+            if let Some(wide) = wide {
+                batch.share(wide, DType::F32, grads, &mut weights);
+            }
+            if let Some(narrow) = narrow {
+                batch.share(narrow, half, grads, &mut halves);
+            }
+            let masters = first.master.map(|place| &self.masters[place.arena].handle);
+            let output = wide.as_ref().or(masters);
             let output = output.expect("a weight without a master has fresh memory");
             let (grad, grad_count) = batch.storage(device);
             let (weight, weight_count) = tuning::storage(device, DType::F32, width);
-            let planes = &self.moments[moments.bank * plan.planes..][..plan.planes];
+            let planes = &self.moments[first.moments.arena * plan.planes..][..plan.planes];
             let (moments_only, averages) =
                 planes.split_at(plan.planes - usize::from(self.averaging.is_some()));
 
+            let unmastered = batch.padded().flat_map(|it| &self.weights[it.index]);
+            let stored = |at: usize| (to[at].master.map(|it| it.offset), to[at].moments.offset);
             // SAFETY: a thread stays below its slot's length. That is the length of the gradient, of
-            // the weight, and of their parts of the outputs and of the banks, and `read` maps it into
+            // the weight, and of their parts of the outputs and of the arenas, and `read` maps it into
             // the gradient's own layout. The table has flags and a row per weight.
             unsafe {
                 update::launch_unchecked::<F>(
@@ -325,28 +307,19 @@ impl WithFormula for Launch<'_> {
                     grad_count,
                     weight_count,
                     batch.bind(grads),
-                    batch
-                        .padded()
-                        .filter_map(|it| self.weights[it.index].as_ref())
-                        .map(bind)
-                        .collect(),
+                    unmastered.map(bind).collect(),
                     moments_only.iter().map(bind).collect(),
                     averages.iter().map(bind).collect(),
-                    bind_handle(output, size_of::<f32>()),
-                    narrow
-                        .iter()
-                        .map(|it| bind_handle(it, half.size()))
-                        .collect(),
-                    batch.slots(CHUNK, |at| {
-                        (to[at].master.map(|it| it.offset), to[at].moments.offset)
-                    }),
+                    bind_handle(output, DType::F32),
+                    narrow.iter().map(|it| bind_handle(it, half)).collect(),
+                    batch.slots(CHUNK, stored),
                     batch.layouts(),
                     self.table.bind(),
                     formula.argument(),
                     self.limit.unwrap_or_default(),
                     self.averaging.unwrap_or_default(),
                     self.table.first_row,
-                    largest_weight(Some(half).filter(|_| narrow.is_some())),
+                    largest_weight(first.half),
                     self.limit.is_none(),
                     batch.slots_per_loop(&device.hardware),
                     [grad, dtype_to_storage_type(half), weight],

@@ -15,10 +15,8 @@ pub fn unpack<S: Numeric, M: Size, N: Size>(stored: Vector<S, M>) -> Vector<f32,
             values.insert(lane, f32::cast_from(stored.extract(lane)));
         } else {
             let word = u64::cast_from(stored.extract(comptime!(lane / 2)));
-            values.insert(
-                lane,
-                f32::from_bits(u32::cast_from(word >> comptime!((lane % 2 * 32) as u64))),
-            );
+            let bits = u32::cast_from(word >> comptime!((lane % 2 * 32) as u64));
+            values.insert(lane, f32::from_bits(bits));
         }
     }
     values

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use burn::backend::ops::{FloatTensorOps, IntTensorOps};
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata, read_sync};
 use burn::tensor::{Bytes, DType, Device, Shape, TensorData, bf16, f16};
+use burn_amp_core::extension::{Fallible, Tensors};
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 
 use crate::device::tensor::{device_of, read_error};
-use burn_amp_core::extension::{Fallible, Tensors};
 
 /// Row-major, in f16, bf16, f32 or i32.
 pub struct Array {
@@ -33,10 +33,9 @@ impl Array {
         let (bytes, start) = match tensor.kind {
             #[cfg(feature = "flex")]
             burn::backend::DispatchTensorKind::Flex(tensor) => {
-                let tensor = if dtype.is_float() {
-                    tensor.float()
-                } else {
-                    tensor.int()
+                let tensor = match tensor {
+                    burn::backend::BackendTensor::Int(words) => words,
+                    floats => floats.float(),
                 };
                 match tensor.layout().contiguous_offsets() {
                     Some((start, _)) => (tensor.data_arc(), start),
@@ -48,14 +47,8 @@ impl Array {
                     true => read_sync(Dispatch::float_into_data(tensor)),
                     false => read_sync(Dispatch::int_into_data(tensor)),
                 };
-                (
-                    Arc::new(
-                        data.map_err(|error| read_error(&device, error))?
-                            .into_parts()
-                            .0,
-                    ),
-                    0,
-                )
+                let data = data.map_err(|error| read_error(&device, error))?;
+                (Arc::new(data.into_parts().0), 0)
             }
         };
         Ok(Self {

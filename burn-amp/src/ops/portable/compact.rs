@@ -77,10 +77,8 @@ fn restore_moment<const M: usize>(
     values: &mut [f32],
 ) {
     for (group, values) in values.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
-        let (codes, scale) = (
-            codes[group * count + M],
-            scales[2 * scale_words(count) * group + M],
-        );
+        let codes = codes[group * count + M];
+        let scale = scales[2 * scale_words(count) * group + M];
         for lane in 0..GROUP {
             values[lane] = decode(codes[lane].into(), scale.into(), M as u32);
         }
@@ -105,25 +103,19 @@ fn store_moment<const M: usize>(
 
 /// Returns whether a weight would have left its range. `step` counts the parameter's updates.
 pub fn update<F: Formula>(formula: F, count: usize, (row, step): (Row, u32), chunk: Chunk) -> bool {
-    let Chunk {
-        grad, range, dtype, ..
-    } = chunk;
+    let (grad, range, dtype) = (chunk.grad, chunk.range, chunk.dtype);
     let (mut masters, mut moments, mut strayed) = ([0.0; BLOCK], [[0.0; BLOCK]; 3], false);
     let join_all =
         [restore_masters::<false>, restore_masters::<true>][usize::from(dtype == DType::F16)];
     let split_all =
         [store_masters::<false>, store_masters::<true>][usize::from(dtype == DType::F16)];
     for own in pieces(0..range.len(), BLOCK) {
-        let (len, padded, group) = (
-            own.len(),
-            own.len().next_multiple_of(GROUP),
-            own.start / GROUP,
-        );
+        let len = own.len();
+        let padded = own.len().next_multiple_of(GROUP);
+        let group = own.start / GROUP;
         let stored = &mut chunk.weights[own.start * dtype.size()..own.end * dtype.size()];
-        let (codes, scales) = (
-            &mut chunk.codes[group * count..],
-            &mut chunk.scales[2 * scale_words(count) * group..],
-        );
+        let codes = &mut chunk.codes[group * count..];
+        let scales = &mut chunk.scales[2 * scale_words(count) * group..];
         let restorers = [
             restore_moment::<0>,
             restore_moment::<1>,
@@ -141,12 +133,7 @@ pub fn update<F: Formula>(formula: F, count: usize, (row, step): (Row, u32), chu
                 grad,
                 range: range.start + own.start..range.start + own.end,
                 weights,
-                moments: [
-                    &mut first[..],
-                    &mut second[..],
-                    &mut third[..],
-                    &mut *averages,
-                ],
+                moments: [first, second, third, averages],
                 half: (dtype != DType::F32).then_some((dtype, &mut [])),
             };
             strayed |= loops::update(formula, count, row, block);
@@ -154,8 +141,8 @@ pub fn update<F: Formula>(formula: F, count: usize, (row, step): (Row, u32), chu
         if dtype == DType::F32 {
             apply(cast_slice_mut(stored));
         } else {
-            let (halves, corrections) =
-                (cast_slice_mut(stored), &mut chunk.corrections[own.clone()]);
+            let halves = cast_slice_mut(stored);
+            let corrections = &mut chunk.corrections[own.clone()];
             join_all(halves, corrections, &mut masters[..len]);
             apply(&mut masters[..len]);
             split_all(&masters[..len], halves, corrections);

@@ -19,10 +19,9 @@ const LANES: usize = 16;
 
 /// `range` in pieces of `size`.
 pub fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    range
-        .clone()
-        .step_by(size)
-        .map(move |start| start..range.end.min(start + size))
+    let end = range.end;
+    let piece = move |start| start..end.min(start + size);
+    range.step_by(size).map(piece)
 }
 
 #[inline(always)]
@@ -75,13 +74,11 @@ pub fn mean(slices: &Array, weights: &[f32], range: Range<usize>, output: &mut [
     {
         let sums = &mut [0.0; BLOCK][..range.len()];
         for (slice, weight) in weights.iter().enumerate() {
-            let values = slices.widen(
-                slice * len + range.start..slice * len + range.end,
-                &mut block,
-            );
-            sums.iter_mut()
-                .zip(values)
-                .for_each(|(sum, value)| *sum += *value * weight);
+            let from = slice * len;
+            let values = slices.widen(from + range.start..from + range.end, &mut block);
+            for (sum, value) in sums.iter_mut().zip(values) {
+                *sum += *value * weight;
+            }
         }
         narrow(sums, slices.dtype, output);
     }
@@ -106,30 +103,18 @@ pub fn replace<const N: usize, P: Fn(&mut Element)>(
     averaging: f32,
     propose: P,
 ) -> bool {
-    let Chunk {
-        grad,
-        range,
-        weights,
-        moments: [first, second, third, averages],
-        mut half,
-    } = chunk;
+    let (grad, range, weights, mut half) = (chunk.grad, chunk.range, chunk.weights, chunk.half);
+    let [first, second, third, averages] = chunk.moments;
     let largest = largest_weight(half.as_ref().map(|(dtype, _)| *dtype));
     let (mut block, mut strayed) = ([0.0; BLOCK], 0);
     for own in pieces(0..range.len(), BLOCK) {
         let grads = grad.widen(range.start + own.start..range.start + own.end, &mut block);
         let (len, weights) = (grads.len(), &mut weights[own.start..][..grads.len()]);
-        let kept = |moment: usize| {
-            if moment < N {
-                own.start..own.start + len
-            } else {
-                0..0
-            }
-        };
-        let (first, second, third) = (
-            &mut first[kept(0)],
-            &mut second[kept(1)],
-            &mut third[kept(2)],
-        );
+        let end = own.start + len;
+        let kept = |moment: usize| if moment < N { own.start..end } else { 0..0 };
+        let first = &mut first[kept(0)];
+        let second = &mut second[kept(1)];
+        let third = &mut third[kept(2)];
         for at in 0..len {
             let mut it = Element {
                 weight: weights[at],
@@ -152,12 +137,8 @@ pub fn replace<const N: usize, P: Fn(&mut Element)>(
                 third[at] = it.moment_3;
             }
         }
-        for (average, weight) in averages
-            .get_mut(own.clone())
-            .into_iter()
-            .flatten()
-            .zip(&*weights)
-        {
+        let averages = averages.get_mut(own.clone()).unwrap_or_default();
+        for (average, weight) in averages.iter_mut().zip(&*weights) {
             *average += (*weight - *average) * averaging;
         }
         if let Some((dtype, bytes)) = half.as_mut().filter(|it| !it.1.is_empty()) {
@@ -179,9 +160,8 @@ pub struct Row {
 
 pub fn update<F: Formula>(formula: F, moments: usize, row: Row, chunk: Chunk) -> bool {
     let propose = move |it: &mut Element| {
-        it.grad = (it.grad * row.factors[0] * row.factors[1])
-            .max(-row.limit)
-            .min(row.limit);
+        let unscaled = it.grad * row.factors[0] * row.factors[1];
+        it.grad = unscaled.max(-row.limit).min(row.limit);
         F::update(&formula, &row.rates, it);
     };
     match moments {

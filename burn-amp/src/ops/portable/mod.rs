@@ -40,11 +40,14 @@ fn floats(tensor: DispatchTensor) -> Fallible<Vec<f32>> {
     Ok(Array::of(tensor)?.floats_mut().to_vec())
 }
 
+/// The two factors that take `scale` off a gradient.
+fn factors(scale: DispatchTensor) -> Fallible<(f32, f32)> {
+    Ok(rule::unscale_factors(floats(scale)?[0]))
+}
+
 fn tensors(arrays: Vec<Array>, device: &Device) -> Tensors {
-    arrays
-        .into_iter()
-        .map(|it| it.into_tensor(device))
-        .collect()
+    let tensor = |array: Array| array.into_tensor(device);
+    arrays.into_iter().map(tensor).collect()
 }
 
 pub fn unscale(op: &Unscale, inputs: Tensors) -> Fallible<Tensors> {
@@ -52,28 +55,19 @@ pub fn unscale(op: &Unscale, inputs: Tensors) -> Fallible<Tensors> {
     let [scale] = next(&mut inputs);
     let mut grads = Array::all(inputs.collect())?;
     let sums = grads.split_off(op.grads);
-    Ok(tensors(
-        unscaled(&grads, rule::unscale_factors(floats(scale)?[0]), sums),
-        &device,
-    ))
+    Ok(tensors(unscaled(&grads, factors(scale)?, sums), &device))
 }
 
 fn unscaled(grads: &[Array], factors: (f32, f32), mut sums: Vec<Array>) -> Vec<Array> {
     let add = !sums.is_empty();
     if !add {
-        sums.extend(
-            grads
-                .iter()
-                .map(|it| Array::zeros(it.shape.clone(), DType::F32)),
-        );
+        let zeros = |grad: &Array| Array::zeros(grad.shape.clone(), DType::F32);
+        sums.extend(grads.iter().map(zeros));
     }
     let mut jobs = Vec::new();
     for (grad, sum) in grads.iter().zip(&mut sums) {
-        jobs.extend(
-            pieces(0..grad.len(), CHUNK)
-                .zip(sum.floats_mut().chunks_mut(CHUNK))
-                .map(|it| (grad, it)),
-        );
+        let chunks = pieces(0..grad.len(), CHUNK).zip(sum.floats_mut().chunks_mut(CHUNK));
+        jobs.extend(chunks.map(|chunk| (grad, chunk)));
     }
     in_parallel(grads, jobs, |(grad, (range, sums))| {
         loops::unscale(grad, range, factors, sums, add)
@@ -97,32 +91,19 @@ impl Decided {
         inputs: Checked<DispatchTensor>,
         given: Option<&Decision>,
     ) -> Fallible<Self> {
-        let (grads, factors) = (
-            Array::all(inputs.grads)?,
-            rule::unscale_factors(floats(inputs.scale)?[0]),
-        );
-        if let Some(given) = given {
-            let (record, norms) = (given.record(op), given.norms.clone());
-            return Ok(Self {
-                grads,
-                factors,
-                norms,
-                state: rule::load(&record, &record),
-                record,
-            });
-        }
-        let mut found = vec![Summary::default(); grads.len()];
-        for (at, part) in scanned(&grads, factors, CHUNK) {
-            found[at].absorb(part);
-        }
-        let records = [read_words(inputs.shared)?, read_words(inputs.own)?];
-        let (state, record) = decision::decide(
-            op,
-            &found,
-            &floats(inputs.losses)?,
-            [&records[0], &records[1]],
-        );
-        let norms = found.iter().map(|it| root(it.squares)).collect();
+        let (grads, factors) = (Array::all(inputs.grads)?, factors(inputs.scale)?);
+        let (norms, (state, record)) = if let Some(given) = given {
+            let record = given.record(op);
+            (given.norms.clone(), (rule::load(&record, &record), record))
+        } else {
+            let mut found = vec![Summary::default(); grads.len()];
+            for (at, part) in scanned(&grads, factors, CHUNK) {
+                found[at].absorb(part);
+            }
+            let (shared, own) = (read_words(inputs.shared)?, read_words(inputs.own)?);
+            let decided = decision::decide(op, &found, &floats(inputs.losses)?, [&shared, &own]);
+            (found.iter().map(|it| root(it.squares)).collect(), decided)
+        };
         Ok(Self {
             grads,
             factors,
@@ -133,10 +114,8 @@ impl Decided {
     }
 
     fn outputs(&self, device: &Device) -> [DispatchTensor; 2] {
-        [
-            from_words(&self.record, device),
-            from_floats(vec![self.state.scale], device).into_dispatch(),
-        ]
+        let scale = from_floats(vec![self.state.scale], device);
+        [from_words(&self.record, device), scale.into_dispatch()]
     }
 }
 
@@ -155,19 +134,18 @@ fn scanned(tensors: &[Array], factors: (f32, f32), chunk: usize) -> Vec<(usize, 
 pub fn summarize(_: &Summarize, inputs: Tensors) -> Fallible<Tensors> {
     let (device, mut inputs) = (device_of(&inputs[0]), inputs.into_iter());
     let [scale] = next(&mut inputs);
-    let parts = scanned(
-        &Array::all(inputs.collect())?,
-        rule::unscale_factors(floats(scale)?[0]),
-        SCAN_CHUNK,
-    );
-    let words = parts
-        .into_iter()
-        .flat_map(|(at, Summary { squares, peak })| {
-            let [plain, shrunk] =
-                [squares, squares * f64::from(SHRINK).powi(2)].map(|it| (it as f32).to_bits());
-            [plain, shrunk, peak, at as u32]
-        });
-    Ok(vec![from_words(&words.collect::<Vec<_>>(), &device)])
+    let parts = scanned(&Array::all(inputs.collect())?, factors(scale)?, SCAN_CHUNK);
+    let words_of = |(at, Summary { squares, peak }): (usize, Summary)| {
+        let shrunk = squares * f64::from(SHRINK).powi(2);
+        [
+            (squares as f32).to_bits(),
+            (shrunk as f32).to_bits(),
+            peak,
+            at as u32,
+        ]
+    };
+    let words: Vec<_> = parts.into_iter().flat_map(words_of).collect();
+    Ok(vec![from_words(&words, &device)])
 }
 
 /// Unlike the other operations here, it keeps the values on their device.
@@ -202,9 +180,8 @@ pub fn mean(op: &Mean, mut inputs: Tensors) -> Fallible<Tensors> {
 /// [`Mean`], for values that are on the host already.
 pub fn write_mean(slices: &Array, weights: &[f32], output: &mut [u8]) {
     let ranges = pieces(0..slices.len() / weights.len(), CHUNK);
-    let jobs = ranges
-        .zip(output.chunks_mut(CHUNK * slices.dtype.size()))
-        .collect();
+    let outputs = output.chunks_mut(CHUNK * slices.dtype.size());
+    let jobs = ranges.zip(outputs).collect();
     in_parallel(std::slice::from_ref(slices), jobs, |(range, output)| {
         loops::mean(slices, weights, range, output)
     });
@@ -213,10 +190,8 @@ pub fn write_mean(slices: &Array, weights: &[f32], output: &mut [u8]) {
 pub fn check(op: &Check, inputs: Tensors) -> Fallible<Tensors> {
     let device = device_of(&inputs[0]);
     let decided = Decided::new(op, op.operands(&mut inputs.into_iter()), None)?;
-    let grads = tensors(
-        unscaled(&decided.grads, decided.factors, Vec::new()),
-        &device,
-    );
+    let grads = unscaled(&decided.grads, decided.factors, Vec::new());
+    let grads = tensors(grads, &device);
     Ok(decided.outputs(&device).into_iter().chain(grads).collect())
 }
 
@@ -226,14 +201,12 @@ pub fn update(op: &Update, inputs: Tensors) -> Fallible<Tensors> {
     let mut decided = Decided::new(&op.check, checked, op.decision.as_ref())?;
     if decided.state.outcome == outcome::APPLIED {
         let mut steps = read_words(updated.steps)?;
-        op.targets
-            .iter()
-            .for_each(|it| steps[it.moments.index] += 1);
-        let mut arrays = [
-            Array::all(updated.weights)?,
-            Array::all(updated.masters)?,
-            Array::all(updated.moments)?,
-        ];
+        for target in op.targets.iter() {
+            steps[target.moments.index] += 1;
+        }
+        let [weights, masters, moments] =
+            [updated.weights, updated.masters, updated.moments].map(Array::all);
+        let mut arrays = [weights?, masters?, moments?];
         let strayed = op.method.apply(Apply {
             op,
             decided: &decided,
@@ -259,22 +232,23 @@ fn flag(record: &mut [u32], strayed: Vec<Option<usize>>) {
     }
 }
 
-/// Each parameter's part of `banks`, or nothing for one that has no place.
+/// Each parameter's part of `arenas`, or nothing for one that has no place.
 fn carve<'a>(
-    banks: impl Iterator<Item = &'a mut Array>,
+    arenas: impl Iterator<Item = &'a mut Array>,
     plane: Plane,
     places: impl Iterator<Item = Option<Place>>,
     grads: &[Array],
 ) -> Vec<&'a mut [f32]> {
     let mut places: Vec<_> = places.enumerate().collect();
     let mut parts: Vec<_> = places.iter().map(|_| Default::default()).collect();
-    let mut banks: Vec<_> = banks.map(Array::floats_mut).collect();
+    let mut arenas: Vec<_> = arenas.map(Array::floats_mut).collect();
     // From the back, so that the offsets hold in what is left.
     places.sort_unstable_by_key(|(_, place)| std::cmp::Reverse(place.map(|it| it.offset)));
     for (at, place) in places {
-        if let Some(Place { bank, offset, .. }) = place {
+        if let Some(Place { arena, offset, .. }) = place {
             let part;
-            (banks[bank], part) = std::mem::take(&mut banks[bank]).split_at_mut(plane.len(offset));
+            (arenas[arena], part) =
+                std::mem::take(&mut arenas[arena]).split_at_mut(plane.len(offset));
             parts[at] = &mut part[..plane.len(grads[at].len())];
         }
     }
@@ -290,17 +264,14 @@ fn chunks<'a>(
 ) -> impl Iterator<Item = Chunk<'a>> {
     let mut moments = moments.map(|it| it.chunks_mut(CHUNK));
     let mut halves = half.map(|it| (it.dtype, it.bytes_mut().chunks_mut(2 * CHUNK)));
-    pieces(0..grad.len(), CHUNK)
-        .zip(weights.chunks_mut(CHUNK))
-        .map(move |(range, weights)| Chunk {
-            grad,
-            range,
-            weights,
-            moments: moments.each_mut().map(|it| it.next().unwrap_or_default()),
-            half: halves
-                .as_mut()
-                .and_then(|(dtype, bytes)| Some((*dtype, bytes.next()?))),
-        })
+    let pieces = pieces(0..grad.len(), CHUNK).zip(weights.chunks_mut(CHUNK));
+    pieces.map(move |(range, weights)| Chunk {
+        grad,
+        range,
+        weights,
+        moments: moments.each_mut().map(|it| it.next().unwrap_or_default()),
+        half: halves.as_mut().and_then(|it| Some((it.0, it.1.next()?))),
+    })
 }
 
 struct Apply<'a> {
@@ -315,35 +286,22 @@ impl WithFormula for Apply<'_> {
     type Output = Vec<Option<usize>>;
 
     fn with<F: Formula>(self, formula: F) -> Self::Output {
-        let Self {
-            op,
-            decided,
-            steps,
-            arrays: [weights, masters, moments],
-        } = self;
+        let (op, decided, steps) = (self.op, self.decided, self.steps);
+        let [weights, masters, moments] = self.arrays;
         let (grads, targets) = (&decided.grads[..op.targets.len()], op.targets.iter());
-        let masters = carve(
-            masters.iter_mut(),
-            op.master_plane(),
-            targets.clone().map(|it| Some(it.master?.0)),
-            grads,
-        );
+        let places = targets.clone().map(|target| Some(target.master?.0));
+        let masters = carve(masters.iter_mut(), op.master_plane(), places, grads);
         let (kinds, mut planes) = (op.planes(), <[(Vec<_>, Option<Plane>); 4]>::default());
-        for (bank, (at, kind)) in moments.iter_mut().zip(kinds.iter().enumerate().cycle()) {
+        for (arena, (at, kind)) in moments.iter_mut().zip(kinds.iter().enumerate().cycle()) {
             let is_average = op.averaging.is_some() && at + 1 == kinds.len();
             let plane = &mut planes[if is_average { 3 } else { at }];
-            plane.0.push(bank);
+            plane.0.push(arena);
             plane.1 = Some(*kind);
         }
-        let mut planes = planes.map(|(banks, kind)| {
+        let mut planes = planes.map(|(arenas, kind)| {
             let places = targets.clone().map(|it| kind.map(|_| it.moments));
-            carve(
-                banks.into_iter(),
-                kind.unwrap_or(Plane::FLOATS),
-                places,
-                grads,
-            )
-            .into_iter()
+            let kind = kind.unwrap_or(Plane::FLOATS);
+            carve(arenas.into_iter(), kind, places, grads).into_iter()
         });
 
         let position = rule::rate_index(decided.state.position, op.first_position, op.positions());
@@ -401,19 +359,17 @@ pub fn assign(op: &Assign, inputs: Tensors) -> Fallible<Tensors> {
 
     let mut jobs = Vec::new();
     for (at, (weight, half)) in weights.iter_mut().zip(&mut halves).enumerate() {
-        let chunks = chunks(
-            &proposed[at],
-            weight.floats_mut(),
-            Default::default(),
-            half.as_mut(),
-        );
+        let weight = weight.floats_mut();
+        let chunks = chunks(&proposed[at], weight, Default::default(), half.as_mut());
         jobs.extend(chunks.map(|chunk| (at, chunk)));
     }
     let take =
         |(at, chunk)| loops::replace::<0, _>(chunk, 0.0, |it| it.weight = it.grad).then_some(at);
     flag(&mut record, in_parallel(&proposed, jobs, take));
     weights.extend(halves.into_iter().flatten());
-    Ok(std::iter::once(from_words(&record, &device))
-        .chain(tensors(weights, &device))
-        .collect())
+    Ok([
+        vec![from_words(&record, &device)],
+        tensors(weights, &device),
+    ]
+    .concat())
 }

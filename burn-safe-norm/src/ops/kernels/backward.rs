@@ -1,15 +1,16 @@
 //! The backward pass. Per element it reads the input and the output's gradient twice, and writes the
 //! input's gradient: 10 bytes in half precision, 20 in f32.
 
+use burn_amp_core::extension::launch::{bind, units};
+use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::layout::Layout;
 use super::merge::{self, Partial, Partials, Storing, Teams};
+use super::vectors::Vectors;
 use super::walk::{self, Extents, Form, Strides, origin, per_lane};
-use super::{Vectors, bind};
-use burn_amp_core::extension::launch::units;
 
 /// The sums of the gradient, and of the gradient times the centred input.
 #[cube(launch_unchecked)]
@@ -105,16 +106,11 @@ pub fn input_grad<F: Float, N: Size>(
     }
 }
 
-pub fn launch(
-    operands: [CubeTensor; 2],
-    [gamma, mean, inv_std]: [CubeTensor; 3],
-) -> [CubeTensor; 3] {
-    let layout = Layout::of(operands);
-    let terms = launch_terms(
-        &launch_sums(&layout, &mean),
-        [&gamma, &inv_std],
-        layout.values_per_channel() as f32,
-    );
+pub fn launch([input, upstream, vectors @ ..]: [CubeTensor; 5]) -> [CubeTensor; 3] {
+    let [gamma, mean, inv_std] = vectors.map(into_contiguous);
+    let layout = Layout::of([input, upstream]);
+    let values = layout.values_per_channel() as f32;
+    let terms = launch_terms(&launch_sums(&layout, &mean), [&gamma, &inv_std], values);
     let output = launch_input_grad(&layout, &mean, &terms);
     let [gamma_grad, beta_grad, ..] = terms.views;
     [output, gamma_grad, beta_grad]
@@ -144,7 +140,7 @@ pub fn launch_sums(layout: &Layout<2>, mean: &CubeTensor) -> Partials {
     partials
 }
 
-pub(super) fn launch_terms(
+pub fn launch_terms(
     partials: &Partials,
     [gamma, inv_std]: [&CubeTensor; 2],
     values: f32,
@@ -168,11 +164,7 @@ pub(super) fn launch_terms(
     results
 }
 
-pub(super) fn launch_input_grad(
-    layout: &Layout<2>,
-    mean: &CubeTensor,
-    terms: &Vectors<5>,
-) -> CubeTensor {
+pub fn launch_input_grad(layout: &Layout<2>, mean: &CubeTensor, terms: &Vectors<5>) -> CubeTensor {
     let ([input, upstream], elementwise) = (&layout.operands, layout.work().elementwise());
     let (output, output_strides) = layout.output();
     // SAFETY: as for the sums.

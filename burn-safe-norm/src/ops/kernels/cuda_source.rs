@@ -2,12 +2,12 @@
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
+use offline_cuda::*;
 
 use super::forward::{Numbers, NumbersLaunch};
 use super::merge::{Storing, Teams, TeamsLaunch};
 use super::walk::{Extents, ExtentsLaunch, Form, Strides, StridesLaunch};
 use super::{backward, forward};
-use offline_cuda::*;
 
 #[test]
 fn the_kernels_over_elements_become_cuda_for_every_type_width_and_form() {
@@ -25,18 +25,12 @@ fn the_kernels_over_elements_become_cuda_for_every_type_width_and_form() {
         ("interleaved-split", form(true, true, false)),
         ("by-position", form(true, false, true)),
     ];
-    for (dtype, (label, form)) in FLOATS
-        .into_iter()
-        .flat_map(|it| forms.map(|form| (it, form)))
-    {
+    for (dtype, width, access) in widths() {
         let elem = dtype_to_storage_type(dtype);
-        // The widths in between differ from the widest only in a number.
-        for (width, access) in [(1, "scalar"), (16 / dtype.size(), "vector")] {
-            let storing = Storing {
-                form,
-                pooled: form.interleaved || width > 1,
-            };
-            let name = |kernel| format!("{kernel}-{access}-{}-{label}", dtype.name());
+        for (label, form) in forms {
+            let pooled = form.interleaved || width > 1;
+            let storing = Storing { form, pooled };
+            let name = |kernel| format!("{kernel}-{access}-{label}");
             let moments = kernel!(forward::moments::Moments:
                 BUFFER, BUFFER, extents(), strides(), width, storing, elem);
             emit(&name("moments"), moments, dtype);
@@ -70,10 +64,8 @@ fn the_kernels_over_channels_become_cuda() {
     emit("terms", terms, DType::F32);
 
     for (moments, name) in [(true, "condense-all-moments"), (false, "condense-all-sums")] {
-        emit(
-            name,
-            kernel!(super::shared::condense::Condense: BUFFER, BUFFER, teams(), (), moments),
-            DType::F32,
-        );
+        let condense =
+            kernel!(super::shared::condense::Condense: BUFFER, BUFFER, teams(), (), moments);
+        emit(name, condense, DType::F32);
     }
 }

@@ -1,16 +1,17 @@
 //! The forward pass. Per element it reads the input twice, once for the statistics, and writes the
 //! output: 6 bytes in half precision, 12 in f32.
 
+use burn_amp_core::extension::launch::{bind, is_finite, nan_unless, units};
+use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::layout::Layout;
 use super::merge::{self, Partial, Partials, Storing, Teams};
+use super::vectors::Vectors;
 use super::walk::{self, Extents, Form, Strides, origin, per_lane};
-use super::{Vectors, bind};
-use crate::ops::Forward;
-use burn_amp_core::extension::launch::{is_finite, nan_unless, units};
+use crate::ops::types::Forward;
 
 /// Welford's method, on values taken relative to the thread's first, so that a large mean costs no
 /// precision.
@@ -142,11 +143,8 @@ pub fn normalize<F: Float, N: Size>(
     }
 }
 
-pub fn launch(
-    op: Forward,
-    input: CubeTensor,
-    [gamma, beta, running @ ..]: [CubeTensor; 5],
-) -> [CubeTensor; 6] {
+pub fn launch(op: Forward, [input, vectors @ ..]: [CubeTensor; 6]) -> [CubeTensor; 6] {
+    let [gamma, beta, running @ ..] = vectors.map(into_contiguous);
     let layout = Layout::of([input]);
     let values = layout.values_per_channel() as f32;
     let [mean, inv_std, running_mean, running_var, rejected] =

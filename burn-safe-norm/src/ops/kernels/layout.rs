@@ -1,7 +1,7 @@
 //! Reads the strides of the operands, and chooses how to walk them.
 
 use burn::backend::cubecl::dtype_to_storage_type;
-use burn::tensor::Shape;
+use burn_amp_core::extension::launch::{blank, is_aligned, is_software};
 use burn_cubecl::kernel::{into_contiguous, untile};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::ElemType;
@@ -9,7 +9,6 @@ use cubecl::prelude::*;
 
 use super::share::{Share, Work};
 use super::walk::{ExtentsLaunch, Form, StridesLaunch};
-use burn_amp_core::extension::launch::is_software;
 
 /// The longest run whose positions may become columns.
 const SHORT_RUN: usize = 255;
@@ -45,10 +44,8 @@ impl<const N: usize> Layout<N> {
         let first = &operands[0];
         let alike =
             |it: &CubeTensor| it.dtype == first.dtype && it.meta.shape() == first.meta.shape();
-        assert!(
-            operands.iter().all(alike),
-            "a gradient is unlike its tensor: {operands:?}"
-        );
+        let is_uniform = operands.iter().all(alike);
+        assert!(is_uniform, "a gradient is unlike its tensor: {operands:?}");
         let hardware = &first.client.properties().hardware;
         let wide = (16 / first.dtype.size()).min(hardware.max_vector_size);
 
@@ -72,7 +69,6 @@ impl<const N: usize> Layout<N> {
             };
             *width <= wide && sizes[packed].is_multiple_of(*width) && strides.iter().all(whole)
         };
-        let aligned = |it: &CubeTensor| it.handle.offset_start.unwrap_or(0).is_multiple_of(16);
         let width = [8, 4, 2].into_iter().find(fits);
         Self {
             form: Form {
@@ -80,7 +76,9 @@ impl<const N: usize> Layout<N> {
                 split: sizes[ROW] > 1,
                 by_position: columns_per_channel > 1,
             },
-            width: width.filter(|_| operands.iter().all(aligned)).unwrap_or(1),
+            width: width
+                .filter(|_| operands.iter().all(is_aligned))
+                .unwrap_or(1),
             operands,
             sizes,
             strides,
@@ -162,13 +160,8 @@ impl<const N: usize> Layout<N> {
             strides[ROW..].copy_from_slice(&[run * columns, 1, columns]);
         }
 
-        let shape: Shape = like.meta.shape().clone();
-        let handle = self
-            .client()
-            .empty(shape.num_elements() * like.dtype.size());
-        let (client, device) = (like.client.clone(), like.device.clone());
-        let mut output =
-            CubeTensor::new_contiguous(client, device, shape.clone(), handle, like.dtype);
+        let shape = like.meta.shape();
+        let mut output = blank(like, shape.clone(), like.dtype);
         let mut stride = 1;
         for axis in order.into_iter().rev() {
             output.meta.strides[axis] = stride;
@@ -192,9 +185,8 @@ fn axes<const N: usize>(operands: &[CubeTensor; N]) -> Option<([usize; 4], [[usi
 
     // The spatial axes, innermost first, with neighbours merged where every operand allows.
     let spatial = (2..shape.len()).rev().filter(|axis| shape[*axis] > 1);
-    let mut spatial: Vec<_> = spatial
-        .map(|axis| (shape[axis], strides_of(axis)))
-        .collect();
+    let spatial = spatial.map(|axis| (shape[axis], strides_of(axis)));
+    let mut spatial: Vec<_> = spatial.collect();
     spatial.dedup_by(|outer, inner| {
         let continues = outer.1 == inner.1.map(|stride| stride * inner.0);
         if continues {
@@ -206,12 +198,8 @@ fn axes<const N: usize>(operands: &[CubeTensor; N]) -> Option<([usize; 4], [[usi
         return None;
     }
     spatial.resize(2, (1, [0; N]));
-    let axes = [
-        (shape[0], strides_of(0)),
-        spatial[1],
-        (shape[1], strides_of(1)),
-        spatial[0],
-    ];
+    let [sample, column] = [0, 1].map(|axis| (shape[axis], strides_of(axis)));
+    let axes = [sample, spatial[1], column, spatial[0]];
     let strides = std::array::from_fn(|operand| axes.map(|(_, strides)| strides[operand]));
     Some((axes.map(|(size, _)| size), strides))
 }

@@ -2,8 +2,8 @@
 
 use burn::backend::ops::FloatTensorOps;
 use burn::tensor::DType;
+use burn_amp_core::extension::launch::{UNITS, bind_handle, grid, packed, thread_index};
 use burn_cubecl::CubeBackend;
-use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
@@ -11,7 +11,6 @@ use cubecl::server::Handle;
 use super::layout::Layout;
 use super::share::{POOL, Share};
 use super::walk::{Extents, Form, Place};
-use super::{UNITS, bind_handle, thread_index};
 
 /// Partial results that one thread of the merging kernel takes, as long as there are threads to spare.
 const WORK: usize = 4;
@@ -270,19 +269,19 @@ impl Partials {
     pub fn new<const N: usize>(layout: &Layout<N>, share: &Share) -> Self {
         let per_channel = layout.columns_per_channel * share.partials_per_column();
         let channels = layout.channels();
-        let each = if share.work.software {
-            SOFTWARE_WORK
-        } else {
-            WORK
-        };
-        let team_size = per_channel.div_ceil(each).next_power_of_two();
+        let each = [WORK, SOFTWARE_WORK][usize::from(share.work.software)];
+        let bytes = channels * per_channel * size_of::<[f32; 4]>();
+        Self::over(layout.client().empty(bytes), channels, per_channel, each)
+    }
+
+    /// A member of a channel's team takes `each` of its results.
+    fn over(buffer: Handle, channels: usize, per_channel: usize, each: usize) -> Self {
+        let wanted = per_channel.div_ceil(each).next_power_of_two();
         Self {
-            buffer: layout
-                .client()
-                .empty(channels * per_channel * size_of::<[f32; 4]>()),
+            buffer,
             channels,
             per_channel,
-            team_size: team_size.min(UNITS as usize),
+            team_size: wanted.min(UNITS as usize),
         }
     }
 
@@ -290,24 +289,8 @@ impl Partials {
     pub fn of_replicas(totals: CubeTensor, channels: usize) -> Self {
         let per_channel = totals.meta.num_elements() / (4 * channels);
         let by_replica = CubeBackend::float_reshape(totals, [per_channel, channels, 4].into());
-        let mut by_channel = into_contiguous(CubeBackend::float_swap_dims(by_replica, 0, 1));
-        if !by_channel
-            .handle
-            .offset_start
-            .unwrap_or(0)
-            .is_multiple_of(16)
-        {
-            by_channel = into_contiguous(by_channel.copy());
-        }
-        Self {
-            buffer: by_channel.handle,
-            channels,
-            per_channel,
-            team_size: per_channel
-                .div_ceil(WORK)
-                .next_power_of_two()
-                .min(UNITS as usize),
-        }
+        let by_channel = packed(CubeBackend::float_swap_dims(by_replica, 0, 1));
+        Self::over(by_channel.handle, channels, per_channel, WORK)
     }
 
     pub fn bind(&self) -> BufferArg {
@@ -315,14 +298,11 @@ impl Partials {
     }
 
     pub fn grid(&self) -> CubeCount {
-        super::grid(self.channels * self.team_size)
+        grid(self.channels * self.team_size)
     }
 
     pub fn teams(&self) -> TeamsLaunch {
-        TeamsLaunch::new(
-            self.channels as u32,
-            self.team_size as u32,
-            self.per_channel as u32,
-        )
+        let (size, partials) = (self.team_size as u32, self.per_channel as u32);
+        TeamsLaunch::new(self.channels as u32, size, partials)
     }
 }

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::UNITS;
+use burn_amp_core::extension::launch::{UNITS, grid};
 
 /// About what the largest GPUs need in flight to reach their bandwidth.
 const THREADS: usize = 1 << 17;
@@ -121,7 +121,7 @@ impl Share {
     }
 
     pub fn grid(&self) -> CubeCount {
-        super::grid(self.threads())
+        grid(self.threads())
     }
 
     pub fn partials_per_column(&self) -> usize {

@@ -2,16 +2,15 @@
 //! threads' partial results.
 
 use burn::tensor::DType;
+use burn_amp_core::extension::launch::{bind, blank, units};
+use burn_amp_core::extension::{Buffers, counted};
 use burn_cubecl::kernel::into_contiguous;
 use cubecl::prelude::*;
 
 use super::layout::Layout;
 use super::merge::{self, Partial, Partials, Teams};
-use super::{backward, bind, forward};
-use crate::ops::shared::{Gradients, Merge, Normalize, PER_CHANNEL, Totals};
-use burn_amp_core::extension::counted;
-use burn_amp_core::extension::cube::Buffers;
-use burn_amp_core::extension::launch::{blank, units};
+use super::{backward, forward};
+use crate::ops::types::{Gradients, Merge, Normalize, PER_CHANNEL, Totals};
 
 /// Merges each channel's partial results into one.
 #[cube(launch_unchecked)]
@@ -35,10 +34,8 @@ pub fn condense(
 pub fn totals(_: &Totals, mut inputs: Buffers) -> Buffers {
     let input = inputs.remove(0);
     let (channels, moments) = (input.meta.shape()[1], inputs.is_empty());
-    let (totals, count) = (
-        blank(&input, [PER_CHANNEL * channels], DType::F32),
-        input.meta.num_elements() / channels,
-    );
+    let totals = blank(&input, [PER_CHANNEL * channels], DType::F32);
+    let count = input.meta.num_elements() / channels;
     let partials = match <[_; 2]>::try_from(inputs) {
         Ok([upstream, mean]) => {
             backward::launch_sums(&Layout::of([input, upstream]), &into_contiguous(mean))
@@ -70,10 +67,8 @@ pub fn merge(op: &Merge, inputs: Buffers) -> Buffers {
 
 pub fn normalize(_: &Normalize, inputs: Buffers) -> Buffers {
     let [input, vectors @ ..] = counted::<_, 5>(inputs);
-    vec![forward::launch_normalize(
-        &Layout::of([input]),
-        vectors.map(into_contiguous).each_ref(),
-    )]
+    let (layout, vectors) = (Layout::of([input]), vectors.map(into_contiguous));
+    vec![forward::launch_normalize(&layout, vectors.each_ref())]
 }
 
 pub fn gradients(op: &Gradients, inputs: Buffers) -> Buffers {
@@ -84,9 +79,6 @@ pub fn gradients(op: &Gradients, inputs: Buffers) -> Buffers {
         backward::launch_terms(&partials, [&gamma, &inv_std], op.values)
     });
     let [gamma_grad, beta_grad, ..] = own.views;
-    vec![
-        backward::launch_input_grad(&Layout::of([input, upstream]), &mean, &all),
-        gamma_grad,
-        beta_grad,
-    ]
+    let input_grad = backward::launch_input_grad(&Layout::of([input, upstream]), &mean, &all);
+    vec![input_grad, gamma_grad, beta_grad]
 }

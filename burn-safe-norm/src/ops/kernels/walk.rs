@@ -10,7 +10,7 @@
 
 use cubecl::prelude::*;
 
-use super::{UNITS, thread_index};
+use burn_amp_core::extension::launch::{UNITS, thread_index};
 
 /// What is compiled into a kernel.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]

@@ -2,9 +2,9 @@
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
+use offline_cuda::*;
 
 use super::kernels::*;
-use offline_cuda::*;
 
 #[test]
 fn the_kernels_over_rows_become_cuda_for_every_type_and_width() {

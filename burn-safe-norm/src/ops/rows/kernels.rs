@@ -3,22 +3,22 @@
 //! A team reads its row again for each sum, which a GPU serves from its cache. So per element in half precision, the forward
 //! pass moves 4 bytes, the input's gradient 6, and the parameters' gradients 4 and a little for their partial sums.
 
-use burn::tensor::DType;
-use burn_cubecl::kernel::into_contiguous;
-use burn_cubecl::tensor::CubeTensor;
-use cubecl::ir::ElemType;
-use cubecl::prelude::*;
-
-use super::types::{RowBackward, RowForward};
+use burn::tensor::{DType, Shape};
 use burn_amp_core::extension::launch::{
     bind, blank, grid, is_finite, nan_unless, thread_index, units,
 };
 use burn_amp_core::extension::rows::{
-    Crew, Pair, Rows, Teams, across, pair, seat, sum_of_lanes, widened,
+    self, Crew, Pair, Rows, Teams, across, pair, seat, sum_of_lanes, widened,
 };
+use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::ir::{ElemType, HardwareProperties};
+use cubecl::prelude::*;
+
+use super::types::{RowBackward, RowForward};
 
 /// The most times that a kernel goes over a row.
-pub const ROUNDS: usize = 3;
+const ROUNDS: usize = 3;
 /// About what the largest GPUs need in flight to reach their bandwidth.
 const THREADS: usize = 1 << 17;
 /// Rows in a partial sum. With fewer, the sums would be a good part of the bytes moved.
@@ -150,10 +150,8 @@ pub fn column_sums<F: Float, N: Size>(
     #[comptime] centred: bool,
     #[define(F)] _elem: ElemType,
 ) {
-    let (slice, at) = (
-        thread_index() / slices.vectors,
-        thread_index() % slices.vectors,
-    );
+    let slice = thread_index() / slices.vectors;
+    let at = thread_index() % slices.vectors;
     if slice < slices.count {
         let mut weighted = Vector::<f32, N>::new(0.0);
         let mut plain = Vector::<f32, N>::new(0.0);
@@ -192,6 +190,10 @@ pub fn column_totals(
         gamma_grad[seat.row as usize] = totals.extract(0usize);
         beta_grad[seat.row as usize] = totals.extract(1usize);
     }
+}
+
+pub fn fits(hardware: &HardwareProperties, input: &Shape) -> bool {
+    rows::fits(hardware, input, ROUNDS)
 }
 
 pub fn forward(
@@ -267,6 +269,7 @@ fn parameter_grads(op: RowBackward, rows: &Rows<2>, statistics: &CubeTensor) -> 
     let partials = blank(statistics, [2 * rows.len * slices], DType::F32);
     let grads = [(); 2].map(|()| blank(statistics, [rows.len], DType::F32));
     let crew = Crew::new(rows.client(), rows.len, slices, 1);
+    let [count, all_rows, vectors] = [slices, rows.count, rows.vectors()].map(|it| it as u32);
     let [pitch, upstream_pitch] = rows.pitches;
     // SAFETY: `partials` has a pair for each column and slice.
     unsafe {
@@ -279,13 +282,7 @@ fn parameter_grads(op: RowBackward, rows: &Rows<2>, statistics: &CubeTensor) -> 
             bind(&rows.operands[1]),
             bind(statistics),
             bind(&partials),
-            SlicesLaunch::new(
-                slices as u32,
-                rows.count as u32,
-                rows.vectors() as u32,
-                pitch,
-                upstream_pitch,
-            ),
+            SlicesLaunch::new(count, all_rows, vectors, pitch, upstream_pitch),
             op.centred,
             rows.elem(),
         );

@@ -11,7 +11,7 @@ mod kernels;
 mod portable;
 mod types;
 
-use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::backend::TensorMetadata;
 use burn::tensor::{DType, Device, Shape, Tensor};
 
 pub use types::{RowBackward, RowForward};
@@ -20,10 +20,9 @@ use burn_amp_core::extension::autodiff::{attach, can_attach};
 #[cfg(feature = "serve")]
 use burn_amp_core::extension::remote::{conform, leading};
 use burn_amp_core::extension::{
-    Fallible, Op, Route, Spec, Tensors, as_matrix, counted, pass, plain, reshaped, route, spec,
+    Route, Spec, Tensors, as_matrix, counted, pass, plain, reshaped, route, spec, vector,
 };
-#[cfg(feature = "kernels")]
-use burn_amp_core::extension::{cube::Buffers, rows};
+use burn_amp_core::operation;
 
 /// `input` and the parameters are on one device, with one kind of autodiff or none.
 pub fn normalize<const D: usize>(
@@ -60,13 +59,8 @@ pub fn normalize<const D: usize>(
         }
     };
     let (input, gamma) = (input.into_dispatch(), gamma.into_dispatch());
-    let output = match beta {
-        Some(beta) => attach(
-            output,
-            ([input, gamma, beta.into_dispatch()], 2),
-            strategy,
-            backward,
-        ),
+    let output = match beta.map(Tensor::into_dispatch) {
+        Some(beta) => attach(output, ([input, gamma, beta], 2), strategy, backward),
         None => attach(output, ([input, gamma], 2), strategy, backward),
     };
     Tensor::from_dispatch(output.expect("the backend has a name"))
@@ -77,84 +71,51 @@ fn len(shape: &Shape) -> usize {
 }
 
 fn parameter(input: &Shape) -> Spec {
-    (Shape::new([len(input)]), DType::F32)
+    vector(len(input), DType::F32)
 }
 
 fn statistics(input: &Shape) -> Spec {
-    (
-        Shape::new([2 * (input.num_elements() / len(input))]),
-        DType::F32,
-    )
+    vector(2 * (input.num_elements() / len(input)), DType::F32)
 }
 
 // The number in a name changes whenever the operation's settings or tensors do.
-impl Op for RowForward {
-    const NAME: &'static str = "burn_safe_norm::row_forward_1";
-
-    fn outputs(&self, inputs: &[DispatchTensor]) -> Vec<Spec> {
-        vec![spec(&inputs[0]), statistics(&inputs[0].shape())]
-    }
-
-    fn portable(&self, mut inputs: Tensors) -> Fallible<Tensors> {
+operation!(RowForward, "burn_safe_norm::row_forward_1", |op, inputs| {
+    outputs: [spec(&inputs[0]), statistics(&inputs[0].shape())],
+    portable: {
         let beta = inputs.split_off(2).pop().map(Tensor::from_dispatch);
         let [input, gamma] = counted(inputs);
         let (shape, gamma) = (input.shape(), Tensor::from_dispatch(gamma));
-        let (output, statistics) = portable::forward(*self, as_matrix(input), gamma, beta);
-        Ok(vec![reshaped(output, shape), statistics.into_dispatch()])
-    }
-
-    #[cfg(feature = "kernels")]
-    fn fits(&self, hardware: &cubecl::ir::HardwareProperties, input: &DispatchTensor) -> bool {
-        rows::fits(hardware, &input.shape(), kernels::ROUNDS)
-    }
-
-    #[cfg(feature = "kernels")]
-    fn launch(&self, mut inputs: Buffers) -> Fallible<Buffers> {
+        let (output, statistics) = portable::forward(*op, as_matrix(input), gamma, beta);
+        [reshaped(output, shape), statistics.into_dispatch()]
+    },
+    fits: |hardware, input| kernels::fits(hardware, input),
+    launch: {
         let beta = inputs.split_off(2).pop();
-        Ok(kernels::forward(*self, counted(inputs), beta).into())
-    }
-
-    #[cfg(feature = "serve")]
-    fn accept(&self, inputs: Tensors) -> Result<Tensors, String> {
+        kernels::forward(*op, counted(inputs), beta)
+    },
+    accept: {
         let input = leading(&inputs, 1)?;
         let parameters = vec![parameter(&input.0); inputs.len().clamp(2, 3) - 1];
         conform(inputs, &[vec![input], parameters].concat())
-    }
-}
+    },
+});
 
-impl Op for RowBackward {
-    const NAME: &'static str = "burn_safe_norm::row_backward_1";
-
-    fn outputs(&self, inputs: &[DispatchTensor]) -> Vec<Spec> {
-        let parameters = vec![parameter(&inputs[0].shape()); 2 * usize::from(self.of_parameters)];
+operation!(RowBackward, "burn_safe_norm::row_backward_1", |op, inputs| {
+    outputs: {
+        let parameters = vec![parameter(&inputs[0].shape()); 2 * usize::from(op.of_parameters)];
         [vec![spec(&inputs[0])], parameters].concat()
-    }
-
-    fn portable(&self, inputs: Tensors) -> Fallible<Tensors> {
+    },
+    portable: {
         let [input, upstream, vectors @ ..] = counted::<_, 4>(inputs);
         let (shape, vectors) = (input.shape(), vectors.map(Tensor::from_dispatch));
-        let (input_grad, grads) =
-            portable::backward(*self, [input, upstream].map(as_matrix), vectors);
-        let grads = grads.into_iter().map(Tensor::into_dispatch);
-        Ok(std::iter::once(reshaped(input_grad, shape))
-            .chain(grads)
-            .collect())
-    }
-
-    #[cfg(feature = "kernels")]
-    fn fits(&self, hardware: &cubecl::ir::HardwareProperties, input: &DispatchTensor) -> bool {
-        rows::fits(hardware, &input.shape(), kernels::ROUNDS)
-    }
-
-    #[cfg(feature = "kernels")]
-    fn launch(&self, inputs: Buffers) -> Fallible<Buffers> {
-        Ok(kernels::backward(*self, counted(inputs)))
-    }
-
-    #[cfg(feature = "serve")]
-    fn accept(&self, inputs: Tensors) -> Result<Tensors, String> {
+        let (input_grad, grads) = portable::backward(*op, [input, upstream].map(as_matrix), vectors);
+        std::iter::once(reshaped(input_grad, shape)).chain(grads.into_iter().map(Tensor::into_dispatch))
+    },
+    fits: |hardware, input| kernels::fits(hardware, input),
+    launch: kernels::backward(*op, counted(inputs)),
+    accept: {
         let input = leading(&inputs, 1)?;
         let (gamma, statistics) = (parameter(&input.0), statistics(&input.0));
         conform(inputs, &[input.clone(), input, gamma, statistics])
-    }
-}
+    },
+});

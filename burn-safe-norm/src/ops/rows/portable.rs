@@ -1,9 +1,9 @@
 //! The passes in plain tensor operations: the CPU's version, and the reference for the kernels.
 
 use burn::tensor::{DType, Tensor};
+use burn_amp_core::extension::sum_along;
 
 use super::types::{RowBackward, RowForward};
-use burn_amp_core::extension::sum_along;
 
 /// Returns the output and the statistics. It is differentiable if `input` is.
 pub fn forward(
@@ -22,20 +22,16 @@ pub fn forward(
     let variance = mean_of(values.clone() * values.clone());
     // An infinite variance alone would give an output that looks healthy.
     let bad = variance.clone().lower_equal_scalar(f32::MAX).bool_not();
-    let inv_std = (variance + op.epsilon)
-        .sqrt()
-        .recip()
-        .mask_fill(bad, f32::NAN);
+    let inv_std = (variance + op.epsilon).sqrt().recip();
+    let inv_std = inv_std.mask_fill(bad, f32::NAN);
 
     let mut output = values * inv_std.clone() * gamma.unsqueeze();
     if let Some(beta) = beta {
         output = output + beta.unsqueeze();
     }
     let mean = mean.unwrap_or_else(|| inv_std.zeros_like());
-    (
-        output.cast(dtype),
-        Tensor::cat(vec![mean, inv_std], 1).flatten(0, 1),
-    )
+    let statistics = Tensor::cat(vec![mean, inv_std], 1).flatten(0, 1);
+    (output.cast(dtype), statistics)
 }
 
 /// Returns the gradient of the input, and those of the parameters.
@@ -61,10 +57,8 @@ pub fn backward(
         return (input_grad, Vec::new());
     }
     let terms = [normal * upstream.clone(), upstream];
-    (
-        input_grad,
-        terms.map(|it| sum_along(it, 0).flatten(0, 1)).into(),
-    )
+    let grads = terms.map(|term| sum_along(term, 0).flatten(0, 1));
+    (input_grad, grads.into())
 }
 
 /// Each row, less its first value.

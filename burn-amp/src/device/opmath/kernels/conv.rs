@@ -4,6 +4,7 @@
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::{DType, Shape};
+use burn_amp_core::extension::launch::{bind, blank, grid, is_software, thread_index, units};
 use burn_cubecl::kernel::untile;
 use burn_cubecl::ops::permute;
 use burn_cubecl::tensor::CubeTensor;
@@ -11,7 +12,6 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::sum::sum;
-use burn_amp_core::extension::launch::{bind, blank, grid, is_software, thread_index, units};
 
 /// The side of a tile.
 const TILE: usize = 4;
@@ -77,39 +77,21 @@ fn partner(own: u32, reach: u32, stride: u32, padding: u32, #[comptime] transpos
         let is_met = own + padding >= reach && start.is_multiple_of(stride);
         select(is_met, start / stride, u32::MAX)
     } else {
-        select(
-            own * stride + reach >= padding,
-            own * stride + reach - padding,
-            u32::MAX,
-        )
+        let start = own * stride + reach;
+        select(start >= padding, start - padding, u32::MAX)
     }
 }
 
 #[cube]
 fn partners(own: &Triple, tap: &Triple, steps: &Steps, #[comptime] transposed: bool) -> Triple {
-    let (stride, padding, dilation) = (&steps.stride, &steps.padding, &steps.dilation);
+    let (stride, pad, dilation) = (&steps.stride, &steps.padding, &steps.dilation);
+    let depth = tap.depth * dilation.depth;
+    let height = tap.height * dilation.height;
+    let width = tap.width * dilation.width;
     Triple {
-        depth: partner(
-            own.depth,
-            tap.depth * dilation.depth,
-            stride.depth,
-            padding.depth,
-            transposed,
-        ),
-        height: partner(
-            own.height,
-            tap.height * dilation.height,
-            stride.height,
-            padding.height,
-            transposed,
-        ),
-        width: partner(
-            own.width,
-            tap.width * dilation.width,
-            stride.width,
-            padding.width,
-            transposed,
-        ),
+        depth: partner(own.depth, depth, stride.depth, pad.depth, transposed),
+        height: partner(own.height, height, stride.height, pad.height, transposed),
+        width: partner(own.width, width, stride.width, pad.width, transposed),
     }
 }
 
@@ -167,9 +149,8 @@ pub fn convolution<F: Float>(
     for at in 0..tile {
         sums[at] = Column::new(0.0f32);
         if comptime![has_bias] {
-            sums[at] = Column::new(f32::cast_from(
-                bias[((channel + at as u32) * bias_stride) as usize],
-            ));
+            let place = (channel + at as u32) * bias_stride;
+            sums[at] = Column::new(f32::cast_from(bias[place as usize]));
         }
     }
 
@@ -194,10 +175,8 @@ pub fn convolution<F: Float>(
             #[unroll]
             for lane in 0..TILE {
                 let value = input[(*offsets.index(lane) + read * from.channel_stride) as usize];
-                values.insert(
-                    lane,
-                    select(*inside.index(lane), f32::cast_from(value), 0.0f32),
-                );
+                let value = select(*inside.index(lane), f32::cast_from(value), 0.0f32);
+                values.insert(lane, value);
             }
             #[unroll]
             for at in 0..tile {
@@ -258,10 +237,8 @@ pub fn weight_sums<F: Float, N: Size>(
     let end = rows.min(row + share);
     // Each round takes what the chunk has of one line.
     while row < end {
-        let (sample, own) = (
-            row / volume(&to.size),
-            position(row % volume(&to.size), &to.size),
-        );
+        let sample = row / volume(&to.size);
+        let own = position(row % volume(&to.size), &to.size);
         let met = partners(&own, &tap, steps, false);
         let len = (to.size.width - own.width).min(end - row);
         row += len;
@@ -274,13 +251,8 @@ pub fn weight_sums<F: Float, N: Size>(
                 sample * to.outer_stride + channel * to.channel_stride + dot(&own, &to.strides);
             let reach = tap.width * steps.dilation.width;
             for step in 0..len {
-                let column = partner(
-                    own.width + step,
-                    reach,
-                    steps.stride.width,
-                    steps.padding.width,
-                    false,
-                );
+                let (stride, padding) = (steps.stride.width, steps.padding.width);
+                let column = partner(own.width + step, reach, stride, padding, false);
                 if column < from.size.width {
                     let mut values = Vector::<f32, N>::new(0.0f32);
                     #[unroll]
@@ -332,12 +304,8 @@ impl Window {
 
     pub fn steps(&self) -> StepsLaunch {
         let (stride, dilation) = (triple(&self.stride, 1), triple(&self.dilation, 1));
-        StepsLaunch::new(
-            stride,
-            triple(&self.padding, 0),
-            dilation,
-            self.groups as u32,
-        )
+        let padding = triple(&self.padding, 0);
+        StepsLaunch::new(stride, padding, dilation, self.groups as u32)
     }
 }
 
@@ -348,13 +316,8 @@ fn triple(values: &[usize], missing: usize) -> TripleLaunch {
 
 pub fn layout(shape: &[usize], strides: &[usize]) -> LayoutLaunch {
     let (size, spatial) = (triple(&shape[2..], 1), triple(&strides[2..], 0));
-    LayoutLaunch::new(
-        shape[1] as u32,
-        size,
-        strides[0] as u32,
-        strides[1] as u32,
-        spatial,
-    )
+    let (outer, channel) = (strides[0] as u32, strides[1] as u32);
+    LayoutLaunch::new(shape[1] as u32, size, outer, channel, spatial)
 }
 
 fn layout_of(tensor: &CubeTensor) -> LayoutLaunch {
@@ -362,10 +325,9 @@ fn layout_of(tensor: &CubeTensor) -> LayoutLaunch {
 }
 
 fn tile_of(channels: usize) -> usize {
-    if channels.is_multiple_of(TILE) {
-        TILE
-    } else {
-        1
+    match channels % TILE {
+        0 => TILE,
+        _ => 1,
     }
 }
 
@@ -391,19 +353,10 @@ pub fn convolve(
     transposed: bool,
 ) -> CubeTensor {
     let [input, weight] = [input, weight].map(|it| untile(it.clone()));
+    let (given, taps) = (input.meta.shape(), weight.meta.shape());
     match transposed {
-        true => check_shapes(
-            &shape,
-            weight.meta.shape(),
-            input.meta.shape(),
-            window.groups,
-        ),
-        false => check_shapes(
-            input.meta.shape(),
-            weight.meta.shape(),
-            &shape,
-            window.groups,
-        ),
+        true => check_shapes(&shape, taps, given, window.groups),
+        false => check_shapes(given, taps, &shape, window.groups),
     }
     let (rank, channels) = (shape.num_dims(), shape[1]);
     let biases = bias.map_or(channels, |it| it.meta.num_elements());
@@ -414,12 +367,8 @@ pub fn convolve(
 
     let rows = shape.num_elements() / channels;
     let output = if input.meta.strides()[1] == 1 && input.meta.shape()[1] > 1 {
-        let stored: Vec<_> = [0]
-            .into_iter()
-            .chain(2..rank)
-            .chain([1])
-            .map(|it| shape[it])
-            .collect();
+        let order = [0].into_iter().chain(2..rank).chain([1]);
+        let stored: Vec<_> = order.map(|axis| shape[axis]).collect();
         let axes: Vec<_> = [0, rank - 1].into_iter().chain(1..rank - 1).collect();
         permute(blank(&input, stored, input.dtype), &axes)
     } else {
@@ -466,9 +415,8 @@ pub fn weight_gradient(
     let tiles = weights / (width * tile);
     let threads = THREADS[usize::from(is_software(&input.client.properties().hardware))];
     // The partial sums should take less memory than the gradient that they come from.
-    let chunks = threads
-        .div_ceil(tiles)
-        .min(grad.meta.num_elements() / (4 * weights));
+    let most_chunks = grad.meta.num_elements() / (4 * weights);
+    let chunks = threads.div_ceil(tiles).min(most_chunks);
     let share = rows.div_ceil(chunks.max(1)).clamp(ROWS[0], ROWS[1]);
     let chunks = rows.div_ceil(share);
 

@@ -3,10 +3,10 @@
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
 use cubecl::prelude::Sequence;
+use offline_cuda::*;
 
 use super::conv::{Layout, Steps, Window, convolution, layout, weight_sums};
 use super::sum::{self, Axis, strided_sum};
-use offline_cuda::*;
 
 #[test]
 fn the_convolutions_and_the_sum_become_cuda_for_both_half_types() {

@@ -2,7 +2,7 @@
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::{DType, Shape};
-use burn_cubecl::kernel::reduce::{KernelReduceStrategy, reduce_dims};
+use burn_cubecl::kernel::reduce::reduce_dims;
 use burn_cubecl::kernel::{cast, untile};
 use burn_cubecl::ops::numeric::mul;
 use burn_cubecl::ops::reshape;
@@ -128,30 +128,18 @@ pub fn sum(
     let (first, results) = (&operands[0], shape.num_elements());
     let elements = first.meta.num_elements();
     if elements > 0 && fits(&first.client.properties().hardware, first.meta.shape()) {
-        let factor = if is_mean {
-            results as f64 / elements as f64
-        } else {
-            1.0
-        };
+        let share = results as f64 / elements as f64;
+        let factor = if is_mean { share } else { 1.0 };
         return scaled_sum(&operands, axes, factor as f32, shape, dtype);
     }
     let operation = match is_mean {
         true => ReduceOperationConfig::Mean,
         false => ReduceOperationConfig::Sum,
     };
-    let terms = operands
-        .into_iter()
-        .map(|it| cast(it, DType::F32))
-        .reduce(mul);
-    let terms = terms.expect("a sum has an operand");
-    let wide = reduce_dims(
-        terms,
-        None,
-        axes,
-        KernelReduceStrategy::default(),
-        operation,
-    );
-    let wide = reshape(wide.unwrap_or_else(|error| panic!("{error}")), shape);
+    let wide = operands.into_iter().map(|it| cast(it, DType::F32));
+    let terms = wide.reduce(mul).expect("a sum has an operand");
+    let wide = reduce_dims(terms, None, axes, Default::default(), operation);
+    let wide = reshape(burn_amp_core::or_panic(wide), shape);
     [wide.clone(), cast(wide, dtype)]
 }
 
@@ -164,10 +152,8 @@ fn scaled_sum(
 ) -> [CubeTensor; 2] {
     let (input, factors) = (&operands[0], &operands[operands.len() - 1]);
     let rank = input.meta.num_dims();
-    let kept = joined(
-        [input, factors],
-        (0..rank).rev().filter(|it| !axes.contains(it)),
-    );
+    let kept = (0..rank).rev().filter(|axis| !axes.contains(axis));
+    let kept = joined([input, factors], kept);
     let mut by_stride = axes.to_vec();
     by_stride.sort_by_key(|axis| input.meta.strides()[*axis]);
     let summed = joined([input, factors], by_stride.into_iter());
@@ -178,22 +164,15 @@ fn scaled_sum(
         true => LARGEST_TEAM_ACROSS,
         false => UNITS as usize,
     };
-    let team = terms
-        .div_ceil(FEWEST_ROUNDS)
-        .next_power_of_two()
-        .min(largest);
+    let team = largest.min(terms.div_ceil(FEWEST_ROUNDS).next_power_of_two());
     let chunks = terms.div_ceil(team * MOST_ROUNDS);
     let (rows, is_last) = (chunks * results, chunks == 1);
-    let (wide, narrow) = match is_last {
-        true => (
-            blank(input, shape.clone(), DType::F32),
-            blank(input, shape.clone(), dtype),
-        ),
-        false => (
-            blank(input, [chunks, results], DType::F32),
-            blank(input, [1], dtype),
-        ),
+    let shapes = match is_last {
+        true => [shape.clone(), shape.clone()],
+        false => [[chunks, results].into(), [1].into()],
     };
+    let [wide, narrow] = shapes;
+    let (wide, narrow) = (blank(input, wide, DType::F32), blank(input, narrow, dtype));
     // SAFETY: a thread reads within the input's shape, and each team writes one element of the results.
     unsafe {
         strided_sum::launch_unchecked(

@@ -76,18 +76,10 @@ fn flash(
     }
     let scores = Shape::new([query[0], query[1], query[2], key[2]]);
     let mask = mask.map(|it| with_dense_rows(CubeBackend::bool_expand(it.clone(), scores)));
-    let [query, key, value] = operands.clone().map(with_dense_rows);
+    let operands = operands.clone().map(with_dense_rows);
     strategies.into_iter().find_map(|strategy| {
         let options = op.options.clone().into();
-        flash_attention(
-            query.clone(),
-            key.clone(),
-            value.clone(),
-            mask.clone(),
-            None,
-            options,
-            strategy,
-        )
-        .ok()
+        let ([query, key, value], mask) = (operands.clone(), mask.clone());
+        flash_attention(query, key, value, mask, None, options, strategy).ok()
     })
 }

@@ -8,9 +8,10 @@
 //! open. At a sync it runs whatever no fuser has taken, in half. So this one holds Burn's five, which are out of the registry, and
 //! its copies share a [`Search`]. They all close at the same operation, and leave only that one over.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use burn::tensor::DType;
+use burn_amp_core::lock;
 use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::{CubeOptimization, FusedOperation};
 use burn_fusion::{FuserProperties, FuserStatus, OperationFuser};
@@ -19,7 +20,8 @@ use burn_ir::{OperationIr as Op, TensorId};
 use super::checked::Checked;
 use super::fusers::{Fuser, Fusers};
 use super::kinds::{Kind, has_half, is_dense_conv_gradient, kind, place};
-use super::segment::{Operations, Segment};
+use super::segment::Segment;
+use super::unfused::Operations;
 use crate::device::speed::{accelerates, is_tuned};
 
 /// A stretch without a product is cut after this many operations, or this many uploads, which take memory while they wait.
@@ -109,13 +111,9 @@ impl Collector {
         }
     }
 
-    fn search(&self) -> MutexGuard<'_, Search> {
-        self.search.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// The fuser that Burn would choose, with its score: the first of the best that are ready.
     fn best_of_burns(&self) -> Option<(usize, u64)> {
-        if self.search().owner == Owner::Us {
+        if lock(&self.search).owner == Owner::Us {
             return None;
         }
         let properties = self.burns.iter().map(|it| it.properties()).enumerate();
@@ -126,7 +124,7 @@ impl Collector {
 
     /// Without a fuser, Burn would run the operation that we have refused together with those before it.
     fn takes_group(&self, best: Option<(usize, u64)>) -> bool {
-        self.search().owner == Owner::Us
+        lock(&self.search).owner == Owner::Us
             || self.has_refused && best.is_none_or(|(_, score)| score == 0)
     }
 }
@@ -136,11 +134,11 @@ impl OperationFuser<CubeOptimization> for Collector {
         let needs_mending = is_tuned()
             && is_dense_conv_gradient(op)
             && accelerates(&self.device.client(), DType::F32);
-        self.has_refused = self.has_refused || !self.search().admits(op, needs_mending);
+        self.has_refused = self.has_refused || !lock(&self.search).admits(op, needs_mending);
         if self.has_refused {
             return;
         }
-        let is_ours = self.search().owner == Owner::Us;
+        let is_ours = lock(&self.search).owner == Owner::Us;
         if is_ours || self.ops.is_empty() {
             self.ops.push(op.clone());
         }
@@ -154,7 +152,7 @@ impl OperationFuser<CubeOptimization> for Collector {
         if let Some((at, _)) = best.filter(|_| !self.takes_group(best)) {
             return CubeOptimization::new(Checked::from(self.burns[at].finish()));
         }
-        let search = self.search();
+        let search = lock(&self.search);
         let first_recent = search.places.len().saturating_sub(RECENT);
         let operations = Operations {
             ops: self.ops.clone(),
@@ -172,7 +170,7 @@ impl OperationFuser<CubeOptimization> for Collector {
     }
 
     fn status(&self) -> FuserStatus {
-        let search = self.search();
+        let search = lock(&self.search);
         let is_open = |it: &Fuser| matches!(it.status(), FuserStatus::Open);
         match !search.has_ended && (search.owner == Owner::Us || self.burns.iter().any(is_open)) {
             true => FuserStatus::Open,

@@ -43,14 +43,8 @@ pub fn forward<const N: usize>(
     if !is_served(x, &options) {
         return None;
     }
-    conv::conv_forward(
-        x.clone(),
-        weight.clone(),
-        bias.cloned(),
-        options,
-        ImplicitGemm,
-    )
-    .ok()
+    let (x, weight) = (x.clone(), weight.clone());
+    conv::conv_forward(x, weight, bias.cloned(), options, ImplicitGemm).ok()
 }
 
 /// Burn's kernel for the input's gradient pads the output's channels to a multiple of 8, and does not always check its reads there.
@@ -65,16 +59,10 @@ pub fn to_input<const N: usize>(
     mut options: ConvOptions<N>,
     shape: &Shape,
 ) -> Option<CubeTensor> {
-    check_shapes(
-        shape,
-        weight.meta.shape(),
-        grad.meta.shape(),
-        options.groups,
-    );
-    if !(is_served(grad, &options)
-        && has_whole_channels(grad)
-        && options.stride.iter().product::<usize>() <= 8)
-    {
+    let (taps, narrow) = (weight.meta.shape(), grad.meta.shape());
+    check_shapes(shape, taps, narrow, options.groups);
+    let wastes_little = options.stride.iter().product::<usize>() <= 8;
+    if !(is_served(grad, &options) && has_whole_channels(grad) && wastes_little) {
         return None;
     }
     let mut grad = grad.clone();
@@ -83,12 +71,8 @@ pub fn to_input<const N: usize>(
         let unstrided = std::array::from_fn(|axis| {
             shape[2 + axis] + 2 * options.padding_begin()[axis] - reach(axis)
         });
-        grad = permute_nhwc_to_nchw(among_zeros(
-            permute_nchw_to_nhwc(grad),
-            unstrided,
-            [0; N],
-            options.stride,
-        ));
+        let last = permute_nchw_to_nhwc(grad);
+        grad = permute_nhwc_to_nchw(among_zeros(last, unstrided, [0; N], options.stride));
         options.stride = [1; N];
     }
     conv::conv_data_backward(grad, weight.clone(), shape.clone(), options, ImplicitGemm).ok()
@@ -129,18 +113,11 @@ pub fn to_weight<const N: usize>(
         _ => CubeBackend::float_cat(partial_sums, 0),
     };
     if total.meta.shape()[0] > 1 {
-        [_, total] = sum(
-            vec![total],
-            &[0],
-            false,
-            Shape::new([1, outputs, window]),
-            x.dtype,
-        );
+        let one_piece = Shape::new([1, outputs, window]);
+        [_, total] = sum(vec![total], &[0], false, one_piece, x.dtype);
     }
-    Some(permute_nhwc_to_nchw(reshape(
-        total,
-        permute_nchw_to_nhwc_shape(shape.clone()),
-    )))
+    let channels_last = permute_nchw_to_nhwc_shape(shape.clone());
+    Some(permute_nhwc_to_nchw(reshape(total, channels_last)))
 }
 
 /// `[pieces, outputs, window]`. It is f32, unless it is one piece and the `only` one.
@@ -149,14 +126,10 @@ fn summed_products(grad: CubeTensor, windows: CubeTensor, only: bool) -> Option<
     let terms = grad.meta.num_elements() / outputs;
     let window = windows.meta.num_elements() / terms;
     let most_pieces = (terms / LEAST_TERMS).min(RESULTS_TO_FILL / (outputs * window));
-    let pieces = (1..=most_pieces)
-        .rfind(|it| terms.is_multiple_of(*it))
-        .unwrap_or(1);
-    let dtype = if pieces == 1 && only {
-        grad.dtype
-    } else {
-        DType::F32
-    };
+    let pieces = (1..=most_pieces).rfind(|count| terms.is_multiple_of(*count));
+    let pieces = pieces.unwrap_or(1);
+    let is_final = pieces == 1 && only;
+    let dtype = if is_final { grad.dtype } else { DType::F32 };
     let in_pieces = |tensor, width| reshape(tensor, Shape::new([pieces, terms / pieces, width]));
     let grad = permute(in_pieces(grad, outputs), &[0, 2, 1]);
     let windows = in_pieces(windows, window);
@@ -166,9 +139,8 @@ fn summed_products(grad: CubeTensor, windows: CubeTensor, only: bool) -> Option<
 /// Cuts an axis whose windows have `unrolled` elements into ranges that have about [`MOST_UNROLLED`] at most.
 fn cut(len: usize, unrolled: usize) -> impl Iterator<Item = Range<usize>> {
     let step = len.div_ceil(unrolled.div_ceil(MOST_UNROLLED));
-    (0..len)
-        .step_by(step)
-        .map(move |first| first..len.min(first + step))
+    let range = move |first| first..len.min(first + step);
+    (0..len).step_by(step).map(range)
 }
 
 fn part(tensor: &CubeTensor, axis: usize, range: Range<usize>) -> CubeTensor {
@@ -191,18 +163,12 @@ fn among_zeros<const N: usize>(
     let mut places: Vec<_> = shape.iter().map(|len| Slice::from(0..*len)).collect();
     for axis in 0..N {
         let end = starts[axis] + (shape[1 + axis] - 1) * steps[axis] + 1;
-        places[1 + axis] = Slice::new(
-            starts[axis] as isize,
-            Some(end as isize),
-            steps[axis] as isize,
-        );
+        let (start, step) = (starts[axis] as isize, steps[axis] as isize);
+        places[1 + axis] = Slice::new(start, Some(end as isize), step);
         shape[1 + axis] = sizes[axis];
     }
-    CubeBackend::float_slice_assign(
-        zeros(tensor.device.clone(), shape, tensor.dtype),
-        &places,
-        tensor,
-    )
+    let zeros = zeros(tensor.device.clone(), shape, tensor.dtype);
+    CubeBackend::float_slice_assign(zeros, &places, tensor)
 }
 
 fn padded<const N: usize>(x: CubeTensor, padding: [usize; N]) -> CubeTensor {
@@ -228,12 +194,8 @@ fn windows<const N: usize>(
     let positions = (0..N).map(|axis| (output[1 + axis], strides[1 + axis] * options.stride[axis]));
     let taps = (0..N).map(|axis| (shape[2 + axis], strides[1 + axis] * options.dilation[axis]));
     let [batch, channels] = [0, N + 1].map(|axis| [(sizes[axis], strides[axis])]);
-    let (sizes, strides): (Vec<_>, Vec<_>) = batch
-        .into_iter()
-        .chain(positions)
-        .chain(taps)
-        .chain(channels)
-        .unzip();
+    let axes = batch.into_iter().chain(positions).chain(taps);
+    let (sizes, strides): (Vec<_>, Vec<_>) = axes.chain(channels).unzip();
     x.meta = Box::new(Metadata::new(Shape::from(sizes), strides));
     into_contiguous(x)
 }

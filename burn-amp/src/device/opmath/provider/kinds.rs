@@ -57,10 +57,8 @@ pub fn is_dense_conv_gradient(op: &Op) -> bool {
 
 /// The tensors that `op` is the last to read.
 pub fn consumed(op: &Op) -> impl Iterator<Item = TensorId> {
-    let last = op
-        .inputs()
-        .filter(|it| it.status == TensorStatus::ReadWrite);
-    last.map(|it| it.id)
+    let is_last = |input: &&TensorIr| input.status == TensorStatus::ReadWrite;
+    op.inputs().filter(is_last).map(|input| input.id)
 }
 
 /// Relative ids are handed out in the program's order, so this sorts operations back into it.
@@ -124,19 +122,12 @@ fn of_layer(op: &Layer) -> Kind {
         axes.all(|(size, stride)| *size <= 2 * stride)
     };
     match op {
-        Conv1d(_)
-        | Conv1dXBackward(_)
-        | Conv1dWeightBackward(_)
-        | ConvTranspose1d(_)
-        | Conv2d(_)
-        | Conv2dXBackward(_)
-        | Conv2dWeightBackward(_)
-        | ConvTranspose2d(_)
-        | Conv3d(_)
-        | Conv3dXBackward(_)
-        | Conv3dWeightBackward(_)
-        | ConvTranspose3d(_)
-        | Attention(_) => Kind::Product,
+        Conv1d(_) | Conv2d(_) | Conv3d(_) | Attention(_) => Kind::Product,
+        ConvTranspose1d(_) | ConvTranspose2d(_) | ConvTranspose3d(_) => Kind::Product,
+        Conv1dXBackward(_) | Conv2dXBackward(_) | Conv3dXBackward(_) => Kind::Product,
+        Conv1dWeightBackward(_) | Conv2dWeightBackward(_) | Conv3dWeightBackward(_) => {
+            Kind::Product
+        }
         Conv1dBiasBackward(_) | Conv2dBiasBackward(_) | Conv3dBiasBackward(_) => Kind::Sum,
         MaxPool1d(_) | MaxPool1dWithIndices(_) | MaxPool2d(_) | MaxPool2dWithIndices(_) => {
             Kind::Move

@@ -1,8 +1,9 @@
 //! What outlives a segment on one device: the twins, and for a replay the list of what was not rounded.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use burn_amp_core::lock;
 use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::CubeFusionHandle;
 use burn_ir::{HandleContainer, TensorId};
@@ -62,7 +63,7 @@ pub struct SharedLedger(Arc<Mutex<Ledger>>);
 impl SharedLedger {
     pub fn of(device: &CubeDevice) -> Self {
         static ALL: Mutex<Vec<(CubeDevice, SharedLedger)>> = Mutex::new(Vec::new());
-        let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = lock(&ALL);
         let known = all.iter().position(|(known, _)| known == device);
         let at = known.unwrap_or_else(|| {
             all.push((device.clone(), Self::default()));
@@ -72,7 +73,7 @@ impl SharedLedger {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Ledger> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 

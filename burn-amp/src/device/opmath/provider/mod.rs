@@ -38,7 +38,6 @@ impl OptimizationProvider for Provider {
 /// Puts the provider in the place of Burn's own, whose fusers it holds.
 pub fn register() -> Result<(), RegistryError> {
     fusion::register(Provider)?;
-    fusion::BUILTIN_NAMES
-        .into_iter()
-        .try_for_each(fusion::remove)
+    let mut names = fusion::BUILTIN_NAMES.into_iter();
+    names.try_for_each(fusion::remove)
 }

@@ -15,12 +15,12 @@ use super::ledger::Ledger;
 use super::rewrite::{NAN, NEARLY_INFINITE, OwnTensor, Rewriter, UNITY};
 use super::rounding::{Circumstances, Legacy, Rounding};
 use super::schedule::{Launch, schedule};
-use super::segment::Operations;
+
 use super::tensors::{Context, mend_strides, real_id, take};
-use super::unfused::{Originals, Unfused};
+use super::unfused::{Operations, Originals, Unfused};
 use crate::error::panic_text;
 
-pub struct Plan {
+pub struct SegmentPlan {
     own: Vec<OwnTensor>,
     /// Each input that has a twin, and the id that the nodes know the twin by.
     twins: Vec<(TensorId, TensorId)>,
@@ -45,10 +45,9 @@ fn related(ops: &[Op]) -> Vec<Vec<usize>> {
     for at in order {
         let mut tensors: HashSet<_> = ops[at].nodes().iter().map(|it| it.id).collect();
         let mut members = vec![at];
-        let touched: Vec<_> = groups
-            .extract_if(.., |it| !it.1.is_disjoint(&tensors))
-            .collect();
-        for (others, theirs) in touched {
+        for (others, theirs) in
+            Vec::from_iter(groups.extract_if(.., |it| !it.1.is_disjoint(&tensors)))
+        {
             members.extend(others);
             tensors.extend(theirs);
         }
@@ -59,7 +58,7 @@ fn related(ops: &[Op]) -> Vec<Vec<usize>> {
     groups.into_iter().map(|it| it.0).collect()
 }
 
-impl Plan {
+impl SegmentPlan {
     pub fn new(segment: &Operations, given: &Circumstances, device: &CubeDevice) -> Self {
         let (ops, fusers) = (&segment.ops, Fusers::new(device));
         let nodes = ops.iter().flat_map(|it| it.nodes());
@@ -101,13 +100,11 @@ impl Plan {
 
         let freed_later: HashSet<_> = launches.iter().flat_map(|it| &it.frees).collect();
         let inputs = freed.iter().chain(twins.iter().map(|(_, twin)| twin));
+        let unread = inputs.filter(|id| !freed_later.contains(id));
         let ends = |(id, legacy): &&(TensorId, Legacy)| !legacy.has_twin() || freed.contains(id);
         Self {
             settled: given.legacies.iter().filter(ends).map(|it| it.0).collect(),
-            unread: inputs
-                .filter(|id| !freed_later.contains(id))
-                .copied()
-                .collect(),
+            unread: unread.copied().collect(),
             own: rewriter.own,
             twins,
             launches,

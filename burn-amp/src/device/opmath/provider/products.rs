@@ -5,6 +5,7 @@
 
 use burn::backend::ops::{ConvOptions, ConvTransposeOptions};
 use burn::tensor::{DType, Shape};
+use burn_amp_core::extension::launch::{fits, is_software};
 use burn_cubecl::kernel::cast;
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{ModuleOperationIr as Layer, OperationIr as Op};
@@ -13,7 +14,6 @@ use super::tensors::Context;
 use super::{attention, gemm};
 use crate::device::opmath::kernels::conv::{Window, convolve, weight_gradient};
 use crate::device::speed::{has_tensor_cores, is_tuned};
-use burn_amp_core::extension::launch::{fits, is_software};
 
 /// `burns` runs the operation as Burn would, on the tensors that it is given.
 pub fn run(
@@ -96,34 +96,21 @@ fn window<const N: usize>(options: &ConvOptions<N>) -> Window {
     Window::new(&options.stride, &padding, &options.dilation, options.groups)
 }
 
-fn forward<const N: usize>(
-    inputs: &[CubeTensor],
-    options: ConvOptions<N>,
-    shape: Shape,
-) -> CubeTensor {
-    let (x, weight, bias, window) = (&inputs[0], &inputs[1], inputs.get(2), window(&options));
-    gemm::forward(x, weight, bias, options, &shape)
-        .unwrap_or_else(|| convolve(x, weight, bias, window, shape, false))
+fn forward<const N: usize>(on: &[CubeTensor], options: ConvOptions<N>, to: Shape) -> CubeTensor {
+    let (x, weight, bias, window) = (&on[0], &on[1], on.get(2), window(&options));
+    gemm::forward(x, weight, bias, options, &to)
+        .unwrap_or_else(|| convolve(x, weight, bias, window, to, false))
 }
 
-fn to_input<const N: usize>(
-    inputs: &[CubeTensor],
-    options: ConvOptions<N>,
-    shape: Shape,
-) -> CubeTensor {
-    let (weight, grad, window) = (&inputs[1], &inputs[2], window(&options));
-    gemm::to_input(grad, weight, options, &shape)
-        .unwrap_or_else(|| convolve(grad, weight, None, window, shape, true))
+fn to_input<const N: usize>(on: &[CubeTensor], options: ConvOptions<N>, to: Shape) -> CubeTensor {
+    let (weight, grad, window) = (&on[1], &on[2], window(&options));
+    gemm::to_input(grad, weight, options, &to)
+        .unwrap_or_else(|| convolve(grad, weight, None, window, to, true))
 }
 
-fn to_weight<const N: usize>(
-    inputs: &[CubeTensor],
-    options: ConvOptions<N>,
-    shape: Shape,
-) -> CubeTensor {
-    let (x, grad, window) = (&inputs[0], &inputs[2], window(&options));
-    gemm::to_weight(x, grad, options, &shape)
-        .unwrap_or_else(|| weight_gradient(x, grad, window, shape))
+fn to_weight<const N: usize>(on: &[CubeTensor], options: ConvOptions<N>, to: Shape) -> CubeTensor {
+    let (x, grad, window) = (&on[0], &on[2], window(&options));
+    gemm::to_weight(x, grad, options, &to).unwrap_or_else(|| weight_gradient(x, grad, window, to))
 }
 
 fn transposed<const N: usize>(
@@ -131,11 +118,7 @@ fn transposed<const N: usize>(
     options: ConvTransposeOptions<N>,
     shape: Shape,
 ) -> CubeTensor {
-    let window = Window::new(
-        &options.stride,
-        &options.padding,
-        &options.dilation,
-        options.groups,
-    );
+    let (stride, padding) = (&options.stride, &options.padding);
+    let window = Window::new(stride, padding, &options.dilation, options.groups);
     convolve(&inputs[0], &inputs[1], inputs.get(2), window, shape, true)
 }

@@ -61,11 +61,9 @@ impl<F: FnMut(&mut TensorIr)> IrVisitorMut for EachTensor<F> {
 }
 
 fn as_input(tensor: &TensorIr) -> TensorIr {
-    let status = TensorStatus::ReadOnly;
-    TensorIr {
-        status,
-        ..tensor.clone()
-    }
+    let mut input = tensor.clone();
+    input.status = TensorStatus::ReadOnly;
+    input
 }
 
 fn as_output(tensor: &TensorIr) -> TensorIr {
@@ -161,10 +159,8 @@ impl Rewriter {
             false => input.clone(),
         };
         let (input, out) = (as_input(&input), as_output(out));
-        self.push(
-            Op::BaseFloat(Base::Cast(CastOpIr { input, out })),
-            Work::Cast,
-        );
+        let cast = Base::Cast(CastOpIr { input, out });
+        self.push(Op::BaseFloat(cast), Work::Cast);
     }
 
     /// The value of `tensor` in the type that it is at hand in.
@@ -232,18 +228,13 @@ impl Rewriter {
                 self.push(op.clone(), Work::Burns(at));
                 self.add_in_f32(at, op, rounding, None);
             }
-            Kind::Move if reads_wide => {
-                let results = self.add_in_f32(at, op, rounding, None);
-                results
-                    .iter()
-                    .for_each(|(wide, half)| self.cast(wide, half));
-            }
-            Kind::Sum | Kind::Arithmetic => {
-                let exposed = rounding.to_guard(op, given);
-                let results = self.add_in_f32(at, op, rounding, exposed);
-                results
-                    .iter()
-                    .for_each(|(wide, half)| self.cast(wide, half));
+            kind @ (Kind::Move | Kind::Sum | Kind::Arithmetic)
+                if reads_wide || kind != Kind::Move =>
+            {
+                let exposed = rounding.to_guard(op, given).filter(|_| kind != Kind::Move);
+                for (wide, half) in self.add_in_f32(at, op, rounding, exposed) {
+                    self.cast(&wide, &half);
+                }
             }
             _ => self.push(op.clone(), Work::Burns(at)),
         }
@@ -266,10 +257,8 @@ impl Rewriter {
             let outputs = [self.make_wide(out), out.clone()];
             let inputs = self.factors.get(&input.id).cloned();
             let inputs = inputs.unwrap_or_else(|| vec![self.value(input)]);
-            self.push(
-                Op::Custom(CustomOpIr::new("sum", &inputs, &outputs)),
-                work.clone(),
-            );
+            let sum = CustomOpIr::new("sum", &inputs, &outputs);
+            self.push(Op::Custom(sum), work.clone());
         }
     }
 

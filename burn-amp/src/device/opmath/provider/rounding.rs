@@ -102,10 +102,8 @@ fn statistics(ops: &[&Op], legacies: &[(TensorId, Legacy)]) -> HashSet<TensorId>
     let axes = |tensor: &TensorIr| tensor.shape.iter().filter(|it| **it != ONE).count();
     for op in ops {
         let halves = || op.inputs().filter(|it| is_half(it));
-        let is_derived = halves().all(|it| all.contains(&it.id))
-            && op
-                .outputs()
-                .all(|out| halves().any(|it| axes(out) <= axes(it)));
+        let is_no_larger = |out: &TensorIr| halves().any(|it| axes(out) <= axes(it));
+        let is_derived = halves().all(|it| all.contains(&it.id)) && op.outputs().all(is_no_larger);
         let is_small = match (kind(op), op) {
             (Kind::Sum, _) => true,
             (_, Op::NumericFloat(_, op)) if is_extreme(op) => true,

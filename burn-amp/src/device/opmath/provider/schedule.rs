@@ -41,6 +41,21 @@ enum Role {
     Alone,
 }
 
+/// The operation, if it is one that tensors of every kind have.
+fn base(op: &Op) -> Option<&Base> {
+    match op {
+        Op::BaseFloat(op) | Op::BaseInt(op) | Op::BaseBool(op) => Some(op),
+        _ => None,
+    }
+}
+
+fn is_lookup(op: &Op) -> bool {
+    matches!(
+        base(op),
+        Some(Base::Select(_) | Base::Cat(_) | Base::Gather(_))
+    ) || matches!(op, Op::Float(_, Float::Dequantize(_)))
+}
+
 fn role(node: &Node, fusers: &Fusers) -> Role {
     use Numeric::*;
     match &node.op {
@@ -52,16 +67,9 @@ fn role(node: &Node, fusers: &Fusers) -> Role {
             Role::Reduction
         }
         // Burn's fused gather reads wrong values in a kernel that broadcasts it.
-        Op::BaseFloat(op) | Op::BaseInt(op) | Op::BaseBool(op) if matches!(op, Base::Gather(_)) => {
-            Role::Alone
-        }
+        op if matches!(base(op), Some(Base::Gather(_))) => Role::Alone,
         op if having_taken(&fusers.elementwise, std::slice::from_ref(op)).is_none() => Role::Alone,
-        Op::BaseFloat(op) | Op::BaseInt(op) | Op::BaseBool(op)
-            if matches!(op, Base::Select(_) | Base::Cat(_)) =>
-        {
-            Role::Lookup
-        }
-        Op::Float(_, Float::Dequantize(_)) => Role::Lookup,
+        op if is_lookup(op) => Role::Lookup,
         _ => Role::Elementwise,
     }
 }
@@ -153,16 +161,7 @@ fn joint_kernel(first: &Launch, second: &Launch, fusers: &Fusers) -> Option<Cube
         _ if is_tuned() && first.kernel.is_some() && second.kernel.is_some() => &fusers.rows,
         _ => return None,
     };
-    let is_plain = |op: &Op| {
-        let is_lookup = matches!(
-            op,
-            Op::BaseFloat(Base::Select(_) | Base::Cat(_) | Base::Gather(_))
-                | Op::BaseInt(Base::Select(_) | Base::Cat(_) | Base::Gather(_))
-                | Op::BaseBool(Base::Select(_) | Base::Cat(_) | Base::Gather(_))
-                | Op::Float(_, Float::Dequantize(_))
-        );
-        !is_lookup && kind(op) != Kind::View
-    };
+    let is_plain = |op: &Op| !is_lookup(op) && kind(op) != Kind::View;
     let ops: Vec<_> = nodes().map(|it| it.op.clone()).collect();
     let mut fuser = having_taken(fuser, &ops).filter(|_| ops.iter().all(is_plain))?;
     fuser.properties().ready.then(|| fuser.finish())
@@ -187,10 +186,8 @@ impl<'a> Scheduler<'a> {
     }
 
     fn can_wait(&self, at: usize) -> bool {
-        let Some(out) = self
-            .output(at)
-            .filter(|it| !self.survivors.contains(&it.id))
-        else {
+        let is_temporary = |out: &&TensorIr| !self.survivors.contains(&out.id);
+        let Some(out) = self.output(at).filter(is_temporary) else {
             return false;
         };
         let readers: HashSet<_> = self.readers_of(out.id).collect();
@@ -261,7 +258,7 @@ impl<'a> Scheduler<'a> {
                 }
                 let left = unread
                     .entry(tensor.id)
-                    .or_insert_with(|| self.reads_left(tensor.id));
+                    .or_insert(self.reads_left(tensor.id));
                 *left -= 1;
                 tensor.status = match left {
                     0 => TensorStatus::ReadWrite,
@@ -271,12 +268,9 @@ impl<'a> Scheduler<'a> {
             ops.push(op);
         }
         if let Some(pivot) = group.pivot.filter(|it| self.roles[*it] == Role::Reduction) {
-            self.stretch(
-                &mut ops[..group.before.len()],
-                &group.before,
-                self.domain(pivot),
-            );
-            let after = &mut ops[group.before.len() + 1..];
+            let (before, rest) = ops.split_at_mut(group.before.len());
+            self.stretch(before, &group.before, self.domain(pivot));
+            let after = &mut rest[1..];
             self.stretch(after, &group.after, self.output(pivot).map(|it| &it.shape));
         }
         ops
@@ -332,9 +326,8 @@ impl<'a> Scheduler<'a> {
             };
             let tensors = |at: usize| self.nodes[at].op.nodes().into_iter().map(|it| it.id);
             let own: HashSet<_> = group.members().flat_map(tensors).collect();
-            let added = larger
-                .members()
-                .filter(|at| group.members().all(|it| it != *at));
+            let is_new = |at: &usize| group.members().all(|member| member != *at);
+            let added = larger.members().filter(is_new);
             let is_related = added.flat_map(tensors).any(|id| own.contains(&id));
             if is_related && self.fuser_for(&larger).is_some() {
                 group = larger;
@@ -392,11 +385,8 @@ impl<'a> Scheduler<'a> {
             let work = self.nodes[at].work.clone();
             Arc::new(Node { op, work })
         };
-        let nodes: Vec<_> = group
-            .members()
-            .zip(self.operations(group))
-            .map(node)
-            .collect();
+        let members = group.members().zip(self.operations(group));
+        let nodes: Vec<_> = members.map(node).collect();
         group.members().for_each(|at| self.is_done[at] = true);
         let tensors = nodes.iter().flat_map(|it| it.op.nodes()).map(|it| it.id);
         let mut frees: Vec<_> = tensors.filter(|id| self.reads_left(*id) == 0).collect();

@@ -7,22 +7,13 @@ use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::{FallbackOperation, FusedOperation};
 use burn_fusion::stream::ScalarId;
 use burn_ir::{FloatOperationIr as Float, OperationIr as Op, TensorId};
-use serde::{Deserialize, Serialize};
 
 use super::kinds::is_half;
 use super::ledger::SharedLedger;
-use super::plan::Plan;
+use super::plan::SegmentPlan;
 use super::rounding::Circumstances;
 use super::tensors::{Context, real_id};
-use super::unfused::Originals;
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Operations {
-    /// In Burn's order, which is not the program's.
-    pub ops: Vec<Op>,
-    /// If the segment was cut for its length, the first result that may be a temporary of the next.
-    pub recent_from: Option<TensorId>,
-}
+use super::unfused::{Operations, Originals};
 
 pub struct Segment {
     operations: Arc<Operations>,
@@ -33,7 +24,7 @@ pub struct Segment {
     powers: Vec<(TensorId, ScalarId)>,
     /// The relative lengths of its tensors' axes.
     lengths: HashSet<usize>,
-    plans: HashMap<Circumstances, Plan>,
+    plans: HashMap<Circumstances, SegmentPlan>,
 }
 
 impl FusedOperation for Segment {
@@ -60,7 +51,8 @@ impl FusedOperation for Segment {
             has_empty_tensor: lengths.any(|it| context.shapes_relative2global[it] == 0),
         };
         let plan = self.plans.entry(circumstances);
-        let plan = plan.or_insert_with_key(|it| Plan::new(&self.operations, it, &self.device));
+        let plan =
+            plan.or_insert_with_key(|it| SegmentPlan::new(&self.operations, it, &self.device));
         let originals = Originals {
             operations: &self.operations,
             fallback,

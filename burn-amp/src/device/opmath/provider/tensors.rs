@@ -49,24 +49,19 @@ pub fn mend_strides(tensor: &TensorIr, context: &mut Context) {
     let Some(handle) = handle.filter(|it| it.tiles.is_none()) else {
         return;
     };
-    let (mut strides, usual) = (
-        handle.strides.clone(),
-        row_major_contiguous_strides(&real.shape),
-    );
+    let mut strides = handle.strides.clone();
+    let usual = row_major_contiguous_strides(&real.shape);
     let (ones, others): (Vec<_>, Vec<_>) =
         (0..strides.len()).partition(|axis| real.shape[*axis] == 1);
     let is_contiguous = others.iter().all(|axis| strides[*axis] == usual[*axis]);
-    let reach = others
-        .iter()
-        .map(|axis| strides[*axis] * real.shape[*axis])
-        .max();
+    let ends = others.iter().map(|axis| strides[*axis] * real.shape[*axis]);
+    let reach = ends.max();
     for axis in ones {
         strides[axis] = reach.filter(|_| !is_contiguous).unwrap_or(usual[axis]);
     }
     if strides != handle.strides {
-        let mut handle = context
-            .handles
-            .get_handle(&real.id, &TensorStatus::ReadWrite);
+        let last_read = TensorStatus::ReadWrite;
+        let mut handle = context.handles.get_handle(&real.id, &last_read);
         handle.strides = strides;
         context.handles.register_handle(real.id, handle);
     }

@@ -9,13 +9,22 @@ use burn_cubecl::CubeBackend;
 use burn_cubecl::fusion::FallbackOperation;
 use burn_cubecl::kernel::cast;
 use burn_cubecl::tensor::CubeTensor;
-use burn_ir::OperationIr as Op;
+use burn_ir::{OperationIr as Op, TensorId};
+use serde::{Deserialize, Serialize};
 
 use super::products;
 use super::rewrite::{Node, Work};
-use super::segment::Operations;
 use super::tensors::{Context, fetch, store, take};
 use crate::device::opmath::kernels::sum::sum;
+
+/// A segment as Burn saves it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Operations {
+    /// In Burn's order, which is not the program's.
+    pub ops: Vec<Op>,
+    /// If the segment was cut for its length, the first result that may be a temporary of the next.
+    pub recent_from: Option<TensorId>,
+}
 
 /// The segment's operations as the program wrote them, and Burn's closure for each.
 pub struct Originals<'a> {
@@ -57,9 +66,8 @@ impl FallbackOperation for Unfused {
         let inputs: Vec<_> = op.inputs().map(|it| fetch(it, context)).collect();
         let outputs = match (work, &self.original) {
             (Work::Product(_), Some(original)) => {
-                products::run(op, inputs, context, |inputs, context| {
-                    original.run_on(inputs, context)
-                })
+                let burns = |inputs, context: &mut Context| original.run_on(inputs, context);
+                products::run(op, inputs, context, burns)
             }
             (_, Some(original)) => original.run_on(inputs, context),
             (Work::Cast, _) => inputs,

@@ -96,12 +96,8 @@ fn store<W: Numeric, M: Size>(
     let quads = comptime!(words.len() / QUAD);
     #[unroll]
     for quad in 0..quads {
-        write(
-            buffers,
-            0usize,
-            group as usize * quads + quad,
-            close::<W, M>(words, quad),
-        );
+        let at = group as usize * quads + quad;
+        write(buffers, 0usize, at, close::<W, M>(words, quad));
     }
 }
 
@@ -189,12 +185,8 @@ fn store_moments<W: Numeric, M: Size>(
     let count = comptime!(scale_words(moments));
     #[unroll]
     for word in 0..count {
-        write(
-            scales,
-            0usize,
-            at.moments as usize * count + word,
-            words[word],
-        );
+        let place = at.moments as usize * count + word;
+        write(scales, 0usize, place, words[word]);
     }
 }
 
@@ -264,10 +256,8 @@ pub fn update_compact<F: Formula, G: Numeric, W: Numeric, N: Size, K: Size, M: S
                 let quads = comptime!(form.quads());
                 #[unroll]
                 for quad in 0..quads {
-                    open::<W, M>(
-                        &mut old,
-                        fetch::<W, M>(&weights, share.slot, group as usize * quads + quad, span),
-                    );
+                    let at = group as usize * quads + quad;
+                    open::<W, M>(&mut old, fetch::<W, M>(&weights, share.slot, at, span));
                 }
                 let to = share.half / vectors + group;
                 if row.apply {
@@ -294,11 +284,8 @@ pub fn update_compact<F: Formula, G: Numeric, W: Numeric, N: Size, K: Size, M: S
                     #[unroll]
                     for lane in 0..GROUP {
                         let before = if comptime!(form.is_half) {
-                            join(
-                                field(&old, lane, 16usize),
-                                field(&old_corrections, lane, 16usize),
-                                form.is_f16,
-                            )
+                            let correction = field(&old_corrections, lane, 16usize);
+                            join(field(&old, lane, 16usize), correction, form.is_f16)
                         } else {
                             f32::from_bits(old[lane])
                         };
@@ -335,14 +322,8 @@ pub fn update_compact<F: Formula, G: Numeric, W: Numeric, N: Size, K: Size, M: S
                     store::<W, M>(output, to, &joined(&new, comptime!(8 * quads)));
                     store::<W, M>(corrections, corrected, &joined(&new_corrections, 16usize));
                     store::<W, M>(averages, at.moments, &new_averages);
-                    store_moments::<W, M>(
-                        codes,
-                        scales,
-                        &moments,
-                        &at,
-                        row.step,
-                        comptime!(form.moments),
-                    );
+                    let kept = comptime!(form.moments);
+                    store_moments::<W, M>(codes, scales, &moments, &at, row.step, kept);
                 } else {
                     store::<W, M>(output, to, &old);
                 }

@@ -4,6 +4,7 @@ mod kernel;
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
+use burn_amp_core::extension::launch::{self, bind, bind_handle};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::HardwareProperties;
 use cubecl::prelude::*;
@@ -11,12 +12,11 @@ use cubecl::server::Handle;
 
 pub use kernel::{Form, update_compact};
 
-use super::batch::{self, Batch, Source, bind, bind_handle};
+use super::batch::{self, Batch, Source};
 use super::table::Table;
 use super::{buckets, tuning};
 use crate::device::queue;
-use crate::ops::types::Pack;
-use crate::ops::types::{Update, largest_weight};
+use crate::ops::types::{Pack, Target, Update, largest_weight};
 use crate::optim::WithFormula;
 use crate::optim::formula::Formula;
 use crate::params::compact::GROUP;
@@ -35,86 +35,65 @@ pub fn slots(hardware: &HardwareProperties, planes: usize, half: bool) -> usize 
 
 /// The weight without gaps, in a buffer that reaches to the end of its last group.
 pub fn padded(weight: CubeTensor) -> CubeTensor {
-    let mut weight = batch::packed(weight);
+    let mut weight = launch::packed(weight);
     let len = weight.meta.num_elements().next_multiple_of(GROUP);
     let lacking = ((len * weight.dtype.size()) as u64).saturating_sub(weight.handle.size_in_used());
-    match weight.handle.offset_end.unwrap_or(0).checked_sub(lacking) {
-        Some(after) => {
-            weight.handle.offset_end = Some(after);
-            weight
-        }
-        None => CubeTensor {
-            handle: buckets::packed(
-                &Pack {
-                    len,
-                    dtype: weight.dtype,
-                    offsets: vec![0],
-                },
-                vec![weight.clone()],
-            )
-            .handle,
-            ..weight
-        },
+    let spare = weight.handle.offset_end.unwrap_or(0);
+    if let Some(after) = spare.checked_sub(lacking) {
+        weight.handle.offset_end = Some(after);
+    } else {
+        let (dtype, offsets) = (weight.dtype, vec![0]);
+        let pack = Pack {
+            len,
+            dtype,
+            offsets,
+        };
+        weight.handle = buckets::packed(&pack, vec![weight.clone()]).handle;
     }
+    weight
 }
 
 /// The launches of an update, from the largest down. Each then fits in the memory that the one before has freed.
-pub struct Plan(Vec<Batch>);
+pub struct CompactLaunches(Vec<Batch>);
 
 fn stored(op: &Update, batch: &Batch) -> DType {
     op.targets[batch.first().index].half().unwrap_or(DType::F32)
 }
 
-impl Plan {
+impl CompactLaunches {
     pub fn new(op: &Update, grads: &[CubeTensor]) -> Self {
         let (device, grads) = (grads[0].client.properties(), &grads[..op.targets.len()]);
-        let source = |(index, grad): (usize, &CubeTensor)| {
-            Source::new(
-                index,
-                grad,
-                tuning::width(&device.hardware, grad.dtype),
-                false,
-            )
-        };
+        let sources = Source::all(grads, |at| grads[at].dtype, false);
         let buffers = |source: &Source| {
             let target = op.targets[source.index];
-            (
-                target.master.map(|(place, half)| (place.bank, half)),
-                target.moments.bank,
-            )
+            let masters = target.master.map(|(place, half)| (place.arena, half));
+            (masters, target.moments.arena)
         };
         let room = |source: &Source| {
-            slots(
-                &device.hardware,
-                op.planes().len(),
-                op.targets[source.index].master.is_some(),
-            )
+            let is_half = op.targets[source.index].master.is_some();
+            slots(&device.hardware, op.planes().len(), is_half)
         };
         let elements: usize = grads.iter().map(|it| it.meta.num_elements()).sum();
         let most = (elements / SHARES).clamp(LEAST_ELEMENTS, batch::MAX_SHARED_ELEMENTS);
-        let mut batches = batch::batches(
-            device,
-            grads.iter().enumerate().map(source),
-            buffers,
-            room,
-            most,
-        );
+        let mut batches = batch::batches(device, sources, buffers, room, most);
         batches.sort_by_key(|it| std::cmp::Reverse(it.len() * stored(op, it).size()));
         Self(batches)
     }
 
-    /// Room for the new weights: those of the first launch if the update is [frugal](Update::frugal), and else of all.
+    /// Room for the new weights: those of the first launch if the update is [consuming](Update::consumes_weights), and else of all.
     pub fn allocate(&self, op: &Update, client: &Client) -> Vec<Handle> {
-        let batches = self.0.iter().take(if op.frugal { 1 } else { usize::MAX });
-        batches
-            .map(|it| it.allocate(client, stored(op, it)))
-            .collect()
+        let batches = self
+            .0
+            .iter()
+            .take(if op.consumes_weights { 1 } else { usize::MAX });
+        let allocate = |batch: &Batch| batch.allocate(client, stored(op, batch));
+        batches.map(allocate).collect()
     }
 }
 
 pub struct Launch<'a> {
     pub op: &'a Update,
-    pub plan: &'a Plan,
+    pub plan: &'a CompactLaunches,
     pub fresh: Vec<Handle>,
     pub grads: &'a [CubeTensor],
     /// [`padded`]. Each is replaced by its successor.
@@ -129,30 +108,29 @@ impl WithFormula for Launch<'_> {
     type Output = Result<(), Handle>;
 
     fn with<F: Formula>(self, formula: F) -> Self::Output {
-        let Self {
-            op, grads, weights, ..
-        } = self;
-        let (client, planes, mut fresh) =
-            (&grads[0].client, op.planes().len(), self.fresh.into_iter());
+        let (op, grads, weights) = (self.op, self.grads, self.weights);
+        let (client, planes) = (&grads[0].client, op.planes().len());
+        let mut fresh = self.fresh.into_iter();
+        let stored_at =
+            |target: Target| (target.master.map(|it| it.0.offset), target.moments.offset);
         let device = client.properties();
         let (word, count) = tuning::words(device);
-        let words = |it: &CubeTensor| bind_handle(&it.handle, word.size());
+        let words = |it: &CubeTensor| bind_handle(&it.handle, word);
         for batch in &self.plan.0 {
             let (target, dtype) = (op.targets[batch.first().index], stored(op, batch));
             let output = match fresh.next() {
                 Some(output) => output,
                 None => after_freeing(client, || batch.allocate(client, dtype))?,
             };
-            let planes = &self.moments[target.moments.bank * planes..][..planes];
+            let planes = &self.moments[target.moments.arena * planes..][..planes];
             let (moments, averages) =
                 planes.split_at(planes.len() - usize::from(op.averaging.is_some()));
-            let corrections = target
-                .master
-                .map(|(place, _)| &self.corrections[place.bank]);
+            let corrections = target.master.map(|it| &self.corrections[it.0.arena]);
+            let old = batch.padded().flat_map(|source| &weights[source.index]);
             let (grad, grad_count) = batch.storage(device);
 
             // SAFETY: a thread stays below its slot's length, rounded up to a whole group. The weight is padded to that, and
-            // so are its parts of the output and of the banks. `gradients` stays within the gradient. The table has flags and
+            // so are its parts of the output and of the arenas. `gradients` stays within the gradient. The table has flags and
             // a row per weight.
             unsafe {
                 update_compact::launch_unchecked::<F>(
@@ -163,22 +141,13 @@ impl WithFormula for Launch<'_> {
                     grad_count,
                     count,
                     batch.bind(grads),
-                    batch
-                        .padded()
-                        .filter_map(|it| weights[it.index].as_ref())
-                        .map(words)
-                        .collect(),
-                    [bind_handle(&output, word.size())].into_iter().collect(),
+                    old.map(words).collect(),
+                    [bind_handle(&output, word)].into_iter().collect(),
                     corrections.into_iter().map(words).collect(),
                     moments.first().into_iter().map(words).collect(),
                     moments.get(1).into_iter().map(bind).collect(),
                     averages.iter().map(words).collect(),
-                    batch.slots(CHUNK, |at| {
-                        (
-                            op.targets[at].master.map(|it| it.0.offset),
-                            op.targets[at].moments.offset,
-                        )
-                    }),
+                    batch.slots(CHUNK, |at| stored_at(op.targets[at])),
                     batch.layouts(),
                     self.table.bind(),
                     formula.argument(),

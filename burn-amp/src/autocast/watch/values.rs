@@ -1,13 +1,34 @@
-//! Keeps a replay's reference in f32 on a GPU whose f32 products are TF32.
-//!
-//! TF32 has the 10 bits of f16's fraction, so a reference in it would round its operands as the run does, and could not see that harm.
+//! The values of a replay: reading them, widening them, and keeping them in f32 on a GPU whose f32 products are TF32.
 
-use burn::backend::{Backend, TensorMetadata};
+use burn::backend::{Backend, BackendTypes, TensorMetadata, read_sync};
 use burn::tensor::{DType, TensorData};
 
-use super::shadow::{Float, read};
+pub type Float<B> = <B as BackendTypes>::FloatTensorPrimitive;
 
-/// The bits of an f32 that TF32 has.
+pub fn in_type<B: Backend>(tensor: Float<B>, dtype: DType) -> Float<B> {
+    match tensor.dtype() == dtype {
+        true => tensor,
+        false => B::float_cast(tensor, dtype.into()),
+    }
+}
+
+pub fn widened<B: Backend>(tensor: Float<B>) -> Float<B> {
+    match tensor.dtype() {
+        DType::F64 => tensor,
+        _ => in_type::<B>(tensor, DType::F32),
+    }
+}
+
+/// A panic here fails the replay.
+pub fn read<B: Backend>(tensor: Float<B>) -> Vec<f32> {
+    if tensor.shape().num_elements() == 0 {
+        return Vec::new();
+    }
+    let data = burn_amp_core::or_panic(read_sync(B::float_into_data(tensor)));
+    data.iter::<f32>().collect()
+}
+
+/// The bits of an f32 that TF32 has. Its fraction is f16's, so a reference in it would round as the run does, and miss that harm.
 const TF32: u32 = 0xffff_e000;
 
 #[cfg_attr(not(feature = "kernels"), allow(unused_variables))]
@@ -29,18 +50,14 @@ pub fn without_tf32<B: Backend>(
 ) -> Vec<Float<B>> {
     let values: Vec<_> = operands.iter().cloned().map(read::<B>).collect();
     // An infinity times a rest of zero would be NaN.
-    if values
-        .iter()
-        .any(|all| all.is_empty() || all.iter().any(|it| !it.is_finite()))
-    {
+    let is_unfit = |all: &Vec<f32>| all.is_empty() || all.iter().any(|it| !it.is_finite());
+    if values.iter().any(is_unfit) {
         return product(operands);
     }
     let leading = |value: f32| f32::from_bits(value.to_bits() & TF32);
     let part = |at: usize, of: &dyn Fn(f32) -> f32| {
-        let data = TensorData::new(
-            values[at].iter().copied().map(of).collect(),
-            operands[at].shape(),
-        );
+        let part = values[at].iter().copied().map(of).collect();
+        let data = TensorData::new(part, operands[at].shape());
         B::float_from_data(data, &operands[at].device())
     };
     let held: Vec<_> = (0..operands.len()).map(|at| part(at, &leading)).collect();

@@ -5,15 +5,15 @@ use std::collections::HashMap;
 use burn::backend::DispatchTensor;
 use burn::module::{Module, ModuleMapper, Param, ParamId};
 use burn::tensor::Tensor;
+use burn_amp_core::extension::Tensors;
 
 use super::walk::Tracking;
-use burn_amp_core::extension::Tensors;
 
 /// For each float parameter in the order of a mapper: if it was taken, which weight it is.
 #[must_use = "the module is useless until it is refilled"]
-pub struct Vacancy(Vec<Option<(usize, Tracking)>>);
+pub struct TakenWeights(Vec<Option<(usize, Tracking)>>);
 
-impl Vacancy {
+impl TakenWeights {
     /// Takes the weights that `order` numbers, all of which `module` has. `filler` stands in their places.
     pub fn take<M: Module>(
         module: &mut M,
@@ -27,23 +27,18 @@ impl Vacancy {
             weights: vec![None; order.len()],
         };
         *module = module.clone().map(&mut take);
-        (
-            Self(take.places),
-            take.weights.into_iter().flatten().collect(),
-        )
+        let weights = take.weights.into_iter().flatten().collect();
+        (Self(take.places), weights)
     }
 
     /// Each place gets its autodiff settings back, and those of a tied weight share one leaf.
     pub fn refill<M: Module>(&self, module: &mut M, weights: impl Iterator<Item = DispatchTensor>) {
         let mut weights: Vec<_> = weights.map(|weight| (Some(weight), 0)).collect();
-        self.0
-            .iter()
-            .flatten()
-            .for_each(|(at, _)| weights[*at].1 += 1);
-        *module = module.clone().map(&mut Refill {
-            places: self.0.iter(),
-            weights,
-        });
+        for (at, _) in self.0.iter().flatten() {
+            weights[*at].1 += 1;
+        }
+        let places = self.0.iter();
+        *module = module.clone().map(&mut Refill { places, weights });
     }
 }
 
