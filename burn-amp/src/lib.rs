@@ -11,7 +11,6 @@
 //! use burn::tensor::{DType, Tensor};
 //! use burn_amp::{BackendChoice, DeviceSet, FusedAdamWConfig, MixedPrecisionConfig, Precision};
 //!
-//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
 //! let net = LinearConfig::new(2, 1).init(&device);
 //!
@@ -30,8 +29,7 @@
 //! // An ordinary f32 module again.
 //! let net: Linear = model.finish()?;
 //! assert!((net.forward(x) - y).abs().max().into_scalar::<f32>() < 0.1);
-//! # Ok(())
-//! # }
+//! # Ok::<_, Box<dyn std::error::Error>>(())
 //! ```
 //!
 //! # Where to look
@@ -110,11 +108,39 @@ mod settings;
 mod error;
 
 mod dtype;
+mod example;
 mod notice;
 
 #[cfg(feature = "serve")]
 pub use autocast::region::{enter_f32, leave_f32};
 pub use autocast::{Amp, AmpDevice, AmpTensor};
+/// A field `keep_f32: KeepF32` keeps all parameters of its module in f32 inside [`MixedPrecision`].
+/// The module then casts its own input and output. The field adds nothing to records.
+///
+/// Only the field's name counts. A crate that does not depend on this one can give it any
+/// tensor-free module type, such as `Param<Flag>`, but not a primitive, which Burn does not visit.
+///
+/// ```
+/// use burn::nn::LayerNorm;
+/// use burn::prelude::*;
+/// use burn::tensor::DType;
+/// use burn_amp::KeepF32;
+///
+/// #[derive(Module, Debug)]
+/// struct WideNorm {
+///     norm: LayerNorm,
+///     keep_f32: KeepF32,
+/// }
+///
+/// impl WideNorm {
+///     fn forward(&self, x: Tensor<3>) -> Tensor<3> {
+///         let dtype = x.dtype();
+///         self.norm.forward(x.cast(DType::F32)).cast(dtype)
+///     }
+/// }
+/// ```
+#[doc(inline)]
+pub use burn_amp_core::KeepF32;
 pub use checkpoint::{CheckpointPart, CheckpointReader, CheckpointWriter};
 pub use device::opmath::install;
 pub use device::{BackendChoice, DeviceError, DeviceSet};
@@ -138,7 +164,7 @@ pub use optim::FusedOptimizer;
 pub use optim::any::{AmpOptimizer, Averaged};
 pub use optim::configs::*;
 pub use parallel::{DataParallel, Replica};
-pub use precision::{KeepF32, MixedPrecision, MixedPrecisionConfig, Wrapped, backward_shared};
+pub use precision::{MixedPrecision, MixedPrecisionConfig, Wrapped, backward_shared};
 #[cfg(feature = "serve")]
 pub use remote::{Autocast, Server, connect};
 pub use scale::{

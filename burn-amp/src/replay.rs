@@ -29,21 +29,13 @@ impl<M: Module> MixedPrecision<M> {
     ///
     /// Each result is computed again in f32 and copied to the host, so this is slow and needs about three times the memory.
     ///
-    /// ```
-    /// # use burn::module::Module;
-    /// # use burn::nn::LinearConfig;
-    /// # use burn::tensor::{DType, Tensor};
-    /// # use burn_amp::*;
-    /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
-    /// # let model = MixedPrecisionConfig::new(Precision::F16).init(LinearConfig::new(2, 1).init(&device))?;
+    #[doc = crate::example::start!()]
     /// let found = model.diagnose(|model| {
     ///     let x = Tensor::<2>::from_floats([[1.0, f32::NAN]], &model.devices()[0]);
     ///     model.forward(model.cast(x)).cast(DType::F32).mean()
     /// })?;
     /// assert_eq!(found.unwrap().origin(), Origin::BadInput);
-    /// # Ok(())
-    /// # }
+    /// # Ok::<_, Box<dyn std::error::Error>>(())
     /// ```
     ///
     /// # Errors
@@ -66,21 +58,13 @@ impl<M: Module> MixedPrecision<M> {
     /// `loss_of` is as for [`diagnose`](Self::diagnose). If the batch overflows at the current loss scale, it is called
     /// again at one that the scaler would go down to.
     ///
-    /// ```
-    /// # use burn::module::Module;
-    /// # use burn::nn::LinearConfig;
-    /// # use burn::tensor::{DType, Tensor};
-    /// # use burn_amp::*;
-    /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
-    /// # let model = MixedPrecisionConfig::new(Precision::F16).init(LinearConfig::new(2, 1).init(&device))?;
+    #[doc = crate::example::start!()]
     /// let audit = model.audit(|model| {
     ///     let x = Tensor::<2>::ones([4, 2], &model.devices()[0]);
     ///     model.forward(model.cast(x)).cast(DType::F32).mean() + 10.0
     /// })?;
     /// assert!(audit.findings().is_empty());
-    /// # Ok(())
-    /// # }
+    /// # Ok::<_, Box<dyn std::error::Error>>(())
     /// ```
     ///
     /// # Errors
@@ -186,7 +170,7 @@ impl<M: Module> MixedPrecision<M> {
         let loss = ScaledLoss::new(loss, Tensor::from_dispatch(scale))?;
         // Without the loss as an input, Fusion could move this ahead of the forward pass.
         watch.ask(Command::Backward, 0, tensors.clone(), 1)?;
-        let grads = loss.gradients(&*model, model.leaves());
+        let grads = loss.gradients(&*model, &model.leaves);
         grads.check_fault()?;
         let gradients = grads.reached().map(|it| it.path().to_owned()).collect();
         let grads: Tensors = grads.entries.into_iter().filter_map(|it| it.grad).collect();

@@ -1,10 +1,9 @@
 use burn::module::{Param, RunningState};
 use burn::tensor::{DType, Device, Tensor};
-use burn_amp_core::{config, or_panic};
+use burn_amp_core::{KeepF32, config, or_panic};
 
 use crate::error::Error;
 use crate::layer::BatchNorm;
-use crate::module::KeepF32;
 use crate::settings::{BATCH_NORM, MIN_VALUES, check_settings};
 
 config! {

@@ -2,9 +2,9 @@
 
 use burn::module::{Content, DisplaySettings, Module, ModuleDisplay, ModuleMapper, Param};
 use burn::tensor::{DType, Tensor};
+use burn_amp_core::KeepF32;
 
 use crate::layer::BatchNorm;
-use crate::module::KeepF32;
 use crate::settings::MIN_VALUES;
 
 /// Keeps the parameters with their ids, the running statistics, the settings and a `freeze`. The

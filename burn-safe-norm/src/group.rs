@@ -17,7 +17,6 @@ use crate::settings::BATCH_NORM;
 /// use burn::tensor::{Device, Tensor};
 /// use burn_safe_norm::{BatchNormConfig, SyncGroup};
 ///
-/// # fn main() -> Result<(), burn_safe_norm::Error> {
 /// let device = Device::flex().autodiff();
 /// let norm = BatchNormConfig::new(1).init(&device);
 ///
@@ -34,8 +33,7 @@ use crate::settings::BATCH_NORM;
 ///     [replica(0, 1.0), other.join().unwrap()]
 /// });
 /// assert_eq!(outputs.into_iter().collect::<Result<Vec<_>, _>>()?, [-1.0, 1.0]);
-/// # Ok(())
-/// # }
+/// # Ok::<_, burn_safe_norm::Error>(())
 /// ```
 ///
 /// Layers are matched by the ids of their parameters, so make replicas with `fork` or from one record.

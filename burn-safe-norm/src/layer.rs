@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use burn::module::{Flag, Module, ModuleMapper, Param, RunningState};
 use burn::tensor::{DType, Tensor};
+use burn_amp_core::KeepF32;
 use burn_amp_core::norms::{Exchange, Layer, exchange_for};
 
 use crate::error::Error;
 use crate::history::History;
-use crate::module::{KeepF32, joining};
+use crate::module::joining;
 use crate::ops::{self, Forward, Running};
 use crate::settings::{BATCH_NORM, check_settings};
 
@@ -111,20 +112,15 @@ impl BatchNorm {
     }
 
     /// How often a channel's running statistics were left alone because its batch statistics were
-    /// not finite, summed over the channels. Waits for the device. Records do not hold this count.
-    ///
-    /// # Errors
-    ///
-    /// If the device has failed.
+    /// not finite, summed over the channels. Waits for the device, and fails if that has. Records do not hold this count.
     pub fn rejected_updates(&self) -> Result<u64, Error> {
         let devices = self.history.lock().rejected.clone();
         let on_device = |counts: Tensor<1>| match counts.try_into_vec_as::<f32>() {
             Ok(counts) => Ok(counts.into_iter().map(|count| count as u64).sum::<u64>()),
-            Err(error) => Err(Error::Execution {
-                message: error.to_string(),
-            }),
+            Err(error) => Err(error.to_string()),
         };
-        devices.into_iter().map(on_device).sum()
+        let sum: Result<u64, String> = devices.into_iter().map(on_device).sum();
+        sum.map_err(|message| Error::Execution { message })
     }
 
     fn values_per_channel<const D: usize>(&self, input: &Tensor<D>) -> Result<usize, Error> {

@@ -2,10 +2,10 @@
 
 use burn::module::{Content, DisplaySettings, Module, ModuleDisplay, Param};
 use burn::tensor::{DType, Device, Tensor};
-use burn_amp_core::{config, or_panic};
+use burn_amp_core::{KeepF32, config, or_panic};
 
 use crate::error::Error;
-use crate::module::{KeepF32, joining};
+use crate::module::joining;
 use crate::ops::rows::{self, RowForward};
 use crate::settings::Kind;
 
@@ -98,15 +98,10 @@ impl RmsNormConfig {
     }
 }
 
-fn gamma(
-    kind: Kind,
-    d_model: usize,
-    epsilon: f64,
-    device: &Device,
-) -> Result<Param<Tensor<1>>, Error> {
-    kind.check("d_model", d_model, d_model >= 1, "at least 1")?;
+fn gamma(kind: Kind, len: usize, epsilon: f64, device: &Device) -> Result<Param<Tensor<1>>, Error> {
+    kind.check("d_model", len, len >= 1, "at least 1")?;
     kind.check_epsilon(epsilon)?;
-    let ones = Tensor::ones([d_model], (device, DType::F32));
+    let ones = Tensor::ones([len], (device, DType::F32));
     Ok(Param::from_tensor(ones))
 }
 

@@ -8,6 +8,7 @@
 
 pub mod config;
 pub mod extension;
+mod keep_f32;
 mod library;
 pub mod norms;
 #[cfg(feature = "serve")]
@@ -15,7 +16,20 @@ pub mod served;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use keep_f32::KeepF32;
 pub use library::Library;
+
+/// Implements `Debug` as the bare name, for a type whose fields have none or would fill pages.
+#[macro_export]
+macro_rules! debug_as_name {
+    ($($name:ident),+) => {$(
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    )+};
+}
 
 /// For a method that fails as Burn's own do. The panic names the user's line.
 #[track_caller]

@@ -2,6 +2,8 @@
 
 pub mod failure;
 pub mod handle;
+#[cfg(feature = "serve")]
+mod judge;
 mod operand;
 mod plan;
 mod policy;
@@ -9,6 +11,8 @@ mod policy;
 pub mod region;
 mod table;
 pub mod tensor;
+#[cfg(feature = "serve")]
+mod trace;
 #[cfg(feature = "serve")]
 pub mod watch;
 

@@ -19,7 +19,6 @@ use crate::device::host::Crossing;
 /// use burn::tensor::Tensor;
 /// use burn_amp::{Autocast, BackendChoice, DeviceSet, Precision, enter_f32, leave_f32};
 ///
-/// # fn main() -> Result<(), burn_amp::DeviceError> {
 /// let device = DeviceSet::find(BackendChoice::Auto)?.first()?.amp(Precision::F16)?;
 /// let filters = Tensor::<2>::from_floats([[1000.0]], &device);
 /// let signal = Tensor::<2>::from_floats([[1000.0]], &device);
@@ -28,8 +27,7 @@ use crate::device::host::Crossing;
 /// let power = enter_f32(signal).matmul(filters);
 /// let features = leave_f32(power.log());
 /// assert!((features.into_scalar::<f32>() - 13.8155).abs() < 1e-3);
-/// # Ok(())
-/// # }
+/// # Ok::<_, burn_amp::DeviceError>(())
 /// ```
 pub fn enter_f32<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
     cross(tensor, [Crossing::Enter, Crossing::Leave])

@@ -22,16 +22,6 @@ impl<D> AmpDevice<D> {
     pub fn new(inner: D, precision: Precision) -> Self {
         Self { inner, precision }
     }
-
-    /// The device that computes.
-    pub fn inner(&self) -> &D {
-        &self.inner
-    }
-
-    /// The type that products run in.
-    pub fn precision(&self) -> Precision {
-        self.precision
-    }
 }
 
 /// The inner backend's default device, in f16.
@@ -128,15 +118,10 @@ pub struct AmpTensor<B: BackendTypes> {
     pub(crate) mark: Mark,
     /// Only in a replay.
     #[cfg(feature = "serve")]
-    pub(crate) trace: Option<super::watch::Trace<B::FloatTensorPrimitive>>,
+    pub(crate) trace: Option<super::trace::Trace<B::FloatTensorPrimitive>>,
 }
 
 impl<B: Backend> AmpTensor<B> {
-    /// Wraps a tensor of the inner backend, for the device that casts to `precision`.
-    pub fn from_inner(stored: B::FloatTensorPrimitive, precision: Precision) -> Self {
-        Self::new(stored, Mark::new(precision, Form::Plain, 0))
-    }
-
     pub(crate) fn new(stored: B::FloatTensorPrimitive, mark: Mark) -> Self {
         let mut tensor = Self::lacking(Slot::Held(stored));
         tensor.mark = mark;

@@ -10,6 +10,9 @@ use crate::error::Result;
 /// One for each of a rank's devices.
 pub type Vectors = Vec<Tensor<1>>;
 
+/// A list of tensors, with gaps for those that nobody has.
+pub type Sparse = Vec<Option<DispatchTensor>>;
+
 /// Moves vectors among the devices of one process, which is then the only rank, or among ranks with one device each. It does so by
 /// copies, through NCCL or through MPI.
 ///
@@ -41,7 +44,7 @@ pub trait Collective: Send + Sync {
 /// One device's terms of a sum. Those that it lacks count as zeros.
 pub struct Member {
     pub device: Device,
-    pub tensors: Vec<Option<DispatchTensor>>,
+    pub tensors: Sparse,
 }
 
 impl Member {
@@ -75,7 +78,7 @@ impl Sum<'_> {
         weights: &[f32],
         collective: &dyn Collective,
         members: &mut [Member],
-    ) -> Result<Vec<Option<DispatchTensor>>> {
+    ) -> Result<Sparse> {
         let wanted = &Vec::from_iter(specs.iter().map(Option::is_some));
         let (buckets, slices) = (&Bucket::all_for(specs, ranks), None);
         Sum {
@@ -86,11 +89,7 @@ impl Sum<'_> {
         }
         .run(collective, members)
     }
-    pub fn run(
-        &self,
-        collective: &dyn Collective,
-        members: &mut [Member],
-    ) -> Result<Vec<Option<DispatchTensor>>> {
+    pub fn run(&self, collective: &dyn Collective, members: &mut [Member]) -> Result<Sparse> {
         let mut sums = vec![None; self.wanted.len()];
         for (bucket, kept) in self.buckets.iter().zip(self.slices.unwrap_or(self.buckets)) {
             if bucket.parts.iter().any(|part| self.wanted[part.index]) {
@@ -105,15 +104,11 @@ impl Sum<'_> {
 }
 
 /// The float `tensors` as the rank `root` has them, for each of this rank's devices. None may be empty.
-pub fn broadcast(
-    collective: &dyn Collective,
-    tensors: Tensors,
-    root: usize,
-) -> Result<Vec<Tensors>> {
+pub fn broadcast(way: &dyn Collective, tensors: Tensors, root: usize) -> Result<Vec<Tensors>> {
     let mut received = Vec::new();
     for bucket in Bucket::all_for(tensors.iter().map(|it| Some(spec(it))), 1) {
         let parts = bucket.parts.iter().map(|it| tensors[it.index].clone());
-        let copies = collective.broadcast(bucket.pack(parts.collect()), root)?;
+        let copies = way.broadcast(bucket.pack(parts.collect()), root)?;
         received.resize(copies.len(), vec![None; tensors.len()]);
         for (copy, all) in copies.into_iter().zip(&mut received) {
             bucket.unpack(copy, all)?;

@@ -37,6 +37,8 @@ const FIRST_PARTS: [(&str, Kind); 2] = [
 /// Burn refuses to read a tensor above a limit, which an optimizer's whole record can pass.
 pub const PIECE_BYTES: usize = 1 << 30;
 
+type Metadata = BTreeMap<String, String>;
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
@@ -174,7 +176,7 @@ fn damaged(error: burn_pack::Error) -> String {
     format!("it is cut short, damaged or not a checkpoint ({error})")
 }
 
-fn verified(bytes: Vec<u8>) -> Result<(BTreeMap<String, String>, Vec<Tensor>), Problem> {
+fn verified(bytes: Vec<u8>) -> Result<(Metadata, Vec<Tensor>), Problem> {
     let reader = Reader::from_bytes(Bytes::from_elems(bytes)).map_err(damaged)?;
     let number = |name: &str| u64::try_from(*reader.scalars().get(name)?).ok();
     let version = number(VERSION).ok_or("it is one of Burn's records, but not a checkpoint")?;
@@ -189,10 +191,7 @@ fn verified(bytes: Vec<u8>) -> Result<(BTreeMap<String, String>, Vec<Tensor>), P
 }
 
 /// Part of the format, so it must never change.
-fn checksum(
-    tensors: &[Tensor],
-    metadata: &BTreeMap<String, String>,
-) -> Result<u64, burn_pack::Error> {
+fn checksum(tensors: &[Tensor], metadata: &Metadata) -> Result<u64, burn_pack::Error> {
     let mut sorted: Vec<_> = tensors.iter().collect();
     sorted.sort_by_key(|tensor| &tensor.name);
     let mut hasher = crc32fast::Hasher::new();

@@ -39,13 +39,9 @@ struct Pending<T> {
 ///
 /// If a part is a [`Distributed`](crate::Distributed) model, every rank must make the same call, and rank 0 writes.
 ///
-/// ```
+#[doc = crate::example::start!()]
 /// # use burn::lr_scheduler::constant::ConstantLr;
-/// # use burn::nn::LinearConfig;
 /// # use burn::optim::AdamConfig;
-/// # use burn_amp::*;
-/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
 /// # let mut critic = LinearConfig::new(2, 1).init(&device);
 /// # let mut generator = MixedPrecisionConfig::new(Precision::F16).init(LinearConfig::new(2, 2).init(&device))?;
 /// # let (mut fused, mut adam) = (FusedAdamWConfig::new().init(), AdamConfig::new().init());
@@ -69,8 +65,7 @@ struct Pending<T> {
 ///     .part("critic's scaler", &mut scaler)
 ///     .load(&path)?;
 /// assert_eq!(step, 100);
-/// # Ok(std::fs::remove_file(path)?)
-/// # }
+/// # Ok::<_, Box<dyn std::error::Error>>(std::fs::remove_file(path)?)
 /// ```
 #[derive(Default)]
 #[must_use = "nothing is written until `save`"]
@@ -258,21 +253,13 @@ impl<M: Module> MixedPrecision<M> {
     /// Saves the masters, running statistics, scaler and optimizer in one file. It is short for a [`CheckpointWriter`] with the parts
     /// `model` and `optimizer`.
     ///
-    /// ```
-    /// # use burn::nn::LinearConfig;
-    /// # use burn_amp::*;
-    /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
-    /// # let net = LinearConfig::new(2, 1).init(&device);
-    /// # let mut model = MixedPrecisionConfig::new(Precision::F16).init(net)?;
-    /// # let mut optim = FusedAdamWConfig::new().init();
+    #[doc = crate::example::start!()]
     /// # let path = std::env::temp_dir().join(format!("run-{}.bpk", std::process::id()));
     /// model.save_checkpoint(&path, &optim, &100)?;
     ///
     /// let step: u64 = model.load_checkpoint(&path, &mut optim)?;
     /// assert_eq!(step, 100);
-    /// # Ok(std::fs::remove_file(path)?)
-    /// # }
+    /// # Ok::<_, Box<dyn std::error::Error>>(std::fs::remove_file(path)?)
     /// ```
     ///
     /// # Errors

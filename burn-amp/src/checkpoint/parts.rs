@@ -62,7 +62,9 @@ pub fn of_module(module: &impl Module) -> Result<Part, Problem> {
     let table = Table::of(module);
     let mut trained = table.params.iter().filter(|param| param.trainable);
     if let Some(half) = trained.find(|param| param.dtype.size() < 4) {
-        return Err(format!("`{}` is trained in half, so this is a working copy without its f32 masters. Pass the wrapper itself to `part`", half.path()).into());
+        let what = "is trained in half, so this is a working copy without its f32 masters";
+        let path = half.path();
+        return Err(format!("`{path}` {what}. Pass the wrapper itself to `part`").into());
     }
     // `valid` takes in the updates of running states that are still pending.
     let record = module.valid().into_record().into_bytes()?;
@@ -74,16 +76,11 @@ pub fn of_module(module: &impl Module) -> Result<Part, Problem> {
 }
 
 pub fn with_weights<M: Module>(module: &M, part: Part) -> Result<M, Problem> {
-    let ties = check_ties(module, &part.tensors);
-    let loadable = walk::loadable(walk::with_own_states(module));
-    load_weights(loadable, ties, part.tensors)
+    load_weights(walk::loadable(walk::with_own_states(module)), part.tensors)
 }
 
-fn load_weights<M: Module>(
-    module: M,
-    ties: Result<(), String>,
-    weights: Vec<Tensor>,
-) -> Result<M, Problem> {
+fn load_weights<M: Module>(module: M, weights: Vec<Tensor>) -> Result<M, Problem> {
+    let ties = check_ties(&module, &weights);
     let record = ModuleRecord::from_bytes(Writer::new(weights).into_bytes()?)?;
     let loaded = module
         .try_load_record(record)
@@ -134,8 +131,7 @@ impl<M: Module> CheckpointPart for MixedPrecision<M> {
     }
 
     fn with_part(&self, part: Part) -> Result<Self, Problem> {
-        let ties = check_ties(&**self, &part.tensors);
-        let mut model = load_weights(self.clone(), ties, part.tensors)?;
+        let mut model = load_weights(self.clone(), part.tensors)?;
         let record = serde_json::from_str(&part.text)?;
         model.scaler_mut().load_record(record)?;
         Ok(model)

@@ -16,12 +16,10 @@ use crate::notice::warn_once;
 /// ```
 /// use burn_amp::{BackendChoice, DeviceSet};
 ///
-/// # fn main() -> Result<(), burn_amp::DeviceError> {
 /// let devices = DeviceSet::find(BackendChoice::Auto)?;
 /// let device = devices.for_rank(3)?.autodiff();
 /// println!("training on {} through {}", DeviceSet::name_of(&device), devices.backend());
-/// # Ok(())
-/// # }
+/// # Ok::<_, burn_amp::DeviceError>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct DeviceSet {
@@ -115,11 +113,7 @@ impl DeviceSet {
         index.to_string()
     }
 
-    /// Opens the first device.
-    ///
-    /// # Errors
-    ///
-    /// If it does not start.
+    /// Opens the first device, as [`for_rank`](Self::for_rank) does.
     pub fn first(&self) -> Result<Device, DeviceError> {
         self.for_rank(0)
     }

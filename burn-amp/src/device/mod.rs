@@ -6,6 +6,7 @@ mod error;
 mod find;
 #[cfg(feature = "serve")]
 pub mod host;
+#[cfg(feature = "cuda")]
 pub mod nccl;
 pub mod opmath;
 pub mod ordered;
@@ -13,6 +14,7 @@ mod presence;
 mod probe;
 pub mod queue;
 pub mod readback;
+pub mod route;
 #[cfg(feature = "kernels")]
 pub mod speed;
 pub mod tensor;
@@ -37,13 +39,14 @@ pub fn is_hosted(device: &Device) -> bool {
 }
 
 pub fn check_precision(device: &Device, precision: Precision) -> Result<()> {
-    match Precision::supported_by(device) {
-        supported if supported.contains(&precision) => Ok(()),
-        supported => Err(Error::UnsupportedPrecision {
-            precision,
-            supported,
-        }),
+    let supported = Precision::supported_by(device);
+    if supported.contains(&precision) {
+        return Ok(());
     }
+    Err(Error::UnsupportedPrecision {
+        precision,
+        supported,
+    })
 }
 
 /// Vulkan lets a driver round what overflows f16 to 65,504, and no scaler can see that.

@@ -3,7 +3,9 @@
 #![cfg_attr(not(feature = "kernels"), allow(unused_variables))]
 #![allow(irrefutable_let_patterns, reason = "backends may be missing")]
 
-use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::backend::DispatchTensor;
+#[cfg(any(feature = "kernels", feature = "serve"))]
+use burn::backend::TensorMetadata;
 use burn::tensor::Device;
 #[cfg(feature = "kernels")]
 use burn::{backend::DispatchDevice, tensor::ExecutionError};
@@ -101,9 +103,4 @@ pub fn end_segment(tensor: DispatchTensor) {
             super::host::request_check(vec![tensor], &remote);
         }
     }
-}
-
-/// Whether another clone of the tensor exists.
-pub fn is_held(tensor: &DispatchTensor) -> bool {
-    !tensor.can_mut()
 }

@@ -3,6 +3,7 @@
 use burn::backend::ops::{FloatTensorOps, IntTensorOps};
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device, ExecutionError, Int, Shape, Tensor, TensorData};
+pub use burn_amp_core::extension::{from_floats, reshaped as unflatten};
 
 pub fn device_of(tensor: &DispatchTensor) -> Device {
     Device::new(tensor.device())
@@ -47,15 +48,6 @@ pub fn reshaped(tensor: DispatchTensor) -> Tensor<1> {
 /// As an f32 vector.
 pub fn flatten(tensor: DispatchTensor) -> Tensor<1> {
     reshaped(cast(tensor, DType::F32))
-}
-
-pub fn unflatten(tensor: Tensor<1>, shape: Shape) -> DispatchTensor {
-    Dispatch::float_reshape(tensor.into_dispatch(), shape)
-}
-
-pub fn from_floats(values: Vec<f32>, device: &Device) -> Tensor<1> {
-    let shape = [values.len()];
-    Tensor::from_data(TensorData::new(values, shape), (device, DType::F32))
 }
 
 /// Words are stored as i32, the one 32-bit integer that every backend has.

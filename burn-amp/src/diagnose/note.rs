@@ -212,26 +212,44 @@ impl fmt::Display for Account {
         let (remedy, error, limit) = (self.remedy(), percent(note.error), number(half.largest()));
         let path = self.path.as_deref().unwrap_or_default();
         f.write_str(&match note.event {
-Event::BadInput | Event::Mask => format!("{subject} was given {value}, so the batch or a constant is bad. Repair or drop those samples."),
-Event::BadWeight => format!("the weight {path} holds {value}. Load weights from before it did."),
-Event::AllMasked => format!(
+            Event::BadInput | Event::Mask => format!(
+                "{subject} was given {value}, so the batch or a constant is bad. Repair or drop those samples."
+            ),
+            Event::BadWeight => {
+                format!("the weight {path} holds {value}. Load weights from before it did.")
+            }
+            Event::AllMasked => format!(
                 "{subject} made {value} of a mask's minus infinity, as when a whole row is masked. Leave a position \
-                 of each row open, or mask with -1e4."),
-Event::Overflow if note.in_f32 > half.largest() => format!("{finite}; in f32 the result is {wide}, which is past {half}'s {limit}. {remedy}"),
-Event::Overflow => format!("{finite}; in f32 the result is at most {wide}, but a step towards it leaves {half}'s range. {remedy}"),
-Event::RoundedInputs => format!(
+                 of each row open, or mask with -1e4."
+            ),
+            Event::Overflow if note.in_f32 > half.largest() => format!(
+                "{finite}; in f32 the result is {wide}, which is past {half}'s {limit}. {remedy}"
+            ),
+            Event::Overflow => format!(
+                "{finite}; in f32 the result is at most {wide}, but a step towards it leaves {half}'s range. {remedy}"
+            ),
+            Event::RoundedInputs => format!(
                 "{finite}, but had been rounded in {half}, as a small number is to 0 and a probability to 1. In f32 it \
-                 is finite. {remedy}"),
-Event::Invalid => format!("{finite}, and f32 fails too. {}", self.misuse()),
-Event::Inexact => format!("{subject} is {error} off in {half} for the same inputs, as when a long sum stops growing. {remedy}"),
-Event::LongSum => format!(
+                 is finite. {remedy}"
+            ),
+            Event::Invalid => format!("{finite}, and f32 fails too. {}", self.misuse()),
+            Event::Inexact => format!(
+                "{subject} is {error} off in {half} for the same inputs, as when a long sum stops growing. {remedy}"
+            ),
+            Event::LongSum => format!(
                 "{subject} is part of a long chain of additions in {half}, whose sum has stopped growing. Sum in f32, \
-                 and cast a weight that is used many times to f32 first."),
-Event::Cancelled => format!("{subject} adds terms that nearly cancel, which leaves mostly their rounding in {half}. {remedy}"),
-Event::Underflow => format!("{subject} gives values of at most {wide}, which lose their digits in {half}. {remedy}"),
-Event::Amplified => format!(
+                 and cast a weight that is used many times to f32 first."
+            ),
+            Event::Cancelled => format!(
+                "{subject} adds terms that nearly cancel, which leaves mostly their rounding in {half}. {remedy}"
+            ),
+            Event::Underflow => format!(
+                "{subject} gives values of at most {wide}, which lose their digits in {half}. {remedy}"
+            ),
+            Event::Amplified => format!(
                 "{subject} is {error} off, since it magnifies how its inputs were rounded in {half}, as when an epsilon \
-                 vanishes or a probability becomes 1. {remedy}"),
-})
+                 vanishes or a probability becomes 1. {remedy}"
+            ),
+        })
     }
 }

@@ -45,7 +45,7 @@ pub fn describe<M: Module>(
         facts.push(format!("`{paths}` of shape {shape:?} in {dtype}{frozen}"));
     }
     if just_come && steps > 0 {
-        let checksum = weights_checksum(model)?;
+        let checksum = checksum(&**model)?;
         facts.push(format!(
             "weights with the checksum {checksum:08x} (each rank must load the same checkpoint)"
         ));
@@ -119,11 +119,6 @@ impl Arguments {
         let other_rate = |rank| format!("rank {rank} has another learning rate than rank 0");
         odd_one(all, |it| it.rates).map_or(Ok(()), |rank| Err(differ(&other_rate(rank))))
     }
-}
-
-/// Waits for the device.
-pub fn weights_checksum<M: Module>(model: &MixedPrecision<M>) -> Result<u32> {
-    Ok(checksum(&**model)?)
 }
 
 pub fn drifted(rank: usize) -> Error {

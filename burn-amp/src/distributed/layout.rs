@@ -64,7 +64,7 @@ impl Layout {
         let mut pieces = HostState::new();
         for (id, mut saved) in whole {
             if let Some((range, param)) = self.ranges.get(&id).zip(self.table.get(id)) {
-                param.expect_state(&saved.shape)?;
+                param.expect_like("optimizer state", &saved.shape)?;
                 if range.is_empty() {
                     continue;
                 }

@@ -31,7 +31,6 @@ use crate::world::{Call, Ranks, World};
 /// use burn::tensor::{DType, Tensor};
 /// use burn_amp::{Distributed, FusedAdamWConfig, MixedPrecisionConfig, Precision, ScaledGradients, World};
 ///
-/// # fn main() -> Result<(), burn_amp::Error> {
 /// let world = World::from_launcher()?;
 /// let device = world.device().autodiff();
 /// let model = MixedPrecisionConfig::new(Precision::F16).init(LinearConfig::new(1, 1).init(&device))?;
@@ -46,13 +45,12 @@ use crate::world::{Call, Ranks, World};
 /// }
 /// model.step(&mut optim, 0.01, grads)?;
 /// let net = model.finish()?;
-/// # Ok(())
-/// # }
+/// # Ok::<_, burn_amp::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 #[doc(alias = "DistributedDataParallel", alias = "DDP", alias = "ZeRO")]
 pub struct Distributed<M> {
-    pub(super) model: MixedPrecision<M>,
+    pub(crate) model: MixedPrecision<M>,
     pub(crate) world: World,
     /// The model's number in its world.
     pub(super) number: u64,
@@ -100,10 +98,6 @@ impl<M: Module> Distributed<M> {
 
     /// As [`new`](Self::new), but of N ranks each keeps only 1/N of the masters, and of a fused optimizer's moments and average.
     /// A step sends as much as without.
-    ///
-    /// # Errors
-    ///
-    /// As [`new`](Self::new).
     pub fn sharded(model: MixedPrecision<M>, world: &World) -> Result<Self> {
         Self::wrap(model, true, world)
     }
@@ -184,7 +178,7 @@ impl<M: Module> Distributed<M> {
             (Ok(None), Ok(_)) => ScaledGradients::default(),
             (Ok(Some(loss)), Ok(divisor)) => {
                 let loss = loss.counted(Count::new(count, divisor));
-                self.with_ranks(loss.gradients(&*self.model, self.model.leaves()))
+                self.with_ranks(loss.gradients(&*self.model, &self.model.leaves))
             }
             (Err(error), _) | (_, Err(error)) => ScaledGradients::failed(error),
         }
@@ -218,10 +212,6 @@ impl<M: Module> Distributed<M> {
     }
 
     /// As [`LossScaler::clear_divergence`].
-    ///
-    /// # Errors
-    ///
-    /// If a device has failed.
     pub fn clear_divergence(&mut self) -> Result<()> {
         let cleared = self.model.scaler_mut().clear_divergence();
         self.world.agree(Call::Values, cleared).map(drop)
@@ -230,10 +220,6 @@ impl<M: Module> Distributed<M> {
     /// The size of the masters' buffers on this rank's device.
     pub fn master_bytes(&self) -> usize {
         self.model.master_bytes() + self.shard.as_ref().map_or(0, |it| it.masters.bytes())
-    }
-
-    pub(crate) fn into_model(self) -> MixedPrecision<M> {
-        self.model
     }
 }
 

@@ -15,11 +15,6 @@ impl Pieces {
         let piece = Param::initialized(of.id, Tensor::from_dispatch(values));
         self.0.push((of.paths.clone(), piece));
     }
-
-    fn each(self, mut change: impl FnMut(Param<Tensor<1>>) -> Param<Tensor<1>>) -> Self {
-        let changed = |(paths, piece)| (paths, change(piece));
-        Self(self.0.into_iter().map(changed).collect())
-    }
 }
 
 impl Module for Pieces {
@@ -34,17 +29,16 @@ impl Module for Pieces {
     }
 
     fn map<Mapper: ModuleMapper>(self, mapper: &mut Mapper) -> Self {
-        self.each(|piece| mapper.map_float(piece))
+        let mapped = |(paths, piece)| (paths, mapper.map_float(piece));
+        Self(self.0.into_iter().map(mapped).collect())
     }
 
     fn collect_devices(&self, devices: Devices) -> Devices {
-        self.0.iter().fold(devices, |devices, (_, piece)| {
-            piece.collect_devices(devices)
-        })
+        devices
     }
 
-    fn fork(self, device: &Device) -> Self {
-        self.each(|piece| piece.fork(device))
+    fn fork(self, _: &Device) -> Self {
+        unreachable!("a shard stays on its rank's device")
     }
 
     fn to_device(self, device: &Device) -> Self {

@@ -10,6 +10,7 @@ use super::checks;
 use super::model::Distributed;
 use crate::checkpoint::{self, CheckpointPart, Kind, Part, Problem};
 use crate::error::{Error, Result};
+use crate::ops::decision::checksum;
 use crate::optim::any::AmpOptimizer;
 use crate::precision::MixedPrecision;
 use crate::world::{Call, World};
@@ -41,10 +42,6 @@ impl<M: Module> Distributed<M> {
     }
 
     /// As [`MixedPrecision::save_checkpoint`]. Rank 0 writes the file, with its `state`. It loads on any number of ranks, sharded or not.
-    ///
-    /// # Errors
-    ///
-    /// As that method and [`gather`](Self::gather).
     pub fn save_checkpoint(
         &self,
         path: impl AsRef<Path>,
@@ -55,10 +52,6 @@ impl<M: Module> Distributed<M> {
     }
 
     /// As [`MixedPrecision::load_checkpoint`]. Every rank reads the file.
-    ///
-    /// # Errors
-    ///
-    /// As that method and [`new`](Self::new).
     pub fn load_checkpoint<S: DeserializeOwned>(
         &mut self,
         path: impl AsRef<Path>,
@@ -75,7 +68,7 @@ impl<M: Module> Distributed<M> {
     pub fn finish(&self) -> Result<M> {
         let model = self.whole_model(true)?;
         if self.world.ranks.is_some() && self.shard.is_none() {
-            let own = checks::weights_checksum(&model);
+            let own = checksum(&*model).map_err(Error::from);
             let all = self.world.agree(Call::Gather, own)?;
             checks::odd_one(&all, |it| *it).map_or(Ok(()), |rank| Err(checks::drifted(rank)))?;
         }

@@ -19,7 +19,7 @@ use crate::buckets::{Member, Sum};
 use crate::device::tensor::{from_floats, read_floats};
 use crate::error::{Error, Result};
 use crate::gradients::{Count, Entry, Loss, ScaledGradients, mean_loss};
-use crate::ops::decision::Summary;
+use crate::ops::decision::{Summary, checksum};
 use crate::optim::any::{AmpOptimizer, OptimizerMut};
 use crate::params::{Parameter, Table};
 use crate::scale::rule::FINITE_BITS;
@@ -242,7 +242,7 @@ impl<M: Module> Distributed<M> {
             || self.steps.is_power_of_two()
             || self.steps.is_multiple_of(COMPARE_EVERY);
         let state = self.model.report().and_then(|report| {
-            let weights = is_due.then(|| checks::weights_checksum(&self.model));
+            let weights = is_due.then(|| checksum(&*self.model));
             let words = [report.scale().to_bits(), weights.unwrap_or(Ok(0))?];
             Ok([report.applied_steps(), words[0].into(), words[1].into()])
         });

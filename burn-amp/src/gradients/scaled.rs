@@ -67,10 +67,6 @@ impl Count {
             safe_divisor: divisor,
         }
     }
-
-    pub fn as_mean(self) -> Self {
-        Self::new(self.samples, self.samples)
-    }
 }
 
 /// The loss of one backward pass, before scaling. Several elements count as their sum.
@@ -163,14 +159,7 @@ impl ScaledGradients {
     /// Adds the gradients of another micro-batch, in f32, each unscaled by its own scale. One bad
     /// loss or gradient in any of them skips the whole step.
     ///
-    /// ```
-    /// # use burn::nn::LinearConfig;
-    /// # use burn::tensor::Tensor;
-    /// # use burn_amp::*;
-    /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
-    /// # let net = LinearConfig::new(2, 1).init(&device);
-    /// # let mut model = MixedPrecisionConfig::new(Precision::F16).init(net)?;
+    #[doc = crate::example::start!()]
     /// # let mut optim = FusedSgdConfig::new().init();
     /// let mut grads = ScaledGradients::default();
     /// for x in Tensor::<2>::ones([8, 2], &device).split(3, 0) {
@@ -179,8 +168,7 @@ impl ScaledGradients {
     ///     grads.accumulate(model.backward(loss).with_count(rows))?;
     /// }
     /// model.step(&mut optim, 0.1, grads)?;
-    /// # Ok(())
-    /// # }
+    /// # Ok::<_, Box<dyn std::error::Error>>(())
     /// ```
     ///
     /// # Errors

@@ -20,7 +20,7 @@ impl ScaledGradients {
     #[doc(alias = "unscale_")]
     pub fn unscale(mut self) -> Result<UnscaledGradients> {
         let own = self.check_fault().and_then(|()| self.divide(self.excess()));
-        self.count = self.count.map(Count::as_mean);
+        self.count = self.count.map(|it| Count::new(it.samples, it.samples));
         match self.ranks.take() {
             Some(ranks) => ranks.average(&mut self, own)?,
             None => own?,

@@ -31,11 +31,8 @@ fn cross_entropy_becomes_cuda_for_every_type_width_and_option() {
             emit(&format!("logits_grad-{access}-{form}"), backward, dtype);
         }
     }
-    emit(
-        "mean_loss",
-        kernel!(mean_loss::MeanLoss: BUFFER, BUFFER, BUFFER, (), ()),
-        DType::F32,
-    );
+    let mean = kernel!(mean_loss::MeanLoss: BUFFER, BUFFER, BUFFER, (), ());
+    emit("mean_loss", mean, DType::F32);
 }
 
 #[test]
@@ -56,9 +53,6 @@ fn dropout_and_the_embeddings_gradient_become_cuda_for_every_type_and_width() {
     let list =
         kernel!(list_lookups::ListLookups: BUFFER, BUFFER, (), dtype_to_storage_type(DType::I64));
     emit("list_lookups", list, DType::F32);
-    emit(
-        "merge_lookups",
-        kernel!(merge_lookups::MergeLookups: BUFFER, BUFFER, (), ()),
-        DType::F32,
-    );
+    let merge = kernel!(merge_lookups::MergeLookups: BUFFER, BUFFER, (), ());
+    emit("merge_lookups", merge, DType::F32);
 }

@@ -1,6 +1,5 @@
 //! Metrics for `Learner`'s dashboard and logs.
 
-use std::fmt;
 use std::sync::Arc;
 
 use burn::tensor::TensorReadError;
@@ -16,11 +15,13 @@ use crate::scale::StepReport;
 
 type Entry = Result<SerializedEntry, TensorReadError>;
 
+type Reading = fn(&StepReport) -> Option<f64>;
+
 /// A number from the loss scaler's report on each step. Register it with `metric_train_numeric`.
 #[derive(Clone)]
 pub struct ScalerMetric {
     name: MetricName,
-    read: fn(&StepReport) -> Option<f64>,
+    read: Reading,
     /// An epoch is summed up by its mean, not by its last value.
     averaged: bool,
     run: Arc<Run>,
@@ -48,17 +49,13 @@ impl ScalerMetric {
         }
     }
 
-    fn new<M, S>(
-        name: &str,
-        model: &Supervised<M, S>,
-        read: fn(&StepReport) -> Option<f64>,
-    ) -> Self {
+    fn new<M, S>(name: &str, model: &Supervised<M, S>, read: Reading) -> Self {
         Self {
             name: Arc::new(name.to_owned()),
             read,
             averaged: false,
             run: model.run.clone(),
-            batches: model.run.batches(),
+            batches: burn_amp_core::lock(&model.run.feed).batches,
             state: NumericMetricState::new(),
             current: false,
         }
@@ -124,12 +121,6 @@ impl Numeric for ScalerMetric {
     }
 }
 
-impl fmt::Debug for ScalerMetric {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ScalerMetric").field(&self.name).finish()
-    }
-}
-
 /// Burn's `LossMetric`, under the same name, without the batches whose loss is not finite. In Burn's,
 /// one of those makes the whole epoch's loss NaN.
 #[derive(Clone, Default)]
@@ -190,8 +181,4 @@ impl Numeric for FiniteLossMetric {
     }
 }
 
-impl fmt::Debug for FiniteLossMetric {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FiniteLossMetric").finish_non_exhaustive()
-    }
-}
+burn_amp_core::debug_as_name!(ScalerMetric, FiniteLossMetric);

@@ -63,8 +63,8 @@ struct Report {
 }
 
 #[derive(Default)]
-struct Feed {
-    batches: u64,
+pub struct Feed {
+    pub batches: u64,
     /// Newest first.
     reports: VecDeque<Report>,
 }
@@ -80,17 +80,10 @@ pub struct Run {
     pub controls: Mutex<Option<Controls>>,
     /// The optimizers that have been given to the model.
     pub optimizers: Optimizers,
-    feed: Mutex<Feed>,
+    pub feed: Mutex<Feed>,
 }
 
 impl Run {
-    pub fn new(interrupter: Interrupter) -> Self {
-        Self {
-            interrupter,
-            ..Self::default()
-        }
-    }
-
     pub fn stop(&self, error: Error) {
         let first = self.fault.get_or_init(|| error);
         self.interrupter.stop(Some(&first.to_string()));
@@ -109,10 +102,6 @@ impl Run {
             None => sums.push(grads),
         }
         Ok(())
-    }
-
-    pub fn batches(&self) -> u64 {
-        lock(&self.feed).batches
     }
 
     pub fn add_report(&self, read: impl Fn() -> Result<StepReport> + Send + Sync + 'static) {

@@ -50,7 +50,10 @@ impl<M: Module> MixedPrecision<M> {
     where
         M: Steps<S>,
     {
-        let run = Arc::new(Run::new(interrupter));
+        let run = Arc::new(Run {
+            interrupter,
+            ..Run::default()
+        });
         run.stop_unless(M::check_update(|| self.masters()));
         Supervised::of(Arc::new(Mutex::new(self)), None, run)
     }

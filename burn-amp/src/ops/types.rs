@@ -242,11 +242,6 @@ impl Update {
         planes
     }
 
-    /// The one buffer in each arena of [`Updated::masters`].
-    pub fn master_plane(&self) -> Plane {
-        Plane::of_masters(self.compact)
-    }
-
     /// How many positions have rates.
     pub fn positions(&self) -> u32 {
         (self.lrs.len() / self.targets.len()) as u32
@@ -259,15 +254,13 @@ impl Update {
         let weights = inputs.by_ref().take(self.targets.len()).collect();
         let masters = inputs.by_ref().take(self.master_arenas).collect();
         let moments = inputs.collect();
-        (
-            checked,
-            Updated {
-                weights,
-                masters,
-                moments,
-                steps,
-            },
-        )
+        let updated = Updated {
+            weights,
+            masters,
+            moments,
+            steps,
+        };
+        (checked, updated)
     }
 }
 

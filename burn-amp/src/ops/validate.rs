@@ -122,7 +122,7 @@ pub fn update(op: &Update, inputs: Operands) -> Valid {
     let master = |(target, len): (&Target, usize)| Some((target.master?.0, len));
     let of_masters = sized.clone().filter_map(master).collect();
     let of_moments = sized.map(|(target, len)| (target.moments, len)).collect();
-    within(masters, &[op.master_plane()], of_masters)?;
+    within(masters, &[Plane::of_masters(op.compact)], of_masters)?;
     within(moments, &op.planes(), of_moments)
 }
 
@@ -140,11 +140,8 @@ fn within(buffers: Operands, planes: &[Plane], mut places: Vec<(Place, usize)>) 
         free = (arena, offset.saturating_add(len));
         let own = lens.chunks_exact(planes.len().max(1)).nth(arena);
         let holds = |(len, plane): (&usize, &Plane)| *len >= plane.len(free.1);
-        let is_inside = own.is_some_and(|lens| lens.iter().zip(planes).all(holds));
-        require(
-            is_inside || planes.is_empty(),
-            "a parameter lies outside its arena",
-        )?;
+        let is_inside = planes.is_empty() || own.is_some_and(|it| it.iter().zip(planes).all(holds));
+        require(is_inside, "a parameter lies outside its arena")?;
     }
     Ok(())
 }

@@ -4,8 +4,8 @@ use burn::grad_clipping::GradientClippingConfig;
 use burn::optim::decay::WeightDecayConfig;
 
 use super::config::optimizer_config;
-use super::recipe::{Recipe, decay_rate};
 use super::formula::*;
+use super::recipe::{Recipe, decay_rate};
 use crate::error::Result;
 use crate::settings::positive;
 

@@ -90,21 +90,14 @@ impl<O: Plain> AmpOptimizer for Averaged<O> {
 /// An average starts at the weight, and moves only in the steps that update that weight. A fused optimizer moves it
 /// in the same kernel.
 ///
-/// ```
-/// # use burn::nn::{Linear, LinearConfig};
-/// # use burn::tensor::{DType, Tensor};
-/// # use burn_amp::*;
-/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
-/// # let mut model = MixedPrecisionConfig::new(Precision::F16).init(LinearConfig::new(2, 1).init(&device))?;
+#[doc = crate::example::start!()]
 /// # let loss = model.forward(model.cast(Tensor::<2>::ones([1, 2], &device))).cast(DType::F32) * 0.01;
 /// let mut optim = Averaged::new(FusedAdamWConfig::new().init(), 0.999)?;
 /// let grads = model.backward(loss);
 /// model.step(&mut optim, 0.1, grads)?;
 ///
 /// let smooth: Linear = optim.average_of(&model.masters())?;
-/// # Ok(())
-/// # }
+/// # Ok::<_, Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug)]
 #[doc(alias = "EMA", alias = "AveragedModel")]

@@ -14,7 +14,7 @@ use crate::device::tensor::{flatten, from_floats, times, unflatten};
 use crate::error::{Error, Result};
 use crate::params::flat::Flat;
 use crate::params::plane::Plane;
-use crate::params::{Parameter, Table, Values, walk};
+use crate::params::{Parameter, Params, Table, Values, walk};
 
 #[derive(Clone, Debug)]
 pub struct Average {
@@ -75,7 +75,7 @@ impl Average {
     }
 
     /// The averages of those `params` that have one, each on its parameter's device.
-    fn values(&self, params: &[Arc<Parameter>]) -> Result<Values> {
+    fn values(&self, params: &Params) -> Result<Values> {
         let wanted: HashSet<_> = params.iter().map(|it| it.id).collect();
         let has_begun = |id| wanted.contains(&id) && self.begun.contains(&id);
         let mut values = self.flat.views(has_begun);
@@ -102,7 +102,7 @@ impl Average {
     /// An error loses nothing.
     pub fn admit(
         &mut self,
-        params: &[Arc<Parameter>],
+        params: &Params,
         moments: &Flat,
         weights: impl FnOnce() -> Values,
         device: &Device,
@@ -137,11 +137,7 @@ impl Average {
     }
 
     /// The averages after one of Burn's optimizers has taken `params` from the `old` weights to the `new`.
-    pub fn moved(
-        &self,
-        params: &[Arc<Parameter>],
-        [old, new]: [&[DispatchTensor]; 2],
-    ) -> Result<Values> {
+    pub fn moved(&self, params: &Params, [old, new]: [&[DispatchTensor]; 2]) -> Result<Values> {
         let mut values = self.values(params)?;
         for ((param, old), new) in params.iter().zip(old).zip(new) {
             let average = values.remove(&param.id).unwrap_or_else(|| old.clone());

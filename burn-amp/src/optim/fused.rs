@@ -22,10 +22,8 @@ pub struct FusedOptimizer {
 
 impl FusedOptimizer {
     pub(super) fn new(recipe: Result<Recipe>) -> Self {
-        Self {
-            recipe,
-            state: State::default(),
-        }
+        let state = State::default();
+        Self { recipe, state }
     }
 
     pub(crate) fn recipe(&self) -> Result<&Recipe> {

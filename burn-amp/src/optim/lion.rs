@@ -3,8 +3,8 @@
 use burn::grad_clipping::GradientClippingConfig;
 
 use super::config::optimizer_config;
-use super::recipe::{Recipe, decay_rate};
 use super::formula::*;
+use super::recipe::{Recipe, decay_rate};
 use crate::error::Result;
 
 optimizer_config! {

@@ -60,10 +60,8 @@ pub fn decode(recipe: &Recipe, record: OptimizerRecord) -> Result<HostState> {
     let mut by_param: HashMap<u64, HashMap<String, TensorData>> = HashMap::new();
     for tensor in reader.into_tensors().map_err(Error::record)? {
         let (name, dtype, shape, id, bytes) = tensor.into_parts().map_err(Error::record)?;
-        let size = shape
-            .iter()
-            .copied()
-            .try_fold(dtype.size(), usize::checked_mul);
+        let mut lens = shape.iter().copied();
+        let size = lens.try_fold(dtype.size(), usize::checked_mul);
         let (Some(id), true) = (id, dtype.is_float() && size == Some(bytes.len())) else {
             return Err(Error::record(format!("`{name}` is not optimizer state")));
         };

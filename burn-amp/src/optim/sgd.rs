@@ -5,8 +5,8 @@ use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
 
 use super::config::optimizer_config;
-use super::recipe::Recipe;
 use super::formula::*;
+use super::recipe::Recipe;
 use crate::error::Result;
 use crate::settings::checked;
 
@@ -24,16 +24,16 @@ optimizer_config! {
 
 impl FusedSgdConfig {
     fn recipe(&self) -> Result<Recipe> {
-let is_share = |value: f64| (0.0..=1.0).contains(&value);
-let share = |field, value| checked(field, value, "from 0 to 1", is_share);
-let (mut sgd, mut moments) = (Sgd::default(), &[][..]);
-sgd.gain = 1.0;
-if let Some(config) = &self.momentum {
-sgd.momentum = share("momentum", config.momentum)? as f32;
-sgd.gain = (1.0 - share("dampening", config.dampening)?) as f32;
-(sgd.nesterov, moments) = (config.nesterov.into(), &["momentum.velocity"]);
-}
-let penalty = self.weight_decay.as_ref().map_or(0.0, |it| it.penalty);
+        let is_share = |value: f64| (0.0..=1.0).contains(&value);
+        let share = |field, value| checked(field, value, "from 0 to 1", is_share);
+        let (mut sgd, mut moments) = (Sgd::default(), &[][..]);
+        sgd.gain = 1.0;
+        if let Some(config) = &self.momentum {
+            sgd.momentum = share("momentum", config.momentum)? as f32;
+            sgd.gain = (1.0 - share("dampening", config.dampening)?) as f32;
+            (sgd.nesterov, moments) = (config.nesterov.into(), &["momentum.velocity"]);
+        }
+        let penalty = self.weight_decay.as_ref().map_or(0.0, |it| it.penalty);
         Recipe::new(sgd, moments).regularized(penalty, &self.gradient_clipping)
     }
 }
@@ -58,8 +58,8 @@ impl Formula for Sgd {
     fn update(this: &Self, rates: &Rates, it: &mut Element) {
         let grad = it.grad + it.weight * rates.weight_decay;
         it.moment_1 = it.moment_1 * this.momentum + grad * rates.correction;
-let ahead = grad + it.moment_1 * this.momentum;
-let direction = select(this.nesterov == 0.0, it.moment_1, ahead);
+        let ahead = grad + it.moment_1 * this.momentum;
+        let direction = select(this.nesterov == 0.0, it.moment_1, ahead);
         it.weight -= direction * rates.step_size;
     }
 }

@@ -15,7 +15,7 @@ use crate::device::tensor::{device_of, flatten, from_floats, from_words, read_fl
 use crate::error::{Error, Result};
 use crate::params::flat::Flat;
 use crate::params::plane::Plane;
-use crate::params::{Parameter, Table, compact};
+use crate::params::{Parameter, Params, Table, compact};
 
 /// One parameter's moments, average or master, on the host.
 #[derive(Clone, Debug)]
@@ -113,18 +113,13 @@ impl State {
     }
 
     /// Makes sure that each of `params` has its moments on `device`. An error loses nothing.
-    pub fn admit(
-        &mut self,
-        params: &[Arc<Parameter>],
-        recipe: &Recipe,
-        device: &Device,
-    ) -> Result<()> {
+    pub fn admit(&mut self, params: &Params, recipe: &Recipe, device: &Device) -> Result<()> {
         let (mut new, mut steps) = (Vec::new(), Vec::new());
         for param in params {
             let (present, saved) = (self.moments.get(param.id), self.waiting.get(&param.id));
             let known = present.map(|(_, known)| &known.shape);
             let known = known.or(saved.map(|saved| &saved.shape));
-            known.map_or(Ok(()), |known| param.expect_state(known))?;
+            known.map_or(Ok(()), |known| param.expect_like("optimizer state", known))?;
             if present.is_none() {
                 let moments = saved.map_or(&[][..], |it| &it.planes);
                 let words = |plane: Vec<u32>| from_words(&plane, device);
@@ -160,7 +155,7 @@ impl State {
     pub fn download(&self) -> Result<HostState> {
         let mut all = self.waiting.clone();
         let counts = self.steps.clone().map_or(Ok(Vec::new()), read_words)?;
-        let is_compact = self.moments.planes().iter().any(|it| *it != Plane::FLOATS);
+        let is_compact = self.moments.planes.iter().any(|it| *it != Plane::FLOATS);
         for (place, param, planes) in self.moments.download()? {
             let planes = match is_compact {
                 true => compact::decode_moments(&planes[0], &planes[1], param.elements()),

@@ -44,7 +44,6 @@ use threads::Failure;
 /// use burn::tensor::Tensor;
 /// use burn_amp::{BackendChoice, DataParallel, DeviceSet, FusedSgdConfig, MixedPrecisionConfig, Precision};
 ///
-/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// let devices = DeviceSet::find(BackendChoice::Auto)?.share_first(2)?;
 /// let net = LinearConfig::new(2, 1).init(&devices[0].clone().autodiff());
 /// let model = MixedPrecisionConfig::new(Precision::F16).init(net)?;
@@ -60,8 +59,7 @@ use threads::Failure;
 ///     Ok(())
 /// })?;
 /// model.step(&mut optim, 0.1, grads)?;
-/// # Ok(())
-/// # }
+/// # Ok::<_, Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
 pub struct DataParallel<M> {
@@ -173,20 +171,12 @@ impl<M: Module> DataParallel<M> {
     }
 
     /// As [`Distributed::clear_divergence`].
-    ///
-    /// # Errors
-    ///
-    /// If a device has failed.
     pub fn clear_divergence(&mut self) -> Result<()> {
         self.outdate();
         self.model.clear_divergence()
     }
 
     /// As [`Distributed::load_checkpoint`].
-    ///
-    /// # Errors
-    ///
-    /// As that method.
     pub fn load_checkpoint<S: DeserializeOwned>(
         &mut self,
         path: impl AsRef<Path>,
@@ -197,7 +187,7 @@ impl<M: Module> DataParallel<M> {
 
     /// The model alone, on the first device.
     pub fn into_model(self) -> MixedPrecision<M> {
-        self.model.into_model()
+        self.model.model
     }
 
     fn with(mut self, change: impl Change<Distributed<M>>, _is_mapped: bool) -> Self {

@@ -90,7 +90,7 @@ pub struct Replica<M> {
     dtype: DType,
     /// See [`Count::divisor`].
     divisor: usize,
-    grads: ScaledGradients,
+    pub(super) grads: ScaledGradients,
 }
 
 impl<M: Module> Replica<M> {
@@ -101,7 +101,7 @@ impl<M: Module> Replica<M> {
         model: &MixedPrecision<M>,
         divisor: usize,
     ) -> Self {
-        let (masters, dtype) = (model.leaves().clone(), model.stored_dtype());
+        let (masters, dtype) = (model.leaves.clone(), model.stored_dtype());
         let grads = ScaledGradients::default();
         Self {
             rank,
@@ -148,10 +148,6 @@ impl<M: Module> Replica<M> {
         let loss = loss.counted(Count::new(samples, self.divisor.max(1)));
         self.grads
             .accumulate(loss.gradients(&self.copy.module, &self.masters))
-    }
-
-    pub(super) fn into_grads(self) -> ScaledGradients {
-        self.grads
     }
 }
 

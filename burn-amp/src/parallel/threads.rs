@@ -51,7 +51,7 @@ pub fn run<M: Module, T: Send>(
             rank,
             message,
         };
-        let (output, place) = team.run(|| {
+        let (output, place) = team.clone().run(|| {
             let stream = streams[rank].unwrap_or(current);
             let work = AssertUnwindSafe(|| stream.executes(|| in_group(&mut replica)));
             let panicked = |panic: Box<_>| format!("it panicked: {}", panic_text(&*panic));
@@ -59,7 +59,7 @@ pub fn run<M: Module, T: Send>(
             output.map_err(|error| failed(true, error.to_string()))
         });
         let output = output.map_err(|failed| Failed { place, ..failed })?;
-        Ok((replica.into_grads(), output))
+        Ok((replica.grads, output))
     };
     let finished: Vec<Result<_, Failed>> = std::thread::scope(|scope| {
         let mut replicas = replicas.into_iter();

@@ -54,7 +54,7 @@ struct Arena {
 pub struct Flat {
     places: Arc<HashMap<ParamId, (Place, Arc<Parameter>)>>,
     arenas: Vec<Arc<Mutex<Arena>>>,
-    planes: Vec<Plane>,
+    pub planes: Vec<Plane>,
     /// Changes whenever the places do, to a number that no other store has had.
     revision: u64,
     /// Of the latest step.
@@ -111,16 +111,10 @@ impl Flat {
         self.arenas.len()
     }
 
-    pub fn planes(&self) -> &[Plane] {
-        &self.planes
-    }
-
     pub fn bytes(&self) -> usize {
-        let planes = self
-            .arenas
-            .iter()
-            .flat_map(|arena| lock(arena).planes.clone());
-        planes.map(|plane| bytes_of(&plane)).sum()
+        let bytes =
+            |arena: &Arc<Mutex<Arena>>| -> usize { lock(arena).planes.iter().map(bytes_of).sum() };
+        self.arenas.iter().map(bytes).sum()
     }
 
     pub fn revision(&self) -> u64 {

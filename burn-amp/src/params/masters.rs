@@ -105,10 +105,6 @@ impl Masters {
         master
     }
 
-    pub fn is_sharded(&self) -> bool {
-        self.sharded.is_some()
-    }
-
     pub fn store(&self, compact: bool) -> &Flat {
         [&self.flat, &self.corrections][usize::from(compact)]
     }
@@ -128,10 +124,8 @@ impl Masters {
 
     pub fn note_step(&mut self) {
         let fetched = self.offloaded.values().map(|master| &master.fetched);
-        self.fetching_steps = match fetched
-            .filter(|it| it.swap(false, Ordering::Relaxed))
-            .count()
-        {
+        let fetched = fetched.filter(|flag| flag.swap(false, Ordering::Relaxed));
+        self.fetching_steps = match fetched.count() {
             0 => 0,
             _ => self.fetching_steps.saturating_add(1),
         };

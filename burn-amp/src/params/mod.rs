@@ -18,7 +18,7 @@ use burn::backend::DispatchTensor;
 use burn::module::ParamId;
 
 pub use masters::{Masters, ShardedMasters};
-pub use table::{Parameter, Table};
+pub use table::{Parameter, Params, Table};
 
 /// Values of parameters, without autodiff.
 pub type Values = HashMap<ParamId, DispatchTensor>;

@@ -72,7 +72,7 @@ pub struct Survey {
     layers: Vec<Layer>,
     layer_at: HashMap<String, usize>,
     /// Paths at and below which everything stays in f32.
-    kept: HashSet<String>,
+    pub kept: HashSet<String>,
     path: Path,
     owners: Vec<Option<usize>>,
 }
@@ -166,10 +166,6 @@ impl Survey {
         self.is_kept(path) || params.peek().is_some() && params.all(|it| self.is_kept(&it.path))
     }
 
-    pub fn into_kept(self) -> HashSet<String> {
-        self.kept
-    }
-
     /// The parameters of the layer at `path`, and of those in it.
     fn below(&self, path: &str) -> impl Iterator<Item = &Visited> + use<'_> {
         let prefix = format!("{path}{}", if path.is_empty() { "" } else { "." });
@@ -215,12 +211,8 @@ impl Survey {
         crate::device::check_precision(device, precision)?;
         let autocast = crate::device::autocast(device);
         let agrees = |ours| autocast.is_none_or(|theirs| theirs == ours);
-        checked(
-            "precision",
-            precision,
-            "the one that the device casts to",
-            agrees,
-        )?;
+        let expected = "the one that the device casts to";
+        checked("precision", precision, expected, agrees)?;
         let default = device.settings().float_dtype.into();
         // What a GPU would refuse is refused on the CPU too, so that one program serves both.
         if autocast.is_none() {

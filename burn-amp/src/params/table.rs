@@ -29,6 +29,8 @@ pub struct Parameter {
     tracked: bool,
 }
 
+pub type Params = [Arc<Parameter>];
+
 impl Parameter {
     pub fn path(&self) -> &str {
         &self.paths[0]
@@ -36,10 +38,6 @@ impl Parameter {
 
     pub fn expect_shape(&self, gradient: &Shape) -> Result<()> {
         self.expect_like("a gradient", gradient)
-    }
-
-    pub fn expect_state(&self, state: &Shape) -> Result<()> {
-        self.expect_like("optimizer state", state)
     }
 
     pub fn expect_like(&self, what: &str, shape: &Shape) -> Result<()> {

@@ -10,6 +10,7 @@ use crate::dtype::Precision;
 use crate::error::Result;
 use crate::params::survey::Survey;
 use crate::scale::LossScalerConfig;
+use crate::scaler::LossScaler;
 
 config! {
     /// Settings of a [`MixedPrecision`] wrapper, which runs the whole module in `precision`.
@@ -75,7 +76,7 @@ impl MixedPrecisionConfig {
         };
         policy.settle_on(&device, &survey)?;
 
-        let scaler = self.scaler.init_for(self.precision, &device)?;
+        let scaler = LossScaler::new(self.scaler.scaler(self.precision, &device)?);
         let warnings = &scaler.stepper.scaler.warnings;
         for message in self.f32_groups.iter().filter_map(|it| survey.unmatched(it)) {
             warnings.raise(Warning::UnmatchedGroup, message);

@@ -14,8 +14,8 @@ use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
 pub use config::MixedPrecisionConfig;
+pub use module::Change;
 pub(crate) use module::forward_module;
-pub use module::{Change, KeepF32};
 use policy::Policy;
 pub use shared::{Wrapped, backward_shared};
 
@@ -44,7 +44,7 @@ use crate::step::{Stepper, Weights};
 pub struct MixedPrecision<M> {
     working: M,
     masters: Masters,
-    leaves: Leaves,
+    pub(crate) leaves: Leaves,
     scaler: LossScaler,
     policy: Arc<Policy>,
 }
@@ -90,7 +90,7 @@ impl<M: Module> MixedPrecision<M> {
             leaves: Leaves::default(),
             scaler,
             policy: Arc::new(Policy {
-                kept: survey.into_kept(),
+                kept: survey.kept,
                 ..policy
             }),
         }
@@ -161,10 +161,6 @@ impl<M: Module> MixedPrecision<M> {
         (Weights { module, masters }, &mut self.scaler.stepper)
     }
 
-    pub(crate) fn leaves(&self) -> &Leaves {
-        &self.leaves
-    }
-
     pub(crate) fn check_device(&self) -> Result<()> {
         self.policy.refusal.clone().map_or(Ok(()), Err)
     }
@@ -189,19 +185,12 @@ impl<M: Module> MixedPrecision<M> {
     /// Where the scale is too high for the batch they are not finite, as the parameters' gradients are.
     /// Only a `step` lowers it, so without steps choose a static scale.
     ///
-    /// ```
-    /// # use burn::nn::LinearConfig;
-    /// # use burn::tensor::{DType, Tensor};
-    /// # use burn_amp::*;
-    /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
-    /// # let model = MixedPrecisionConfig::new(Precision::F16).init(LinearConfig::new(2, 1).init(&device))?;
+    #[doc = crate::example::start!()]
     /// let x = Tensor::<2>::ones([1, 2], &device).require_grad();
     /// let loss = model.forward(model.cast(x.clone())).cast(DType::F32).sum() * 1e-7;
     /// let (_, [of_x]) = model.backward_with_inputs(loss, [&x]);
     /// assert!(of_x.unwrap().abs().sum().into_scalar::<f32>() > 0.0);
-    /// # Ok(())
-    /// # }
+    /// # Ok::<_, Box<dyn std::error::Error>>(())
     /// ```
     pub fn backward_with_inputs<const D: usize, const E: usize, const N: usize>(
         &self,

@@ -1,11 +1,9 @@
-//! The wrapper as a Burn module, and the marker for layers that stay in f32.
+//! The wrapper as a Burn module.
 
 use std::any::type_name;
 use std::fmt;
 
-use burn::module::{
-    Content, Devices, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper, ModuleVisitor,
-};
+use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor};
 use burn::tensor::Device;
 
 use super::MixedPrecision;
@@ -154,43 +152,3 @@ impl<M: fmt::Display> fmt::Display for MixedPrecision<M> {
         write!(f, "MixedPrecision({precision}) {working}")
     }
 }
-
-/// A field `keep_f32: KeepF32` keeps all parameters of its module in f32 inside [`MixedPrecision`].
-/// The module then casts its own input and output. The field adds nothing to records.
-///
-/// Only the field's name counts. A crate that does not depend on this one can give it any
-/// tensor-free module type, such as `Param<Flag>`, but not a primitive, which Burn does not visit.
-///
-/// ```
-/// use burn::nn::LayerNorm;
-/// use burn::prelude::*;
-/// use burn::tensor::DType;
-/// use burn_amp::KeepF32;
-///
-/// #[derive(Module, Debug)]
-/// struct WideNorm {
-///     norm: LayerNorm,
-///     keep_f32: KeepF32,
-/// }
-///
-/// impl WideNorm {
-///     fn forward(&self, x: Tensor<3>) -> Tensor<3> {
-///         let dtype = x.dtype();
-///         self.norm.forward(x.cast(DType::F32)).cast(dtype)
-///     }
-/// }
-/// ```
-#[derive(Clone, Copy, Debug, Default)]
-pub struct KeepF32;
-
-impl Module for KeepF32 {
-    burn::empty!(module);
-}
-
-impl ModuleDisplayDefault for KeepF32 {
-    fn content(&self, content: Content) -> Option<Content> {
-        content.add_formatted(&"KeepF32").optional()
-    }
-}
-
-impl ModuleDisplay for KeepF32 {}

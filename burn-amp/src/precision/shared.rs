@@ -36,12 +36,7 @@ impl<M: Module> Wrapped for MixedPrecision<M> {
 /// The pass uses the lowest scale among the f16 modules. Each skips its own step and lowers its own
 /// scale. Weights are tied only inside one wrapper: two wrappers train a copy each.
 ///
-/// ```
-/// # use burn::nn::LinearConfig;
-/// # use burn::tensor::Tensor;
-/// # use burn_amp::*;
-/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
+#[doc = crate::example::start!()]
 /// # let wrap = || MixedPrecisionConfig::new(Precision::F16).init(LinearConfig::new(2, 2).init(&device));
 /// # let (mut encoder, mut decoder) = (wrap()?, wrap()?);
 /// # let [mut slow, mut fast] = [(); 2].map(|()| FusedSgdConfig::new().init());
@@ -50,8 +45,7 @@ impl<M: Module> Wrapped for MixedPrecision<M> {
 /// let [first, second] = backward_shared(loss, [&encoder, &decoder]);
 /// encoder.step(&mut slow, 0.001, first)?;
 /// decoder.step(&mut fast, 0.1, second)?;
-/// # Ok(())
-/// # }
+/// # Ok::<_, Box<dyn std::error::Error>>(())
 /// ```
 pub fn backward_shared<const D: usize, const N: usize>(
     loss: Tensor<D>,

@@ -56,10 +56,8 @@ pub fn connect_unwatched(url: &str, token: Option<&str>) -> Result<Vec<Device>, 
         };
         answer.recv_timeout(TIME_LIMIT).map_err(explain)?
     });
-    answer.map_err(|reason| DeviceError::Connection {
-        url: url.to_owned(),
-        reason,
-    })
+    let url = url.to_owned();
+    answer.map_err(|reason| DeviceError::Connection { url, reason })
 }
 
 fn open(url: &str, token: Option<String>) -> Result<Vec<Device>, String> {

@@ -12,6 +12,7 @@ use burn_ir::{BackendIr, CustomOpIr, HandleContainer, HandleKind, TensorIr};
 use burn_remote::server::BackendServer;
 
 use super::connect::{DESCRIBE, DESCRIPTION_BYTES, PROTOCOL};
+use crate::autocast::failure::Slot::Failed;
 use crate::autocast::failure::{Failure, Slot, attempt, contain_on_this_thread};
 use crate::autocast::handle::Handle;
 use crate::autocast::tensor::{Carried, Form, Mark};
@@ -157,9 +158,7 @@ pub fn server<B: Hostable>(
         });
     });
     let server = server.with_custom_op(WATCH, |handles, ir, device| {
-        answer::<B>(handles, ir, |inputs| {
-            control_replay::<B>(ir, inputs, device)
-        });
+        answer::<B>(handles, ir, |all| control_replay::<B>(ir, all, device));
     });
     Ok(server.with_custom_op(CROSS, |handles, ir, device| {
         answer::<B>(handles, ir, |inputs| {
@@ -236,12 +235,10 @@ fn answer<B: Hostable>(
     let fetch = |input: &TensorIr| handles.get_handle(&input.id, &input.status).0;
     let inputs = ir.inputs.iter().map(fetch).collect();
     let failed = |failure: Failure| {
-        let one = |output: &TensorIr| match output.dtype {
-            dtype if dtype.is_float() => {
-                HandleKind::Float(AmpTensor::lacking(Slot::Failed(failure.clone())))
-            }
-            DType::Bool(_) => HandleKind::Bool(Carried::lacking(Slot::Failed(failure.clone()))),
-            _ => HandleKind::Int(Carried::lacking(Slot::Failed(failure.clone()))),
+        let one = |output: &TensorIr| match (output.dtype, failure.clone()) {
+            (dtype, why) if dtype.is_float() => HandleKind::Float(AmpTensor::lacking(Failed(why))),
+            (DType::Bool(_), why) => HandleKind::Bool(Carried::lacking(Failed(why))),
+            (_, why) => HandleKind::Int(Carried::lacking(Failed(why))),
         };
         ir.outputs.iter().map(one).collect()
     };

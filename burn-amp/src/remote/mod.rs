@@ -22,7 +22,6 @@ use crate::dtype::Precision;
 /// use burn::tensor::{DType, Tensor};
 /// use burn_amp::{Autocast, BackendChoice, DeviceSet, Precision};
 ///
-/// # fn main() -> Result<(), burn_amp::DeviceError> {
 /// let device = DeviceSet::find(BackendChoice::Auto)?.first()?.amp(Precision::F16)?;
 /// let x = Tensor::<2>::from_floats([[2049.0]], &device);
 ///
@@ -30,8 +29,7 @@ use crate::dtype::Precision;
 /// let product = x.matmul(Tensor::ones([1, 1], &device));
 /// assert_eq!(product.dtype(), DType::F32);
 /// assert_eq!(product.into_scalar::<f32>(), 2048.0);
-/// # Ok(())
-/// # }
+/// # Ok::<_, burn_amp::DeviceError>(())
 /// ```
 pub trait Autocast {
     /// A device that computes on this one through [`Amp`](crate::Amp), with autodiff if this one has

@@ -20,7 +20,6 @@ use crate::notice::warn_once;
 /// ```
 /// use burn_amp::{BackendChoice, DeviceSet, Precision, Server, connect};
 ///
-/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// let server = Server::new(DeviceSet::find(BackendChoice::Auto)?.take(1)?)
 ///     .with_autocast(Precision::F16)
 ///     .with_token("a long random text");
@@ -28,8 +27,7 @@ use crate::notice::warn_once;
 ///
 /// let devices = connect(&format!("ws://{address}"), Some("a long random text"))?;
 /// assert_eq!(devices.len(), 1);
-/// # Ok(())
-/// # }
+/// # Ok::<_, Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
 pub struct Server {

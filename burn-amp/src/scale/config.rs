@@ -101,14 +101,10 @@ impl LossScalerConfig {
         let grows = |factor: f32| factor.is_finite() && factor > 1.0;
         let shrinks = |factor: f32| factor > 0.0 && factor < 1.0;
         let or_zero = |field, value: Option<f32>| value.map_or(Ok(0.0), |it| positive(field, it));
+        let above_floor = "finite and at least `min_scale`";
         Ok(Settings {
             min_scale: checked("min_scale", min, "between 2^-126 and 2^126", is_invertible)?,
-            max_scale: checked(
-                "max_scale",
-                max,
-                "finite and at least `min_scale`",
-                is_ceiling,
-            )?,
+            max_scale: checked("max_scale", max, above_floor, is_ceiling)?,
             growth_factor: checked("growth_factor", growth, "finite and above 1", grows)?,
             backoff_factor: checked("backoff_factor", backoff, "above 0 and below 1", shrinks)?,
             growth_interval: count("growth_interval", self.growth_interval)?,

@@ -155,14 +155,13 @@ impl Scaler {
     pub fn later_report(&self) -> impl Fn() -> Result<StepReport> + Send + Sync + use<> {
         let (step, precision) = (self.run.latest.clone(), self.precision);
         let no_gradients = self.run.no_gradients;
-        move || {
-            Ok(StepReport {
-                state: step.decided_state()?,
-                noticed: Vec::new(),
-                precision,
-                no_gradients,
-            })
-        }
+        let report = move |state| StepReport {
+            state,
+            noticed: Vec::new(),
+            precision,
+            no_gradients,
+        };
+        move || step.decided_state().map(report)
     }
 
     pub fn check(&self) -> Result<()> {

@@ -4,7 +4,6 @@
 //! may have reached, and the device picks one.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::sync::Arc;
 
 use burn::lr_scheduler::module_lr_scheduler::{ModuleLearningRate, ModuleLrScheduler};
@@ -18,17 +17,10 @@ const MOST_PENDING: usize = 3 * INTERVAL;
 /// One of Burn's schedulers, advanced only by the steps that are applied. Pass `&mut schedule` to `step` in place of
 /// a number. With a fused optimizer that adds no read. Give each optimizer its own.
 ///
-/// ```
-/// # use burn::nn::LinearConfig;
-/// # use burn::tensor::{DType, Tensor};
-/// # use burn_amp::*;
+#[doc = crate::example::start!()]
 /// use burn::lr_scheduler::linear::LinearLrSchedulerConfig;
 ///
-/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
-/// # let net = LinearConfig::new(2, 1).init(&device);
 /// # let mut model = MixedPrecisionConfig::new(Precision::F32).init(net)?;
-/// # let mut optim = FusedAdamWConfig::new().init();
 /// let mut schedule = Schedule::new(LinearLrSchedulerConfig::new(1e-4, 1e-2, 100).init()?);
 /// for x in [1.0, f32::NAN, 1.0] {
 ///     let loss = model.forward(model.cast(Tensor::<2>::full([1, 2], x, &device))).cast(DType::F32);
@@ -36,8 +28,7 @@ const MOST_PENDING: usize = 3 * INTERVAL;
 ///     model.step(&mut optim, &mut schedule, grads)?;
 /// }
 /// assert_eq!(schedule.applied_steps()?, 2);
-/// # Ok(())
-/// # }
+/// # Ok::<_, Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
 pub struct Schedule {
@@ -77,21 +68,13 @@ impl Schedule {
         }
     }
 
-    /// The steps that have advanced it. Waits for the device.
-    ///
-    /// # Errors
-    ///
-    /// If the device has failed.
+    /// The steps that have advanced it. Waits for the device, and fails if that has.
     pub fn applied_steps(&self) -> Result<u32> {
         let latest = self.pending.back().map(|step| step.state()).transpose()?;
         Ok(latest.map_or(self.position, |state| state.position))
     }
 
-    /// The rate of the latest applied step, for parameters in no group. Waits for the device.
-    ///
-    /// # Errors
-    ///
-    /// If the device has failed.
+    /// The rate of the latest applied step, for parameters in no group. Waits for the device, and fails if that has.
     pub fn last_rate(&self) -> Result<Option<f64>> {
         let mut settled = self.clone();
         settled.settle(self.pending.len())?;
@@ -163,11 +146,7 @@ impl Schedule {
     }
 }
 
-impl fmt::Debug for Schedule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Schedule").finish_non_exhaustive()
-    }
-}
+burn_amp_core::debug_as_name!(Schedule);
 
 /// What `step` takes as its learning rate: a number, what one of Burn's schedulers gives, or a `&mut` [`Schedule`].
 /// It cannot be implemented outside this crate.

@@ -27,10 +27,6 @@ impl LossScalerConfig {
     /// [`Error::InvalidSetting`](crate::Error::InvalidSetting) names the first setting that is out of range.
     pub fn init(&self, device: &Device) -> Result<LossScaler> {
         let precision = crate::device::autocast(device).unwrap_or(Precision::F16);
-        self.init_for(precision, device)
-    }
-
-    pub(crate) fn init_for(&self, precision: Precision, device: &Device) -> Result<LossScaler> {
         self.scaler(precision, device).map(LossScaler::new)
     }
 }
@@ -46,7 +42,6 @@ impl LossScalerConfig {
 /// use burn::tensor::Tensor;
 /// use burn_amp::{BackendChoice, DeviceSet, LossScalerConfig, Outcome};
 ///
-/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
 /// let mut model = LinearConfig::new(2, 1).init(&device);
 /// let mut optim = SgdConfig::new().init();
@@ -58,8 +53,7 @@ impl LossScalerConfig {
 ///
 /// assert_eq!(scaler.report()?.outcome(), Some(Outcome::BadLoss));
 /// scaler.check()?;
-/// # Ok(())
-/// # }
+/// # Ok::<_, Box<dyn std::error::Error>>(())
 /// ```
 ///
 /// One scaler can serve several optimizers. It tells them apart by the module given to
@@ -166,11 +160,7 @@ impl LossScaler {
             .step(optim.parts(), lr.into_rate(), weights, grads.into(), None)
     }
 
-    /// The report on the latest step. Waits for the device, unless that step has been read already.
-    ///
-    /// # Errors
-    ///
-    /// If the device has failed.
+    /// The report on the latest step. Waits for the device, unless that step has been read already, and fails if that has.
     pub fn report(&self) -> Result<StepReport> {
         self.stepper.scaler.report()
     }
@@ -185,11 +175,7 @@ impl LossScaler {
         self.stepper.scaler.check()
     }
 
-    /// The current state, divergence included. Waits for the device.
-    ///
-    /// # Errors
-    ///
-    /// If the device has failed.
+    /// The current state, divergence included. Waits for the device, and fails if that has.
     pub fn to_record(&self) -> Result<LossScalerRecord> {
         self.stepper.scaler.to_record()
     }
@@ -206,11 +192,7 @@ impl LossScaler {
     }
 
     /// Lets training go on after a divergence, once its cause has been dealt with. A scale that had
-    /// backed off to its floor starts again from `init_scale`. Waits for the device.
-    ///
-    /// # Errors
-    ///
-    /// If the device has failed.
+    /// backed off to its floor starts again from `init_scale`. Waits for the device, and fails if that has.
     pub fn clear_divergence(&mut self) -> Result<()> {
         self.stepper.scaler.clear_divergence()
     }

@@ -32,18 +32,11 @@ impl LossScaler {
     /// How near each of `grads` is to overflowing and to vanishing. This copies them to the host, so ask only now and then.
     /// Gradients that have been unscaled or accumulated are taken at the current scale.
     ///
-    /// ```
-    /// # use burn::nn::LinearConfig;
-    /// # use burn::tensor::{DType, Tensor};
-    /// # use burn_amp::*;
-    /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?.autodiff();
-    /// # let model = MixedPrecisionConfig::new(Precision::F16).init(LinearConfig::new(2, 1).init(&device))?;
+    #[doc = crate::example::start!()]
     /// # let loss = model.forward(model.cast(Tensor::<2>::ones([1, 2], &device))).cast(DType::F32) * 0.01;
     /// let grads = model.backward(loss);
     /// println!("{}", model.scaler().ranges(&grads)?);
-    /// # Ok(())
-    /// # }
+    /// # Ok::<_, Box<dyn std::error::Error>>(())
     /// ```
     ///
     /// # Errors

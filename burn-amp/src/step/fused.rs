@@ -1,12 +1,12 @@
 //! Drives the fused optimizers.
 
-use burn::backend::DispatchTensor;
+use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::Module;
 use burn_amp_core::extension::{self, Route};
 
 use super::plan::Weights;
 use super::prepared::{Prepared, Stepped, warn_if_no_kernels};
-use crate::device::queue::{is_held, release, succeeded, verify};
+use crate::device::queue::{release, succeeded, verify};
 use crate::device::readback::Readback;
 use crate::device::tensor::device_of;
 use crate::error::Result;
@@ -43,7 +43,7 @@ pub fn update<M: Module>(
         launches: plan.launches.clone(),
     };
     let state = &mut optim.state;
-    let planes = state.moments.planes().len();
+    let planes = state.moments.planes.len();
     warn_if_no_kernels(&update, &inputs[0]);
 
     let mut stores = masters.store_mut(compact).check_out(&device);
@@ -56,7 +56,8 @@ pub fn update<M: Module>(
     let (taken, weights) = TakenWeights::take(module, &plan.order, &inputs[0]);
     let can_fail = !crate::device::is_cpu(&device);
     let mut targeted = weights.iter().zip(&*plan.targets);
-    let are_held = can_fail && targeted.any(|(weight, it)| it.master.is_some() && is_held(weight));
+    let are_held =
+        can_fail && targeted.any(|(weight, it)| it.master.is_some() && !weight.can_mut());
     // Fusion would skip an operation that has a lost input, and free the weights with it.
     update.consumes_weights = compact
         && !are_held

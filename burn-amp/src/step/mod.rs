@@ -69,7 +69,7 @@ impl Stepper {
         statistics.repair(weights.module, grads.take_statistics(), &device);
         scaler.poll()?;
         grads.check_fault()?;
-        if shards.is_none() && (optim.is_sharded() || weights.masters.is_sharded()) {
+        if shards.is_none() && (optim.is_sharded() || weights.masters.sharded.is_some()) {
             return Err(Error::Sharded(SHARDED.into()));
         }
         let of_entry = |entry: &Entry| Coverage {
@@ -134,16 +134,12 @@ impl Stepper {
             stepped.record.get()?;
         }
         scaler.note_gradients(coverage, grads.reached_any);
-        let (words, params, decided) = (stepped.record, stepped.params, stepped.decided);
-        scaler.push(
-            portion,
-            StepRecord {
-                words,
-                params,
-                decided,
-            },
-            stepped.scale,
-        );
+        let record = StepRecord {
+            words: stepped.record,
+            params: stepped.params,
+            decided: stepped.decided,
+        };
+        scaler.push(portion, record, stepped.scale);
         rate.used(scaler.latest_of(portion));
         scaler.poll()
     }

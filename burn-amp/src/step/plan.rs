@@ -46,11 +46,8 @@ fn revisions(masters: &Masters, OptimizerMut { rule, average }: &OptimizerMut) -
     };
     let masters = masters.store(optim.recipe.as_ref().is_ok_and(|it| it.compact));
     let of_average = average.as_ref().map_or(0, |it| it.flat.revision());
-    Some([
-        masters.revision(),
-        optim.state.moments.revision(),
-        of_average,
-    ])
+    let of_moments = optim.state.moments.revision();
+    Some([masters.revision(), of_moments, of_average])
 }
 
 impl StepPlan {
@@ -158,11 +155,8 @@ impl StepPlan {
 
     /// The weights that one launch writes share a buffer. A parameter that has had a gradient under the `earlier`
     /// plan and has none now would keep all of that buffer alive, so it moves to memory of its own.
-    pub fn set_apart_idle<M: Module>(
-        &self,
-        earlier: &Self,
-        Weights { module, masters }: Weights<M>,
-    ) {
+    pub fn set_apart_idle<M: Module>(&self, earlier: &Self, weights: Weights<M>) {
+        let Weights { module, masters } = weights;
         let ids = earlier.params.iter().map(|param| param.id);
         let idle: HashSet<_> = ids.filter(|id| !self.order.contains_key(id)).collect();
         if idle.is_empty() {

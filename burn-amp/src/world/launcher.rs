@@ -4,11 +4,10 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use burn::tensor::Device;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::link::Link;
-use super::rendezvous::{Call, Rendezvous};
+use super::rendezvous::Rendezvous;
 use crate::device::{BackendChoice, DeviceSet};
 use crate::error::{Error, Result};
 
@@ -78,16 +77,6 @@ pub struct Taken {
     pub hides_peers: bool,
 }
 
-fn agree<T: Serialize + DeserializeOwned>(
-    ranks: Option<&Rendezvous>,
-    own: Result<T>,
-) -> Result<Vec<T>> {
-    match ranks {
-        Some(ranks) => ranks.agree(Call::Start, own),
-        None => own.map(|value| vec![value]),
-    }
-}
-
 /// Opens `count` devices for each rank. Two on the same GPU are an error, unless they `may_share`.
 pub fn take_devices(
     ranks: Option<&Rendezvous>,
@@ -107,14 +96,14 @@ pub fn take_devices(
             count,
         }
     });
-    let claims = agree(ranks, claim)?;
+    let claims = Rendezvous::agree_among(ranks, claim)?;
     let shares_gpus = check_claims(&claims, may_share)?;
     let found = found.map_err(Error::job)?;
     let devices = match count > found.count() {
         true => found.share_first(count),
         false => own.map(|at| found.for_rank(at)).collect(),
     };
-    agree(ranks, devices.as_ref().map(drop).map_err(Error::job))?;
+    Rendezvous::agree_among(ranks, devices.as_ref().map(drop).map_err(Error::job))?;
     let is_blind = |claim: &Claim| claim.visible < ranks_beside(claim, &claims);
     Ok(Taken {
         devices: devices.map_err(Error::job)?,

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use burn_amp_core::lock;
 
 use super::mpi::{Handle, Mpi, SUCCESS, THREAD_SERIALIZED};
-use crate::device::nccl::{Leg, Route};
+use crate::device::route::{Leg, Route};
 
 /// A rank that has been silent for this long is taken to be gone.
 const SILENCE: Duration = Duration::from_secs(30);
@@ -122,9 +122,10 @@ impl Shared {
             let pause = || {
                 thread::sleep(TICK);
                 silent += TICK;
-                (silent < SILENCE).then_some(()).ok_or_else(|| {
-                    format!("a rank has not answered for {} seconds. It has been stopped or killed, or its machine cannot be reached", SILENCE.as_secs())
-                })
+                let seconds = SILENCE.as_secs();
+                let why = "It has been stopped or killed, or its machine cannot be reached";
+                let gone = || format!("a rank has not answered for {seconds} seconds. {why}");
+                (silent < SILENCE).then_some(()).ok_or_else(gone)
             };
             let ending = self.ending.load(Ordering::SeqCst);
             if self.max(|it| it.heartbeats, [ending.into()], pause) != Ok([0]) {
@@ -301,15 +302,12 @@ impl Link {
 
     /// For slices of so many bytes.
     fn spans(&self, legs: &[Leg], slice: usize) -> Linked<Spans> {
-        let mut spans = Spans {
-            starts: vec![0; self.size],
-            lens: vec![0; self.size],
-        };
+        let [mut starts, mut lens] = [(); 2].map(|()| vec![0; self.size]);
         for leg in legs {
-            spans.starts[leg.peer] = words_in(leg.slices.start * slice)?;
-            spans.lens[leg.peer] = words_in(leg.slices.len() * slice)?;
+            starts[leg.peer] = words_in(leg.slices.start * slice)?;
+            lens[leg.peer] = words_in(leg.slices.len() * slice)?;
         }
-        Ok(spans)
+        Ok(Spans { starts, lens })
     }
 
     /// Puts what rank r has as its `own` into slice r of `all`.

@@ -4,6 +4,8 @@ mod collectives;
 mod launcher;
 mod link;
 mod mpi;
+#[cfg(feature = "cuda")]
+mod nccl;
 mod norms;
 mod process;
 mod ranks;

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::launcher;
 use super::ranks::Ranks;
-use super::rendezvous::{Call, Rendezvous};
+use super::rendezvous::{Call, Message, Rendezvous};
 use crate::device::BackendChoice;
 use crate::error::Result;
 use crate::settings::checked;
@@ -73,11 +73,7 @@ pub struct World {
 }
 
 impl World {
-    /// Joins with the default settings.
-    ///
-    /// # Errors
-    ///
-    /// As [`WorldConfig::init`].
+    /// [`WorldConfig::init`] with the default settings.
     pub fn from_launcher() -> Result<Self> {
         Self::options().init()
     }
@@ -157,11 +153,7 @@ impl World {
     }
 
     /// As [`Ranks::agree`].
-    pub(crate) fn agree<T: Serialize + DeserializeOwned>(
-        &self,
-        call: Call,
-        own: Result<T>,
-    ) -> Result<Vec<T>> {
+    pub(crate) fn agree<T: Message>(&self, call: Call, own: Result<T>) -> Result<Vec<T>> {
         match &self.ranks {
             Some(ranks) => ranks.agree(call, own),
             None => own.map(|value| vec![value]),

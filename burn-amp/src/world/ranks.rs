@@ -4,22 +4,20 @@
 //! a rank *stands by* in those from wherever it is waiting. It takes part with zeros or with its shard, and then waits again.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::backend::TensorMetadata;
 use burn::module::ParamId;
 use burn::tensor::{DType, Device, Shape, Tensor};
 use burn_amp_core::lock;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::collectives::{self, Mpi};
+use super::collectives::Mpi;
 use super::launcher::Taken;
-use super::rendezvous::{Arrivals, Call, Pass, Rendezvous};
+use super::rendezvous::{Arrivals, Call, Message, Pass, Rendezvous};
 use super::routes::Routes;
-use crate::buckets::{Collective, Member, Sum};
+use crate::buckets::{Collective, Member, Sparse, Sum};
 use crate::error::{Error, Result};
 
 /// Gives this rank's shard of some masters to whoever fetches them.
@@ -68,7 +66,11 @@ impl Ranks {
         let slice = routes.slice;
         let host = Arc::new(Mpi::new(rendezvous.clone(), routes));
         Ok(Arc::new(Self {
-            collective: collectives::best(&host, taken)?,
+            collective: match taken.backend {
+                #[cfg(feature = "cuda")]
+                crate::device::BackendChoice::Cuda => super::nccl::best(&host, taken)?,
+                _ => host.clone(),
+            },
             device: taken.devices[0].clone(),
             shards: Mutex::default(),
             awaiting_step: Mutex::default(),
@@ -95,11 +97,7 @@ impl Ranks {
     }
 
     /// Every rank's value, or an error on all if one has failed. That one gets its own.
-    pub fn agree<T: Serialize + DeserializeOwned>(
-        &self,
-        call: Call,
-        own: Result<T>,
-    ) -> Result<Vec<T>> {
+    pub fn agree<T: Message>(&self, call: Call, own: Result<T>) -> Result<Vec<T>> {
         Arrivals::agreed(own, |payload| self.meet(call, payload))
     }
 
@@ -160,11 +158,7 @@ impl Ranks {
     }
 
     /// The mean of the ranks' f32 tensors, weighted by their `samples`. All come from [`Call::Unscale`].
-    pub fn mean_in_f32(
-        &self,
-        own: Result<Member>,
-        samples: usize,
-    ) -> Result<Vec<Option<DispatchTensor>>> {
+    pub fn mean_in_f32(&self, own: Result<Member>, samples: usize) -> Result<Sparse> {
         let offer = own.as_ref().map_err(Error::clone).map(|own| {
             let tensors = own.tensors.iter().enumerate();
             let shapes = tensors.filter_map(|(at, it)| Some((at, it.as_ref()?.shape())));
@@ -228,8 +222,4 @@ impl Drop for Ranks {
     }
 }
 
-impl fmt::Debug for Ranks {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Ranks({})", self.size)
-    }
-}
+burn_amp_core::debug_as_name!(Ranks);

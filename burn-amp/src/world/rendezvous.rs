@@ -10,6 +10,10 @@ use serde::{Deserialize, Serialize};
 use super::link::Link;
 use crate::error::{Error, Result};
 
+/// A value that ranks can tell each other.
+pub trait Message: Serialize + DeserializeOwned {}
+impl<T: Serialize + DeserializeOwned> Message for T {}
+
 /// Models are numbered in the order in which they were wrapped. Sharded masters are asked for as they were at a `revision`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Call {
@@ -94,7 +98,7 @@ impl Arrivals {
     }
 
     /// Every rank's value, or an error on all if one has failed. That one gets its own. `meet` takes this rank's to the others.
-    pub fn agreed<T: Serialize + DeserializeOwned>(
+    pub fn agreed<T: Message>(
         own: Result<T>,
         meet: impl FnOnce(&Result<&T, String>) -> Result<Self>,
     ) -> Result<Vec<T>> {
@@ -158,12 +162,16 @@ impl Rendezvous {
     }
 
     /// [`Arrivals::agreed`], among ranks that come straight from another rendezvous.
-    pub fn agree<T: Serialize + DeserializeOwned>(
-        &self,
-        call: Call,
-        own: Result<T>,
-    ) -> Result<Vec<T>> {
+    pub fn agree<T: Message>(&self, call: Call, own: Result<T>) -> Result<Vec<T>> {
         Arrivals::agreed(own, |payload| self.meet(call, payload))
+    }
+
+    /// The same at the start, where a process may be alone.
+    pub fn agree_among<T: Message>(ranks: Option<&Self>, own: Result<T>) -> Result<Vec<T>> {
+        let Some(ranks) = ranks else {
+            return Ok(vec![own?]);
+        };
+        ranks.agree(Call::Start, own)
     }
 
     /// Returns `own` once every rank has passed its own without an error.

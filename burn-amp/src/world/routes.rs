@@ -10,7 +10,7 @@
 
 use std::ops::Range;
 
-use crate::device::nccl::{Leg, Route};
+use crate::device::route::{Leg, Route};
 
 /// One exchange, and the sum that follows it.
 #[derive(Debug)]

@@ -48,10 +48,10 @@ pub fn like_input(input: &DispatchTensor, tensors: usize, vectors: usize) -> Vec
 
 #[cfg(feature = "serve")]
 fn conform(
-    inputs: extension::Tensors,
+    inputs: Vec<DispatchTensor>,
     tensors: usize,
     vectors: usize,
-) -> Result<extension::Tensors, String> {
+) -> extension::remote::Accepted {
     extension::remote::leading(&inputs, 2)?;
     let expected = like_input(&inputs[0], tensors, vectors);
     extension::remote::conform(inputs, &expected)

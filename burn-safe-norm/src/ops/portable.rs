@@ -27,13 +27,8 @@ pub fn affine<const D: usize>(
     (centred * spread(scale) + spread(beta)).cast(dtype)
 }
 
-/// The mean as two terms, a rough one and what that missed, and the variance.
-pub fn moments<const D: usize>(input: Tensor<D>) -> [Tensor<1>; 3] {
-    centre(input).1
-}
-
-/// The centred values as rows, and the [`moments`].
-fn centre<const D: usize>(input: Tensor<D>) -> (Tensor<3>, [Tensor<1>; 3]) {
+/// The centred values as rows; then the mean as two terms, a rough one and what that missed, and the variance.
+pub fn centre<const D: usize>(input: Tensor<D>) -> (Tensor<3>, [Tensor<1>; 3]) {
     let (input, count) = rows(input);
     // A long f32 sum is rough. What it missed shows as the mean of the values relative to it.
     let rough = sum(input.clone().detach()) / count;
@@ -124,15 +119,9 @@ pub fn backward(
     let dtype = input.dtype();
     let ((input, count), (upstream, _)) = (rows(input), rows(upstream));
     let centred = input - spread(mean);
-    let [plain, weighted] = [upstream.clone(), upstream.clone() * centred.clone()].map(sum);
-    let grads = [weighted.clone() * inv_std.clone(), plain.clone()];
-    let input_grad = from_centred(
-        centred,
-        upstream,
-        [gamma, inv_std],
-        [plain, weighted],
-        count,
-    );
+    let sums = [upstream.clone(), upstream.clone() * centred.clone()].map(sum);
+    let grads = [sums[1].clone() * inv_std.clone(), sums[0].clone()];
+    let input_grad = from_centred(centred, upstream, [gamma, inv_std], sums, count);
     (input_grad.cast(dtype), grads)
 }
 

@@ -25,17 +25,11 @@ pub type RemoteOp = fn(&[Scalar], Vec<DispatchTensor>) -> Vec<DispatchTensor>;
 
 /// This crate's operations by name, as burn-amp's `Server::with_ops` takes them.
 pub fn ops() -> impl Iterator<Item = (&'static str, RemoteOp)> {
-    [
-        (Forward::NAME, handle::<Forward> as RemoteOp),
-        (Backward::NAME, handle::<Backward>),
-        (RowForward::NAME, handle::<RowForward>),
-        (RowBackward::NAME, handle::<RowBackward>),
-        (Totals::NAME, handle::<Totals>),
-        (Merge::NAME, handle::<Merge>),
-        (Normalize::NAME, handle::<Normalize>),
-        (Gradients::NAME, handle::<Gradients>),
-    ]
-    .into_iter()
+    macro_rules! named {
+        ($($op:ty),+) => { [$((<$op>::NAME, handle::<$op> as RemoteOp)),+].into_iter() };
+    }
+    let in_group = named!(Totals, Merge, Normalize, Gradients);
+    named!(Forward, Backward, RowForward, RowBackward).chain(in_group)
 }
 
 /// Adds this crate's operations to a server of one of Burn's own backends.

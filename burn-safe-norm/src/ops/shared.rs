@@ -36,7 +36,7 @@ fn totals(_: &Totals, mut inputs: Tensors) -> Tensors {
         }
         Err(_) => {
             let [batch, _, rest] = input.dims();
-            let [rough, missed, variance] = portable::moments(input);
+            let [rough, missed, variance] = portable::centre(input).1;
             let count = (batch * rest) as f32;
             let squares = variance.clone() * count;
             [rough, squares, variance.full_like(count), missed]

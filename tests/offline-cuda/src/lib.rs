@@ -57,12 +57,15 @@ pub fn target() -> Arc<TargetProperties> {
     Arc::default()
 }
 
-/// A layer's kernel, from the arguments that follow those of the device.
+/// A kernel, from the arguments that follow those of the device. Without a number of threads it has that of the layers.
 #[macro_export]
 macro_rules! kernel {
+    ($units:ident => $type:ty: $($argument:expr),*) => {
+        <$type>::new($crate::settings($units), $crate::device(), $crate::target(), $($argument),*)
+    };
     ($type:ty: $($argument:expr),*) => {{
-        let settings = $crate::settings(burn_amp_core::extension::launch::UNITS);
-        <$type>::new(settings, $crate::device(), $crate::target(), $($argument),*)
+        use burn_amp_core::extension::launch::UNITS;
+        $crate::kernel!(UNITS => $type: $($argument),*)
     }};
 }
 

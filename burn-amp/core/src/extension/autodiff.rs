@@ -1,6 +1,5 @@
 //! A node of our own in Burn's autodiff graph.
 
-use std::fmt;
 use std::sync::Arc;
 
 use burn::backend::autodiff::NodeId;
@@ -66,11 +65,7 @@ pub fn can_attach(tensor: &DispatchTensor) -> bool {
 
 struct Node(Arc<dyn Fn(Tensors, DispatchTensor) -> Tensors + Send + Sync>);
 
-impl fmt::Debug for Node {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("burn-amp-core")
-    }
-}
+crate::debug_as_name!(Node);
 
 impl Node {
     fn attach<B: Backend, C: CheckpointStrategy, const N: usize>(

@@ -74,28 +74,23 @@ pub fn blank(like: &CubeTensor, shape: impl Into<Shape>, dtype: DType) -> CubeTe
     wrap(like, handle, shape, dtype)
 }
 
-/// A tensor without gaps over `handle`, on the device of `like`.
-pub fn wrap(
-    like: &CubeTensor,
-    handle: Handle,
-    shape: impl Into<Shape>,
-    dtype: DType,
-) -> CubeTensor {
+/// A tensor without gaps `over` that memory, on the device of `like`.
+pub fn wrap(like: &CubeTensor, over: Handle, shape: impl Into<Shape>, dtype: DType) -> CubeTensor {
     let (client, device) = (like.client.clone(), like.device.clone());
-    CubeTensor::new_contiguous(client, device, shape.into(), handle, dtype)
+    CubeTensor::new_contiguous(client, device, shape.into(), over, dtype)
 }
 
-/// The part of `buffer` from the element `start` on.
+/// The part `of` a buffer from the element `start` on.
 pub fn view(
     like: &CubeTensor,
-    buffer: &Handle,
+    of: &Handle,
     start: usize,
     shape: Shape,
     dtype: DType,
 ) -> CubeTensor {
     let bytes = |elements: usize| (elements * dtype.size()) as u64;
-    let after = buffer.size_in_used() - bytes(start + shape.num_elements());
-    let part = buffer.clone().offset_start(bytes(start)).offset_end(after);
+    let after = of.size_in_used() - bytes(start + shape.num_elements());
+    let part = of.clone().offset_start(bytes(start)).offset_end(after);
     wrap(like, part, shape, dtype)
 }
 

@@ -16,7 +16,7 @@ pub mod rows;
 
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchDevice, DispatchTensor, TensorMetadata};
-use burn::tensor::{DType, Device, ExecutionError, Shape, Tensor};
+use burn::tensor::{DType, Device, ExecutionError, Shape, Tensor, TensorData};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -42,6 +42,11 @@ pub fn vector(len: usize, dtype: DType) -> Spec {
 
 pub fn plain<const D: usize>(tensor: &Tensor<D>) -> DispatchTensor {
     tensor.clone().without_autodiff().into_dispatch()
+}
+
+pub fn from_floats(values: Vec<f32>, device: &Device) -> Tensor<1> {
+    let shape = [values.len()];
+    Tensor::from_data(TensorData::new(values, shape), (device, DType::F32))
 }
 
 /// With the last axis as its rows.
@@ -115,6 +120,8 @@ macro_rules! operation {
     }) => {
         const _: () = {
             use $crate::extension::{Fallible, Op, Spec, Tensors};
+            #[cfg(feature = "kernels")]
+            use {burn::tensor::Shape, cubecl::ir::HardwareProperties, $crate::extension::Buffers};
 
             #[allow(
                 unused_mut,
@@ -135,20 +142,13 @@ macro_rules! operation {
                 }
 
                 #[cfg(feature = "kernels")]
-                fn fits(
-                    &self,
-                    $hardware: &cubecl::ir::HardwareProperties,
-                    $first: &burn::tensor::Shape,
-                ) -> bool {
+                fn fits(&self, $hardware: &HardwareProperties, $first: &Shape) -> bool {
                     let $op = self;
                     $fits
                 }
 
                 #[cfg(feature = "kernels")]
-                fn launch(
-                    &self,
-                    mut $inputs: $crate::extension::Buffers,
-                ) -> Fallible<$crate::extension::Buffers> {
+                fn launch(&self, mut $inputs: Buffers) -> Fallible<Buffers> {
                     let $op = self;
                     Ok($launch.into_iter().collect())
                 }
@@ -175,10 +175,11 @@ pub enum Route {
 
 /// Where `op` would run if `first` were its first input.
 pub fn route<O: Op>(op: &O, first: &DispatchTensor) -> Route {
+    let shape = || first.shape();
     match first.device() {
         #[cfg(feature = "kernels")]
         DispatchDevice::Cube(device)
-            if op.fits(&device.client().properties().hardware, &first.shape()) =>
+            if op.fits(&device.client().properties().hardware, &shape()) =>
         {
             Route::Kernels
         }
@@ -217,11 +218,11 @@ pub fn why_no_kernels(device: &Device, library: Library) -> Option<String> {
         DispatchDevice::Remote(_) => false,
         _ => device.memory_pool_usage().is_some(),
     };
+    let name = library.name;
     is_local_gpu.then(|| match library.has_kernels {
         true => "it allows too few buffers or threads, or a tensor is too large".to_owned(),
-        false => format!(
-            "{} was built without its `wgpu`, `vulkan`, `metal` or `cuda` feature",
-            library.name
-        ),
+        false => {
+            format!("{name} was built without its `wgpu`, `vulkan`, `metal` or `cuda` feature")
+        }
     })
 }

@@ -14,6 +14,9 @@ use burn_ir::{CustomOpIr, ScalarIr, TensorIr};
 
 use super::{Fallible, Op, Spec, Tensors, spec};
 
+/// The tensors that an operation is to run on, or what is wrong with them.
+pub type Accepted = Result<Tensors, String>;
+
 /// Queues a custom operation. An unknown one ends the connection.
 pub fn send(
     device: &RemoteDevice,
@@ -78,7 +81,7 @@ pub fn leading(tensors: &Tensors, rank: usize) -> Result<Spec, String> {
 }
 
 /// Checks the tensors' number and shapes, and casts floats to their `expected` type. Integers may have any.
-pub fn conform(tensors: Tensors, expected: &[Spec]) -> Result<Tensors, String> {
+pub fn conform(tensors: Tensors, expected: &[Spec]) -> Accepted {
     if tensors.len() != expected.len() {
         let (given, expected) = (tensors.len(), expected.len());
         return Err(format!("there are {given} tensors, and must be {expected}"));

@@ -1,7 +1,6 @@
 //! Where the replicas of one process wait for each other.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
@@ -96,11 +95,7 @@ struct AllGather {
     present: usize,
 }
 
-impl fmt::Debug for Barrier {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Barrier({})", lock(&self.state).ranks.len())
-    }
-}
+crate::debug_as_name!(Barrier);
 
 fn has_failed(team: &Team) -> bool {
     team.has_failed.load(Ordering::SeqCst)
@@ -234,7 +229,7 @@ impl Participant {
         &self,
         tag: Tag,
         expected: Option<&[usize]>,
-        message: Message,
+        own: Message,
     ) -> Option<Gathered> {
         let step = self.step;
         let (key, started) = (Key { step, tag }, Instant::now());
@@ -251,7 +246,7 @@ impl Participant {
         let gather = state.gathers.entry(key).or_default();
         gather.expected = expected.map_or_else(|| everyone.clone().collect(), <[_]>::to_vec);
         gather.gathered.replicas = everyone.end;
-        gather.gathered.messages.insert(self.rank, message);
+        gather.gathered.messages.insert(self.rank, own);
         gather.present += 1;
         state.ranks[self.rank].waiting = Some(key);
         self.barrier.changed.notify_all();

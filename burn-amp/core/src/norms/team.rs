@@ -28,7 +28,7 @@ impl Team {
 
     /// Runs one member's `work`, which must not panic. Also returns how many had returned before it.
     pub fn run<T, E>(
-        self: &Arc<Self>,
+        self: Arc<Self>,
         work: impl FnOnce() -> Result<T, E>,
     ) -> (Result<T, E>, usize) {
         let outer = TEAM.replace(Some(self.clone()));

@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use burn::module::ParamId;
-use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn::tensor::{Device, Tensor};
 
 use super::barrier::{Barrier, Fault, Gathered, Message, Participant, Tag};
 use super::exchange::{CHOSEN, Exchange, Layer, Shared, of_processes};
+use crate::extension::from_floats;
 use crate::lock;
 
 /// One replica's step, on this thread. Dropping it releases the others.
@@ -83,7 +84,7 @@ impl Exchange for Replica {
         let outer = outer.map_or(Some(None), |shared| shared.map(Some))?;
         Some(Shared {
             totals: match &outer {
-                Some(outer) => upload(self.read(outer.totals.clone())?, &device),
+                Some(outer) => from_floats(self.read(outer.totals.clone())?, &device),
                 None => gathered.joined(&device),
             },
             values: outer.as_ref().map_or(values, |outer| outer.values),
@@ -101,7 +102,7 @@ impl Exchange for Replica {
                     Some(all)
                 };
                 let all = gathered.across.get_or_init(exchange).clone()?;
-                Some(upload(self.read(all.totals)?, &device))
+                Some(from_floats(self.read(all.totals)?, &device))
             }),
         })
     }
@@ -144,18 +145,13 @@ impl Gathered {
     }
 
     fn joined(&self, device: &Device) -> Tensor<1> {
-        upload(self.totals(), device)
+        from_floats(self.totals(), device)
     }
 
     /// With zeros for the replicas that are absent, since every process must send as much as the others.
     fn padded(&self, device: &Device) -> Tensor<1> {
         let mut totals = self.totals();
         totals.resize(totals.len() / self.messages.len() * self.replicas, 0.0);
-        upload(totals, device)
+        from_floats(totals, device)
     }
-}
-
-fn upload(values: Vec<f32>, device: &Device) -> Tensor<1> {
-    let shape = [values.len()];
-    Tensor::from_data(TensorData::new(values, shape), (device, DType::F32))
 }

@@ -98,12 +98,12 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
 
     fn float_to_device(tensor: F<B>, device: &D<B>) -> F<B> {
         guarded::<B, _>(|| {
-            let (stored, mark) = match tensor.mark {
-                mark if mark.precision == device.precision => (tensor.stored.take(), mark),
-                mark => (
-                    tensor.into_inner(),
-                    Mark::new(device.precision, Form::Plain, mark.depth),
-                ),
+            let (mut mark, casts_alike) = (tensor.mark, tensor.mark.precision == device.precision);
+            let stored = if casts_alike {
+                tensor.stored.take()
+            } else {
+                mark = Mark::new(device.precision, Form::Plain, mark.depth);
+                tensor.into_inner()
             };
             AmpTensor::new(B::float_to_device(stored, &device.inner), mark)
         })

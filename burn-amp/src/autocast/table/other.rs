@@ -195,12 +195,8 @@ impl<B: Backend> TransactionOps<Self> for Amp<B> {
         on_this_stream(|| {
             let (quantized, ints) = (inner(reads.read_qfloats), inner(reads.read_ints));
             let bools = inner(reads.read_bools);
-            B::tr_execute(TransactionPrimitive::new(
-                floats.collect(),
-                quantized,
-                ints,
-                bools,
-            ))
+            let reads = TransactionPrimitive::new(floats.collect(), quantized, ints, bools);
+            B::tr_execute(reads)
         })
     }
 }

@@ -3,7 +3,6 @@
 //! To read a result would change the run, since the provider in Fusion rounds what is held and not what is consumed at once. So the
 //! batch first runs as in training, and each operation only leaves an entry in a journal. Afterwards [`shadow`] runs the journal.
 
-mod judge;
 mod operands;
 mod shadow;
 mod values;
@@ -17,7 +16,7 @@ use rand::SeedableRng;
 use rand::rngs::StdRng;
 
 pub use operands::{Floats, Kept, Lent, Repeatable, Same};
-pub use shadow::{Inputs, Swap, Trace};
+pub use shadow::{Inputs, Swap};
 
 use super::tensor::AmpTensor;
 use crate::device::opmath::observer::Observer;

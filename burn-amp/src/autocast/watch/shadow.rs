@@ -5,40 +5,20 @@
 //! it runs once more, in f32 on its own inputs, which tells its own error from what it has inherited. Masks and indices are those of
 //! the real run, so all take the same branches and see the same random numbers.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use burn::backend::{Backend, TensorMetadata};
 use burn::tensor::DType;
 use burn_ir::TensorId;
 
-use super::judge::{Call, History, Judge, PARAMETER, difference};
 use super::values::{Float, in_type, may_use_tf32, read, widened, without_tf32};
+use crate::autocast::judge::{Call, History, Judge, PARAMETER, difference};
 use crate::autocast::policy::is_product;
 use crate::autocast::tensor::{AmpTensor, Form, Mark};
+use crate::autocast::trace::{Origin, Shadow, Trace};
 use crate::device::opmath::observer::Observer;
 use crate::diagnose::note::{Event, Note, Summary};
 use crate::dtype::Precision;
-
-/// Links a tensor of the real run to its shadow, which is filled in when the journal reaches it.
-pub type Trace<T> = Arc<OnceLock<Shadow<T>>>;
-
-#[derive(Debug)]
-pub struct Shadow<T> {
-    reference: T,
-    /// The value that its readers got.
-    value: T,
-    history: History,
-    /// If the provider has not rounded it. A product reads it rounded all the same.
-    unrounded: Option<Origin>,
-}
-
-/// The operation that made a tensor, for a judgement on its rounding.
-#[derive(Debug)]
-struct Origin {
-    operation: &'static str,
-    inputs: Vec<History>,
-    judge: Judge,
-}
 
 /// The state of the journal's run.
 pub struct Review {

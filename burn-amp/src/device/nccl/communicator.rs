@@ -14,10 +14,17 @@ use cudarc::driver::DriverError;
 use cudarc::driver::result::{ctx, device, primary_ctx, stream};
 use cudarc::driver::sys::{CUresult, CUstream, cuStreamQuery};
 
+use super::Lent;
 use super::library::{BYTE, Collective, Comm, FLOAT_32, NCCL, Nccl, SUM, Status, Stream};
-use super::{Lent, SWITCH, is_switched_off};
 use crate::device::cuda_index;
 use crate::device::ordered::turn;
+
+/// The environment variable that turns NCCL off, at 0.
+const SWITCH: &str = "BURN_AMP_NCCL";
+
+pub fn is_switched_off() -> bool {
+    std::env::var_os(SWITCH).is_some_and(|value| value == "0")
+}
 
 /// Far longer than any model's gradients take, even through the host's memory.
 const TIME_LIMIT: Duration = Duration::from_secs(60);
@@ -52,12 +59,6 @@ pub struct Communicator {
     pub(super) nccl: &'static Nccl,
     /// After a failure, its message.
     ranks: Arc<Mutex<Result<Vec<Rank>, String>>>,
-}
-
-impl std::fmt::Debug for Communicator {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Communicator")
-    }
 }
 
 impl Communicator {
@@ -154,10 +155,7 @@ impl Communicator {
     }
 
     /// Makes `calls` as one group, and waits for them. A failure ends the communicator.
-    pub(super) fn in_group(
-        &self,
-        calls: impl FnOnce(&[Rank]) -> Vec<Status>,
-    ) -> Result<(), String> {
+    pub(super) fn in_group(&self, calls: impl Fn(&[Rank]) -> Vec<Status>) -> Result<(), String> {
         let _turn = turn();
         let mut state = lock(&self.ranks);
         let ranks = state.as_ref().map_err(String::clone)?;

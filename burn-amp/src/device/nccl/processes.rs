@@ -4,10 +4,30 @@ use std::ffi::c_int;
 
 use burn::tensor::Device;
 
+use super::Lent;
 use super::communicator::{Communicator, Rank, gpu_failed, in_context};
 use super::library::{BYTE, NCCL, UniqueId};
-use super::{Lent, Transfer};
 use crate::device::cuda_index;
+use crate::device::route::Route;
+
+/// From one buffer to another, among processes.
+#[derive(Clone, Copy)]
+pub enum Transfer<'a> {
+    Along(&'a Route),
+    AllGather,
+    Broadcast(usize),
+}
+
+impl Transfer<'_> {
+    /// The size of the target among so many `ranks`, for a source of this `size`.
+    pub fn size_after(self, size: usize, ranks: usize) -> usize {
+        match self {
+            Self::Along(route) => route.size_after(size),
+            Self::AllGather => size * ranks,
+            Self::Broadcast(_) => size,
+        }
+    }
+}
 
 fn open(device: &Device) -> Result<Rank, String> {
     Rank::open(cuda_index(device).ok_or("the device is not a CUDA GPU")? as c_int)

@@ -30,11 +30,9 @@ static IS_REGISTERED: OnceLock<bool> = OnceLock::new();
 /// Further calls give the same answer, and it does nothing in a build without a GPU feature.
 ///
 /// ```
-/// # fn main() -> Result<(), burn_amp::DeviceError> {
 /// burn_amp::install()?;
 /// let device = burn::tensor::Device::default();
-/// # Ok(())
-/// # }
+/// # Ok::<_, burn_amp::DeviceError>(())
 /// ```
 ///
 /// # Errors

@@ -273,10 +273,8 @@ impl Batch {
     }
 
     fn options(&self, op: &Loss) -> Options {
-        Options {
-            weighted: self.weights.is_some(),
-            smoothed: op.smoothing > 0.0,
-        }
+        let (weighted, smoothed) = (self.weights.is_some(), op.smoothing > 0.0);
+        Options { weighted, smoothed }
     }
 
     fn types(&self) -> [ElemType; 2] {

@@ -77,14 +77,12 @@ impl CrossEntropyLossConfig {
 /// ```
 /// # use burn::tensor::{DType, Int, Tensor};
 /// # use burn_amp::*;
-/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let device = DeviceSet::find(BackendChoice::Auto)?.first()?;
 /// let logits = Tensor::<2>::from_floats([[60_000.0, 60_000.0, f32::NEG_INFINITY]], &device);
 /// let targets = Tensor::<1, Int>::from_ints([1], &device);
 /// let loss = CrossEntropyLossConfig::new().init(&device).forward(logits.cast(DType::F16), targets);
 /// assert!((loss.into_scalar::<f32>() - 2f32.ln()).abs() < 1e-6);
-/// # Ok(())
-/// # }
+/// # Ok::<_, Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Module, Debug)]
 pub struct CrossEntropyLoss {

@@ -34,21 +34,13 @@ impl Loss {
         weights: Option<DispatchTensor>,
     ) -> Labels {
         let targets = Tensor::from_dispatch(targets);
-        Labels::new(
-            self,
-            targets,
-            weights.map(Tensor::from_dispatch),
-            logits.shape()[1],
-        )
+        let weights = weights.map(Tensor::from_dispatch);
+        Labels::new(self, targets, weights, logits.shape()[1])
     }
 
     /// `between` are the tensors from the logits to the targets.
     #[cfg(feature = "serve")]
-    fn conform(
-        &self,
-        inputs: Tensors,
-        between: fn(&Shape) -> Vec<Spec>,
-    ) -> Result<Tensors, String> {
+    fn conform(&self, inputs: Tensors, between: fn(&Shape) -> Vec<Spec>) -> remote::Accepted {
         let (shape, dtype) = remote::leading(&inputs, 2)?;
         let mut expected = vec![(Shape::new([shape[0], shape[1]]), dtype)];
         expected.extend(between(&shape));

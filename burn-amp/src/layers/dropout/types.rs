@@ -14,10 +14,9 @@ pub struct Mask {
 
 impl Mask {
     pub fn new(prob: f64) -> Self {
-        Self {
-            threshold: (prob * 2f64.powi(32)) as u32,
-            gain: (1.0 - prob).recip() as f32,
-        }
+        let threshold = (prob * 2f64.powi(32)) as u32;
+        let gain = (1.0 - prob).recip() as f32;
+        Self { threshold, gain }
     }
 }
 

@@ -5,7 +5,7 @@ use burn::tensor::DType;
 use burn_amp_core::extension::launch::{self, bind, bind_handle, blank, grid, thread_index, units};
 use burn_amp_core::extension::{Buffers, Fallible};
 use burn_cubecl::tensor::CubeTensor;
-use cubecl::ir::{ElemType, HardwareProperties};
+use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::batch::{self, Slot, Source, Strides, addressable};
@@ -15,10 +15,6 @@ use crate::ops::types::{self, Mean, Pack, Unpack};
 
 /// Elements per cube.
 const CHUNK: usize = 16384;
-
-pub fn slots(hardware: &HardwareProperties) -> usize {
-    batch::slot_count(hardware, 1, 1)
-}
 
 /// With `as_words` both sides are plain bits, of which a software adapter moves more at a time.
 #[cube(launch_unchecked)]
@@ -66,7 +62,7 @@ pub fn packed(op: &Pack, tensors: Buffers) -> CubeTensor {
     let tensors: Buffers = tensors.into_iter().map(plainest).collect();
     let stored = |dtype: DType| if dtype == word { word } else { op.dtype };
     let sources = Source::all(&tensors, |at| stored(tensors[at].dtype), false);
-    let room = |_: &Source| slots(&device.hardware);
+    let room = |_: &Source| batch::slot_count(&device.hardware, 1, 1);
     for batch in batch::batches(device, sources, |_| (), room, usize::MAX) {
         let (stored, (read, read_count)) = (stored(batch.first().dtype), batch.storage(device));
         let offset = |at: usize| (Some(op.offsets[at] * op.dtype.size() / stored.size()), 0);
@@ -97,13 +93,8 @@ pub fn pack(op: &Pack, inputs: Buffers) -> Fallible<Buffers> {
 pub fn unpack(op: &Unpack, mut inputs: Buffers) -> Fallible<Buffers> {
     let bucket = launch::packed(inputs.remove(0));
     let view = |types::Span { offset, shape }: &_| {
-        launch::view(
-            &bucket,
-            &bucket.handle,
-            *offset,
-            shape.clone(),
-            bucket.dtype,
-        )
+        let (all, dtype) = (&bucket.handle, bucket.dtype);
+        launch::view(&bucket, all, *offset, shape.clone(), dtype)
     };
     Ok(op.parts.iter().map(view).collect())
 }

@@ -8,6 +8,7 @@ use offline_cuda::*;
 use super::batch::{Slot, SlotLaunch, Strides, StridesLaunch};
 use super::decide::{Counts, CountsLaunch};
 use super::scan::Output;
+use super::tuning::UNITS;
 use super::{buckets, compact, decide, prepare, scan, tuning, update};
 use crate::optim::formula::Formula;
 use crate::optim::{Method, WithFormula};
@@ -17,6 +18,10 @@ fn buffers<A: LaunchArg<CompilationArg = BufferCompilationArg>>(
     n: usize,
 ) -> SequenceCompilationArg<A> {
     std::iter::repeat_n(BUFFER, n).collect()
+}
+
+fn types<const N: usize>(dtypes: [DType; N]) -> [cubecl::ir::ElemType; N] {
+    dtypes.map(dtype_to_storage_type)
 }
 
 fn slots(count: usize) -> SequenceCompilationArg<Slot> {
@@ -48,31 +53,14 @@ fn the_scan_becomes_cuda_for_every_type_width_and_output() {
         for output in [Output::None, Output::Unscaled, Output::Sum] {
             let count = scan::slots(&device.hardware, output);
             for (width, read, strided, access) in accesses(tuning::width(&device.hardware, dtype)) {
-                let kernel = scan::scan::Scan::new(
-                    settings(super::UNITS),
-                    device.clone(),
-                    target(),
-                    buffers(count),
-                    buffers(if output == Output::Sum { count } else { 0 }),
-                    buffers(usize::from(output != Output::None)),
-                    slots(count),
-                    layouts(count, strided),
-                    BUFFER,
-                    BUFFER,
-                    (),
-                    (),
-                    (),
-                    width,
-                    read,
-                    width,
-                    super::UNITS,
-                    [dtype, DType::F32].map(dtype_to_storage_type),
-                );
-                emit(
-                    &format!("scan-{access}-{}-{output:?}", dtype.name()),
-                    kernel,
-                    dtype,
-                );
+                let sums = if output == Output::Sum { count } else { 0 };
+                let (written, types) =
+                    ((output != Output::None).into(), types([dtype, DType::F32]));
+                let kernel = kernel!(UNITS => scan::scan::Scan:
+                    buffers(count), buffers(sums), buffers(written), slots(count), layouts(count, strided),
+                    BUFFER, BUFFER, (), (), (), width, read, width, UNITS, types);
+                let name = format!("scan-{access}-{}-{output:?}", dtype.name());
+                emit(&name, kernel, dtype);
             }
         }
     }
@@ -92,72 +80,34 @@ impl WithFormula for Variant {
         let (device, moments) = (device(), self.moments.unwrap_or(0));
         for dtype in FLOATS {
             let half = dtype != DType::F32;
-            let master = half && self.moments.is_some();
-            let grad = if self.moments.is_some() {
-                dtype
-            } else {
-                DType::F32
-            };
-            let count = update::slots(&device.hardware, moments + self.averages, master, half);
+            let (assigns, planes) = (self.moments.is_none(), moments + self.averages);
+            let (master, grad) = (half && !assigns, if assigns { DType::F32 } else { dtype });
+            let count = update::slots(&device.hardware, planes, master, half);
             for (width, read, strided, access) in accesses(tuning::width(&device.hardware, dtype)) {
-                let kernel = update::update::Update::<F>::new(
-                    settings(super::UNITS),
-                    device.clone(),
-                    target(),
-                    buffers(count),
-                    buffers(if master { 0 } else { count }),
-                    buffers(moments),
-                    buffers(self.averages),
-                    BUFFER,
-                    buffers(usize::from(half)),
-                    slots(count),
-                    layouts(count, strided),
-                    BUFFER,
-                    described::<F>(formula.argument()),
-                    (),
-                    (),
-                    (),
-                    (),
-                    width,
-                    read,
-                    width,
-                    self.moments.is_none(),
-                    count,
-                    [grad, dtype, DType::F32].map(dtype_to_storage_type),
-                );
-                emit(
-                    &format!(
-                        "update-{access}-{}-{}-moments{}",
-                        dtype.name(),
-                        self.name,
-                        moments + self.averages
-                    ),
-                    kernel,
-                    dtype,
-                );
+                let kernel = kernel!(UNITS => update::update::Update<F>:
+                    buffers(count), buffers(if master { 0 } else { count }), buffers(moments), buffers(self.averages),
+                    BUFFER, buffers(half.into()), slots(count), layouts(count, strided), BUFFER,
+                    described::<F>(formula.argument()), (), (), (), (), width, read, width, assigns, count,
+                    types([grad, dtype, DType::F32]));
+                let (of, name) = (dtype.name(), self.name);
+                let name = format!("update-{access}-{of}-{name}-moments{planes}");
+                emit(&name, kernel, dtype);
             }
         }
-        let kernel = prepare::prepare::Prepare::<F>::new(
-            settings(super::UNITS),
-            device,
-            target(),
-            BUFFER,
-            BUFFER,
-            BUFFER,
-            BUFFER,
-            BUFFER,
-            BUFFER,
-            described::<F>(formula.argument()),
-            (),
-            described::<prepare::Counts>(prepare::CountsLaunch::new(0, 0, 0, 0, 0)),
-            (),
-        );
+        let counts = described::<prepare::Counts>(prepare::CountsLaunch::new(0, 0, 0, 0, 0));
+        let kernel = kernel!(UNITS => prepare::prepare::Prepare<F>:
+            BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, described::<F>(formula.argument()), (), counts, ());
         emit(&format!("prepare-all-{}", self.name), kernel, DType::F32);
     }
 }
 
 #[test]
 fn the_update_becomes_cuda_for_every_formula_type_and_width() {
+    let variant = |name, moments, averages| Variant {
+        name,
+        moments,
+        averages,
+    };
     for (name, method) in Method::all() {
         let counts: &[usize] = match name {
             "sgd" => &[0, 1],
@@ -165,46 +115,22 @@ fn the_update_becomes_cuda_for_every_formula_type_and_width() {
             "lion" => &[1],
             _ => &[0, 1, 2, 3],
         };
-        counts.iter().for_each(|count| {
-            method.apply(Variant {
-                name,
-                moments: Some(*count),
-                averages: 0,
-            })
-        });
+        for count in counts {
+            method.apply(variant(name, Some(*count), 0));
+        }
         if name == "adam" {
-            method.apply(Variant {
-                name: "averaged",
-                moments: Some(2),
-                averages: 1,
-            });
+            method.apply(variant("averaged", Some(2), 1));
         }
     }
-    Method::Sgd(Default::default()).apply(Variant {
-        name: "assign",
-        moments: None,
-        averages: 0,
-    });
+    Method::Sgd(Default::default()).apply(variant("assign", None, 0));
 }
 
 #[test]
 fn the_deciding_kernel_becomes_cuda() {
-    let kernel = decide::decide::Decide::new(
-        settings(super::UNITS),
-        device(),
-        target(),
-        BUFFER,
-        BUFFER,
-        BUFFER,
-        BUFFER,
-        BUFFER,
-        BUFFER,
-        described::<Settings>(SettingsLaunch::new(
-            0.0, 0.0, 0.0, 0.0, 0, 0, 0, 0.0, 0, 0.0,
-        )),
-        described::<Counts>(CountsLaunch::new(0, 0, 0, 0, 0, 0, 0)),
-        (),
-    );
+    let settings = SettingsLaunch::new(0.0, 0.0, 0.0, 0.0, 0, 0, 0, 0.0, 0, 0.0);
+    let counts = described::<Counts>(CountsLaunch::new(0, 0, 0, 0, 0, 0, 0));
+    let kernel = kernel!(UNITS => decide::decide::Decide:
+        BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, described::<Settings>(settings), counts, ());
     emit("decide", kernel, DType::F32);
 }
 
@@ -219,41 +145,12 @@ impl WithFormula for Compact {
             let (is_half, is_f16) = (dtype != DType::F32, dtype == DType::F16);
             let count = compact::slots(&device.hardware, 2, is_half);
             for (width, read, strided, access) in accesses(tuning::width(&device.hardware, dtype)) {
-                let kernel = compact::update_compact::UpdateCompact::<F>::new(
-                    settings(super::UNITS),
-                    device.clone(),
-                    target(),
-                    buffers(count),
-                    buffers(count),
-                    buffers(1),
-                    buffers(is_half.into()),
-                    buffers(1),
-                    buffers(1),
-                    buffers(0),
-                    slots(count),
-                    layouts(count, strided),
-                    BUFFER,
-                    described::<F>(formula.argument()),
-                    (),
-                    (),
-                    (),
-                    (),
-                    width,
-                    read,
-                    4,
-                    compact::Form {
-                        moments: 2,
-                        is_half,
-                        is_f16,
-                        per_loop: count,
-                    },
-                    [dtype, DType::U32].map(dtype_to_storage_type),
-                );
-                emit(
-                    &format!("update_compact-{access}-{}", dtype.name()),
-                    kernel,
-                    dtype,
-                );
+                let kernel = kernel!(UNITS => compact::update_compact::UpdateCompact<F>:
+                    buffers(count), buffers(count), buffers(1), buffers(is_half.into()), buffers(1), buffers(1), buffers(0),
+                    slots(count), layouts(count, strided), BUFFER, described::<F>(formula.argument()), (), (), (), (),
+                    width, read, 4, compact::Form { moments: 2, is_half, is_f16, per_loop: count }, types([dtype, DType::U32]));
+                let name = format!("update_compact-{access}-{}", dtype.name());
+                emit(&name, kernel, dtype);
             }
         }
     }
@@ -270,21 +167,10 @@ fn the_kernels_of_compact_state_become_cuda_for_every_type_and_width() {
 
 #[test]
 fn the_kernels_of_buckets_become_cuda_for_every_type_and_width() {
-    let (device, count) = (device(), buckets::slots(&device().hardware));
+    let (device, count) = (device(), super::batch::slot_count(&device().hardware, 1, 1));
     let fill = |(width, read, strided, access): (usize, usize, bool, &str), dtype: DType| {
-        let kernel = buckets::fill::Fill::new(
-            settings(super::UNITS),
-            device.clone(),
-            target(),
-            buffers(count),
-            BUFFER,
-            slots(count),
-            layouts(count, strided),
-            width,
-            read,
-            dtype == DType::U32,
-            [dtype; 2].map(dtype_to_storage_type),
-        );
+        let kernel = kernel!(UNITS => buckets::fill::Fill:
+            buffers(count), BUFFER, slots(count), layouts(count, strided), width, read, dtype == DType::U32, types([dtype; 2]));
         emit(&format!("fill-{access}-{}", dtype.name()), kernel, dtype);
     };
     fill(accesses(4)[3], DType::U32);

@@ -56,12 +56,8 @@ pub fn launch(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
     let tensors = inputs.all().chain(read.iter().flatten()).chain(stores);
     let tensors = tensors.chain(&decision).chain([&state.steps, &new_steps]);
     let mut handles: Vec<_> = tensors.map(|tensor| &tensor.handle).collect();
-    handles.extend(
-        whole
-            .handles()
-            .chain(&compact)
-            .chain([&partials, &requests]),
-    );
+    handles.extend(whole.handles().chain(&compact));
+    handles.extend([&partials, &requests]);
     let without = |lost: Handle| {
         decision.clone().map(|it| CubeTensor {
             handle: lost.clone(),

@@ -41,8 +41,6 @@ use crate::optim::Method;
 use batch::addressable;
 use scan::{Output, ScanLaunches};
 use table::Table;
-#[cfg(test)]
-use tuning::UNITS;
 use update::{Destination, UpdateLaunches};
 
 /// Whether a device's limits leave room for an operation's kernels.

@@ -64,10 +64,9 @@ pub struct Table {
 
 impl Table {
     pub fn empty(client: &Client, record_words: usize, rows: usize) -> Self {
-        Self {
-            buffer: client.empty((record_words + rows * ROW_WORDS) * WORD),
-            first_row: record_words as u32,
-        }
+        let buffer = client.empty((record_words + rows * ROW_WORDS) * WORD);
+        let first_row = record_words as u32;
+        Self { buffer, first_row }
     }
 
     /// With rows that say only that each update is to be applied.

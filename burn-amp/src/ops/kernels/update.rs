@@ -224,11 +224,8 @@ impl UpdateLaunches {
         let sources = Source::all(grads, narrowest, false);
         let buffers = |source: &Source| {
             let to = destinations[source.index];
-            (
-                to.master.map(|place| place.arena),
-                to.half,
-                to.moments.arena,
-            )
+            let masters = to.master.map(|place| place.arena);
+            (masters, to.half, to.moments.arena)
         };
         let room = |source: &Source| {
             let (master, half, _) = buffers(source);

@@ -39,18 +39,17 @@ pub fn chunks<'a>(
     let mut codes = cast_slice_mut(codes).chunks_mut(groups * moments.max(1));
     let mut scales = cast_slice_mut(scales).chunks_mut(groups * 2 * scale_words(moments.max(1)));
     let mut averages = averages.chunks_mut(CHUNK);
-    pieces(0..grad.len(), CHUNK)
-        .zip(weights)
-        .map(move |(range, weights)| Chunk {
-            grad,
-            range,
-            dtype,
-            weights,
-            corrections: corrections.next().unwrap_or_default(),
-            codes: codes.next().unwrap_or_default(),
-            scales: scales.next().unwrap_or_default(),
-            averages: averages.next().unwrap_or_default(),
-        })
+    let pieces = pieces(0..grad.len(), CHUNK).zip(weights);
+    pieces.map(move |(range, weights)| Chunk {
+        grad,
+        range,
+        dtype,
+        weights,
+        corrections: corrections.next().unwrap_or_default(),
+        codes: codes.next().unwrap_or_default(),
+        scales: scales.next().unwrap_or_default(),
+        averages: averages.next().unwrap_or_default(),
+    })
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]

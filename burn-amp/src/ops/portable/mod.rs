@@ -86,11 +86,7 @@ struct Decided {
 }
 
 impl Decided {
-    fn new(
-        op: &Check,
-        inputs: Checked<DispatchTensor>,
-        given: Option<&Decision>,
-    ) -> Fallible<Self> {
+    fn of(op: &Check, inputs: Checked<DispatchTensor>, given: Option<&Decision>) -> Fallible<Self> {
         let (grads, factors) = (Array::all(inputs.grads)?, factors(inputs.scale)?);
         let (norms, (state, record)) = if let Some(given) = given {
             let record = given.record(op);
@@ -137,12 +133,8 @@ pub fn summarize(_: &Summarize, inputs: Tensors) -> Fallible<Tensors> {
     let parts = scanned(&Array::all(inputs.collect())?, factors(scale)?, SCAN_CHUNK);
     let words_of = |(at, Summary { squares, peak }): (usize, Summary)| {
         let shrunk = squares * f64::from(SHRINK).powi(2);
-        [
-            (squares as f32).to_bits(),
-            (shrunk as f32).to_bits(),
-            peak,
-            at as u32,
-        ]
+        let [plain, shrunk] = [squares, shrunk].map(|sum| (sum as f32).to_bits());
+        [plain, shrunk, peak, at as u32]
     };
     let words: Vec<_> = parts.into_iter().flat_map(words_of).collect();
     Ok(vec![from_words(&words, &device)])
@@ -189,7 +181,7 @@ pub fn write_mean(slices: &Array, weights: &[f32], output: &mut [u8]) {
 
 pub fn check(op: &Check, inputs: Tensors) -> Fallible<Tensors> {
     let device = device_of(&inputs[0]);
-    let decided = Decided::new(op, op.operands(&mut inputs.into_iter()), None)?;
+    let decided = Decided::of(op, op.operands(&mut inputs.into_iter()), None)?;
     let grads = unscaled(&decided.grads, decided.factors, Vec::new());
     let grads = tensors(grads, &device);
     Ok(decided.outputs(&device).into_iter().chain(grads).collect())
@@ -198,7 +190,7 @@ pub fn check(op: &Check, inputs: Tensors) -> Fallible<Tensors> {
 pub fn update(op: &Update, inputs: Tensors) -> Fallible<Tensors> {
     let device = device_of(&inputs[0]);
     let (checked, mut updated) = op.operands(inputs);
-    let mut decided = Decided::new(&op.check, checked, op.decision.as_ref())?;
+    let mut decided = Decided::of(&op.check, checked, op.decision.as_ref())?;
     if decided.state.outcome == outcome::APPLIED {
         let mut steps = read_words(updated.steps)?;
         for target in op.targets.iter() {
@@ -290,7 +282,8 @@ impl WithFormula for Apply<'_> {
         let [weights, masters, moments] = self.arrays;
         let (grads, targets) = (&decided.grads[..op.targets.len()], op.targets.iter());
         let places = targets.clone().map(|target| Some(target.master?.0));
-        let masters = carve(masters.iter_mut(), op.master_plane(), places, grads);
+        let plane = Plane::of_masters(op.compact);
+        let masters = carve(masters.iter_mut(), plane, places, grads);
         let (kinds, mut planes) = (op.planes(), <[(Vec<_>, Option<Plane>); 4]>::default());
         for (arena, (at, kind)) in moments.iter_mut().zip(kinds.iter().enumerate().cycle()) {
             let is_average = op.averaging.is_some() && at + 1 == kinds.len();
@@ -367,9 +360,6 @@ pub fn assign(op: &Assign, inputs: Tensors) -> Fallible<Tensors> {
         |(at, chunk)| loops::replace::<0, _>(chunk, 0.0, |it| it.weight = it.grad).then_some(at);
     flag(&mut record, in_parallel(&proposed, jobs, take));
     weights.extend(halves.into_iter().flatten());
-    Ok([
-        vec![from_words(&record, &device)],
-        tensors(weights, &device),
-    ]
-    .concat())
+    let (record, weights) = (from_words(&record, &device), tensors(weights, &device));
+    Ok(std::iter::once(record).chain(weights).collect())
 }

@@ -140,11 +140,8 @@ pub fn launch_sums(layout: &Layout<2>, mean: &CubeTensor) -> Partials {
     partials
 }
 
-pub fn launch_terms(
-    partials: &Partials,
-    [gamma, inv_std]: [&CubeTensor; 2],
-    values: f32,
-) -> Vectors<5> {
+pub fn launch_terms(partials: &Partials, vectors: [&CubeTensor; 2], values: f32) -> Vectors<5> {
+    let [gamma, inv_std] = vectors;
     let results = Vectors::like(gamma);
     // SAFETY: as in the forward pass.
     unsafe {

@@ -201,10 +201,8 @@ pub fn launch_statistics(
     results.views
 }
 
-pub fn launch_normalize(
-    layout: &Layout<1>,
-    [gamma, beta, mean, inv_std]: [&CubeTensor; 4],
-) -> CubeTensor {
+pub fn launch_normalize(layout: &Layout<1>, vectors: [&CubeTensor; 4]) -> CubeTensor {
+    let [gamma, beta, mean, inv_std] = vectors;
     let (elementwise, (output, output_strides)) = (layout.work().elementwise(), layout.output());
     // SAFETY: as for the other two.
     unsafe {

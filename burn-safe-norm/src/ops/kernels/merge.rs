@@ -80,10 +80,8 @@ pub struct Storing {
 
 impl Storing {
     pub fn of<const N: usize>(layout: &Layout<N>, share: &Share) -> Self {
-        Self {
-            form: layout.form,
-            pooled: share.pooled,
-        }
+        let (form, pooled) = (layout.form, share.pooled);
+        Self { form, pooled }
     }
 }
 

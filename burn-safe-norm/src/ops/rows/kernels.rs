@@ -230,10 +230,8 @@ pub fn forward(
     [output, statistics]
 }
 
-pub fn backward(
-    op: RowBackward,
-    [input, upstream, gamma, statistics]: [CubeTensor; 4],
-) -> Vec<CubeTensor> {
+pub fn backward(op: RowBackward, inputs: [CubeTensor; 4]) -> Vec<CubeTensor> {
+    let [input, upstream, gamma, statistics] = inputs;
     let (gamma, statistics) = (into_contiguous(gamma), into_contiguous(statistics));
     let rows = Rows::of([input, upstream], &[&gamma]);
     let (crew, mut grads) = (rows.crew(ROUNDS), vec![rows.output()]);

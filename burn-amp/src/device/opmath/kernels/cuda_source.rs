@@ -19,11 +19,8 @@ fn the_convolutions_and_the_sum_become_cuda_for_both_half_types() {
             for transposed in [false, true] {
                 let kernel = kernel!(convolution::Convolution:
                     BUFFER, BUFFER, BUFFER, BUFFER, tensor(), tensor(), tensor(), steps(), (), (), (), tile, transposed, true, elem);
-                emit(
-                    &format!("convolution-{form}-{name}-{transposed}"),
-                    kernel,
-                    dtype,
-                );
+                let name = format!("convolution-{form}-{name}-{transposed}");
+                emit(&name, kernel, dtype);
             }
             let kernel = kernel!(weight_sums::WeightSums:
                 BUFFER, BUFFER, BUFFER, tensor(), tensor(), tensor(), steps(), (), (), tile, tile, elem);
@@ -33,11 +30,8 @@ fn the_convolutions_and_the_sum_become_cuda_for_both_half_types() {
             let types = [input, dtype, dtype].map(dtype_to_storage_type);
             let kernel = kernel!(strided_sum::StridedSum:
                 BUFFER, BUFFER, BUFFER, BUFFER, row_teams!(), axes(1), axes(2), (), (), (), true, true, types);
-            emit(
-                &format!("strided_sum-scalar-{}-{name}", input.name()),
-                kernel,
-                dtype,
-            );
+            let name = format!("strided_sum-scalar-{}-{name}", input.name());
+            emit(&name, kernel, dtype);
         }
     }
 }

@@ -11,7 +11,7 @@ use burn_ir::AttentionOpIr;
 use cubek::attention::forward::launch::{BlueprintStrategy::Inferred, Strategy};
 use cubek::attention::forward::routines::blackbox_accelerated::BlackboxAcceleratedStrategy;
 
-use super::products::widened;
+use super::tensors::widened;
 use crate::device::speed::has_tensor_cores;
 
 /// The most elements in a vector, and the width of a tensor core's tile.

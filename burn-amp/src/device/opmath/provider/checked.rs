@@ -1,10 +1,10 @@
 //! Burn's own fused kernels, for code without a half tensor.
 
 use burn_cubecl::CubeDevice;
-use burn_cubecl::fusion::{CubeOptimization, FallbackOperation, FusedOperation};
+use burn_cubecl::fusion::{CubeOptimization, FusedOperation};
 use burn_fusion::NumOperations;
 
-use super::tensors::Context;
+use super::tensors::{Context, Fallbacks};
 
 /// It runs as Burn would run it, unless a tensor is empty. A kernel whose largest result is empty is never launched, and its other
 /// results would hold whatever their memory did.
@@ -15,10 +15,8 @@ pub struct Checked {
 
 impl From<CubeOptimization> for Checked {
     fn from(kernel: CubeOptimization) -> Self {
-        Self {
-            len: kernel.num_ops_fused(),
-            kernel: Some(kernel),
-        }
+        let (len, kernel) = (kernel.num_ops_fused(), Some(kernel));
+        Self { kernel, len }
     }
 }
 
@@ -35,11 +33,7 @@ impl FusedOperation for Checked {
         self.kernel.as_ref()?.max_relative_shape_id()
     }
 
-    fn run(
-        &mut self,
-        context: &mut Context,
-        fallback: &dyn Fn(usize) -> Box<dyn FallbackOperation>,
-    ) {
+    fn run(&mut self, context: &mut Context, fallback: Fallbacks) {
         let has_empty = context.shapes_relative2global.values().any(|it| *it == 0);
         match self.kernel.as_mut().filter(|_| !has_empty) {
             Some(kernel) => kernel.run(context, fallback),

@@ -184,10 +184,8 @@ impl OperationFuser<CubeOptimization> for Collector {
             true => Some(u64::from(u32::MAX)),
             false => best.map(|(_, score)| score),
         };
-        FuserProperties {
-            ready: score.is_some(),
-            score: score.unwrap_or(0),
-        }
+        let (ready, score) = (score.is_some(), score.unwrap_or(0));
+        FuserProperties { ready, score }
     }
 
     fn len(&self) -> usize {

@@ -27,25 +27,27 @@ pub struct Fusers {
 
 impl Fusers {
     pub fn new(device: &CubeDevice) -> Self {
+        let device = || device.clone();
         Self {
-            elementwise: Box::new(ElementWiseFuser::new(device.clone())),
-            matmul: Box::new(MatmulFuser::new(device.clone())),
-            reduction: Box::new(ReduceFuser::new(device.clone(), ReduceSettings::Always)),
-            rows: Box::new(ReduceBroadcastedFuser::new(device.clone())),
-            relayout: Box::new(NHWCRelayoutFuser::new(device.clone())),
+            elementwise: Box::new(ElementWiseFuser::new(device())),
+            matmul: Box::new(MatmulFuser::new(device())),
+            reduction: Box::new(ReduceFuser::new(device(), ReduceSettings::Always)),
+            rows: Box::new(ReduceBroadcastedFuser::new(device())),
+            relayout: Box::new(NHWCRelayoutFuser::new(device())),
         }
     }
 
     /// In the order of Burn's registry, which decides between equal scores.
     pub fn all(self) -> Vec<Fuser> {
-        let all: [Fuser; burn_cubecl::fusion::BUILTIN_NAMES.len()] = [
-            self.elementwise,
-            self.matmul,
+        const _: () = assert!(burn_cubecl::fusion::BUILTIN_NAMES.len() == 5);
+        let (elementwise, matmul) = (self.elementwise, self.matmul);
+        vec![
+            elementwise,
+            matmul,
             self.reduction,
             self.rows,
             self.relayout,
-        ];
-        all.into()
+        ]
     }
 }
 

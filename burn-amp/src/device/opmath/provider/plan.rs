@@ -72,7 +72,8 @@ impl SegmentPlan {
             feature = "cuda" => matches!(device, CubeDevice::Cuda(_)),
             _ => false,
         };
-        let mut rewriter = Rewriter::new(!is_cuda);
+        let mut rewriter = Rewriter::default();
+        rewriter.drops_roundings = !is_cuda;
         let twinned = given.legacies.iter().filter(|it| it.1.has_twin());
         let twin = |(id, _): &(TensorId, _)| (*id, rewriter.make_wide(tensors[id]).id);
         let twins: Vec<_> = twinned.map(twin).collect();

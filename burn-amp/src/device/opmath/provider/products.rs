@@ -6,11 +6,11 @@
 use burn::backend::ops::{ConvOptions, ConvTransposeOptions};
 use burn::tensor::{DType, Shape};
 use burn_amp_core::extension::launch::{fits, is_software};
-use burn_cubecl::kernel::cast;
 use burn_cubecl::tensor::CubeTensor;
-use burn_ir::{ModuleOperationIr as Layer, OperationIr as Op};
+use burn_ir::ModuleOperationIr::{self as Layer, *};
+use burn_ir::OperationIr as Op;
 
-use super::tensors::Context;
+use super::tensors::{Context, widened};
 use super::{attention, gemm};
 use crate::device::opmath::kernels::conv::{Window, convolve, weight_gradient};
 use crate::device::speed::{has_tensor_cores, is_tuned};
@@ -30,7 +30,7 @@ pub fn run(
     };
     let is_to_input = matches!(
         layer,
-        Layer::Conv1dXBackward(_) | Layer::Conv2dXBackward(_) | Layer::Conv3dXBackward(_)
+        Conv1dXBackward(_) | Conv2dXBackward(_) | Conv3dXBackward(_)
     );
     if inputs[0].dtype == DType::F32 && is_to_input && gemm::has_whole_channels(&inputs[2]) {
         return burns(inputs, context);
@@ -54,15 +54,7 @@ fn is_too_long(layer: &Layer, inputs: &[CubeTensor]) -> bool {
     weight.is_some_and(|it| it.num_elements() / it[0].min(it[1]) > 1 << 14)
 }
 
-pub fn widened(tensor: CubeTensor) -> CubeTensor {
-    match tensor.dtype.is_float() {
-        true => cast(tensor, DType::F32),
-        false => tensor,
-    }
-}
-
 fn chosen(layer: &Layer, inputs: &[CubeTensor], shape: Shape) -> Option<CubeTensor> {
-    use Layer::*;
     Some(match layer {
         Conv1d(it) => forward::<1>(inputs, it.options.clone().into(), shape),
         Conv2d(it) => forward::<2>(inputs, it.options.clone().into(), shape),

@@ -80,19 +80,12 @@ pub struct Rewriter {
     factors: HashMap<TensorId, Vec<TensorIr>>,
     nodes: Vec<Node>,
     /// Whether the device's compiler may drop a cast to half that a cast back follows.
-    drops_roundings: bool,
+    pub drops_roundings: bool,
     /// The results of the nodes so far.
     written: HashSet<TensorId>,
 }
 
 impl Rewriter {
-    pub fn new(drops_roundings: bool) -> Self {
-        Self {
-            drops_roundings,
-            ..Self::default()
-        }
-    }
-
     fn fresh(&mut self, like: &TensorIr, dtype: DType) -> TensorIr {
         let id = TensorId::new(FIRST_OWN_ID + self.own.len() as u64);
         let tensor = TensorIr::uninit(id, like.shape.clone(), dtype);

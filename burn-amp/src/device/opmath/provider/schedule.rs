@@ -50,10 +50,8 @@ fn base(op: &Op) -> Option<&Base> {
 }
 
 fn is_lookup(op: &Op) -> bool {
-    matches!(
-        base(op),
-        Some(Base::Select(_) | Base::Cat(_) | Base::Gather(_))
-    ) || matches!(op, Op::Float(_, Float::Dequantize(_)))
+    let is_indexed = |op| matches!(op, &Base::Select(_) | &Base::Cat(_) | &Base::Gather(_));
+    base(op).is_some_and(is_indexed) || matches!(op, Op::Float(_, Float::Dequantize(_)))
 }
 
 fn role(node: &Node, fusers: &Fusers) -> Role {

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use burn_cubecl::CubeDevice;
-use burn_cubecl::fusion::{FallbackOperation, FusedOperation};
+use burn_cubecl::fusion::FusedOperation;
 use burn_fusion::stream::ScalarId;
 use burn_ir::{FloatOperationIr as Float, OperationIr as Op, TensorId};
 
@@ -12,7 +12,7 @@ use super::kinds::is_half;
 use super::ledger::SharedLedger;
 use super::plan::SegmentPlan;
 use super::rounding::Circumstances;
-use super::tensors::{Context, real_id};
+use super::tensors::{Context, Fallbacks, real_id};
 use super::unfused::{Operations, Originals};
 
 pub struct Segment {
@@ -35,11 +35,7 @@ impl FusedOperation for Segment {
         self.operations.ops.len()
     }
 
-    fn run(
-        &mut self,
-        context: &mut Context,
-        fallback: &dyn Fn(usize) -> Box<dyn FallbackOperation>,
-    ) {
+    fn run(&mut self, context: &mut Context, fallback: Fallbacks) {
         let mut ledger = self.ledger.lock();
         let legacy = |id: &TensorId| Some((*id, ledger.legacy(real_id(*id, context))?));
         let roots = self.powers.iter();

@@ -2,7 +2,7 @@
 
 use burn::tensor::DType;
 use burn_cubecl::CubeBackend;
-use burn_cubecl::fusion::CubeFusionHandle;
+use burn_cubecl::fusion::{CubeFusionHandle, FallbackOperation};
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{Handle, TensorId, TensorIr, TensorStatus};
 use cubecl::zspace::striding::row_major_contiguous_strides;
@@ -10,6 +10,15 @@ use cubecl::zspace::striding::row_major_contiguous_strides;
 use super::kinds::ONE;
 
 pub type Context = burn_fusion::stream::Context<CubeFusionHandle>;
+/// Gives Burn's own way to run the operation with this index.
+pub type Fallbacks<'a> = &'a dyn Fn(usize) -> Box<dyn FallbackOperation>;
+
+pub fn widened(tensor: CubeTensor) -> CubeTensor {
+    match tensor.dtype.is_float() {
+        true => burn_cubecl::kernel::cast(tensor, DType::F32),
+        false => tensor,
+    }
+}
 
 pub fn real_id(id: TensorId, context: &Context) -> TensorId {
     context.tensors[&id].id

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::products;
 use super::rewrite::{Node, Work};
-use super::tensors::{Context, fetch, store, take};
+use super::tensors::{Context, Fallbacks, fetch, store, take};
 use crate::device::opmath::kernels::sum::sum;
 
 /// A segment as Burn saves it.
@@ -29,7 +29,7 @@ pub struct Operations {
 /// The segment's operations as the program wrote them, and Burn's closure for each.
 pub struct Originals<'a> {
     pub operations: &'a Arc<Operations>,
-    pub fallback: &'a dyn Fn(usize) -> Box<dyn FallbackOperation>,
+    pub fallback: Fallbacks<'a>,
 }
 
 struct Original {

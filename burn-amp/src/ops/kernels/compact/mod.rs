@@ -82,10 +82,8 @@ impl CompactLaunches {
 
     /// Room for the new weights: those of the first launch if the update is [consuming](Update::consumes_weights), and else of all.
     pub fn allocate(&self, op: &Update, client: &Client) -> Vec<Handle> {
-        let batches = self
-            .0
-            .iter()
-            .take(if op.consumes_weights { 1 } else { usize::MAX });
+        let count = if op.consumes_weights { 1 } else { usize::MAX };
+        let batches = self.0.iter().take(count);
         let allocate = |batch: &Batch| batch.allocate(client, stored(op, batch));
         batches.map(allocate).collect()
     }

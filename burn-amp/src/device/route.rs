@@ -46,22 +46,3 @@ impl Route {
         self.slice_of(size) * away.map(|leg| leg.slices.len()).sum::<usize>()
     }
 }
-
-/// From one buffer to another, among processes.
-#[derive(Clone, Copy)]
-pub enum Transfer<'a> {
-    Along(&'a Route),
-    AllGather,
-    Broadcast(usize),
-}
-
-impl Transfer<'_> {
-    /// The size of the target among so many `ranks`, for a source of this `size`.
-    pub fn size_after(self, size: usize, ranks: usize) -> usize {
-        match self {
-            Self::Along(route) => route.size_after(size),
-            Self::AllGather => size * ranks,
-            Self::Broadcast(_) => size,
-        }
-    }
-}
