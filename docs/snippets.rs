@@ -28,3 +28,6 @@ mod transformers {}
 
 #[doc = include_str!("distributed.md")]
 mod distributed {}
+
+#[doc = include_str!("learner.md")]
+mod learner {}

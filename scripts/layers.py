@@ -1,4 +1,4 @@
-"""Checks that no modules of a library import each other in a circle, and that burn-amp's follow the order of its lib.rs."""
+"""Checks that no modules import each other in a circle, and that burn-amp's keep the order of its lib.rs."""
 
 import re
 import sys
@@ -16,15 +16,15 @@ def paths(text: str) -> Iterator[list[str]]:
     code = re.sub(r"//.*", "", text)
     group = re.compile(r"((?:\w+::)+)\{([^{}]*)\}")
     while group.search(code):
-        code = group.sub(lambda found: ",".join(found[1] + part.strip() for part in found[2].split(",")), code)
+        code = group.sub(lambda it: ",".join(it[1] + part.strip() for part in it[2].split(",")), code)
     return (path.split("::") for path in re.findall(r"\w+(?:::\w+)+", code))
 
 
 def imports(source: Path) -> dict[Module, set[Module]]:
-    """For each module, those that it names. A name that a parent hands on counts for the module that defines it."""
+    """The modules that each one names. What a parent hands on counts for the module that defines it."""
+    files = {path.relative_to(source).with_suffix("").parts: path for path in source.rglob("*.rs")}
     texts = {
-        tuple(part for part in path.relative_to(source).with_suffix("").parts if part not in ("mod", "lib")): path.read_text()
-        for path in source.rglob("*.rs")
+        parts[:-1] if parts[-1] in ("mod", "lib") else parts: files[parts].read_text() for parts in files
     }
     homes = {
         (*module, path[-1]): (*module, path[0])
@@ -47,7 +47,8 @@ def among_siblings(source: Path) -> dict[Module, set[Module]]:
     lifted: dict[Module, set[Module]] = defaultdict(set)
     for module, targets in imports(source).items():
         for target in targets:
-            depth = next((at for at, (ours, theirs) in enumerate(zip(module, target)) if ours != theirs), None)
+            pairs = enumerate(zip(module, target, strict=False))
+            depth = next((at for at, (ours, theirs) in pairs if ours != theirs), None)
             if depth is not None:
                 lifted[module[: depth + 1]].add(target[: depth + 1])
     return lifted
@@ -58,7 +59,8 @@ def problems() -> Iterator[str]:
         try:
             TopologicalSorter(among_siblings(ROOT / crate / "src")).prepare()
         except CycleError as error:
-            yield f"{crate} has a circle of imports: " + " <- ".join("::".join(module) for module in error.args[1])
+            circle = " <- ".join("::".join(module) for module in error.args[1])
+            yield f"{crate} has a circle of imports: {circle}"
     order = re.findall(r"^mod (\w+);", (ROOT / "burn-amp/src/lib.rs").read_text(), re.MULTILINE)
     for (module, *inner), targets in among_siblings(ROOT / "burn-amp/src").items():
         for target, *_ in targets:

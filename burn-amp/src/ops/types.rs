@@ -199,6 +199,7 @@ pub struct Span {
 ///
 /// - In: a vector with a slice for each weight. Its length is a multiple of [`Place::ALIGN`].
 /// - Out: one slice, in the same type.
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "NCCL uses it"))]
 #[derive(Serialize, Deserialize)]
 pub struct Mean {
     pub weights: Vec<f32>,

@@ -67,6 +67,7 @@ struct Claim {
     visible: usize,
 }
 
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "NCCL uses it"))]
 pub struct Taken {
     pub devices: Vec<Device>,
     pub backend: BackendChoice,

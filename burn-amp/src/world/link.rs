@@ -224,6 +224,7 @@ impl Link {
     }
 
     /// Runs a call of another library's that waits for the other ranks, and cannot be interrupted.
+    #[cfg(feature = "cuda")]
     pub fn blocking<T>(&self, what: &'static str, call: impl FnOnce() -> Linked<T>) -> Linked<T> {
         let result = self.shared.blocking(what, self.time_limit.max(GRACE), call);
         result.map_err(|problem| self.shared.failure.get_or_init(|| problem).clone())

@@ -3,7 +3,9 @@
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Shape, Tensor};
-use burn_amp_core::extension::{self, Spec, counted, reshaped, spec, vector};
+#[cfg(feature = "serve")]
+use burn_amp_core::extension::remote;
+use burn_amp_core::extension::{Spec, counted, reshaped, spec, vector};
 use burn_amp_core::operation;
 
 #[cfg(feature = "kernels")]
@@ -22,7 +24,7 @@ operation!(Forward, "burn_safe_norm::forward_2", |op, inputs| {
         let vectors = saved.map(Tensor::into_dispatch).into_iter().chain(running.into_tensors());
         std::iter::once(reshaped(output, shape)).chain(vectors)
     },
-    fits: |hardware, input| extension::launch::fits(hardware, input),
+    fits: |hardware, input| burn_amp_core::extension::launch::fits(hardware, input),
     launch: kernels::forward::launch(*op, counted(inputs)),
     accept: conform(inputs, 1, 5),
 });
@@ -35,7 +37,7 @@ operation!(Backward, "burn_safe_norm::backward_2", |_, inputs| {
         let (input_grad, grads) = portable::backward([input, upstream].map(rank_3), vectors);
         std::iter::once(reshaped(input_grad, shape)).chain(grads.map(Tensor::into_dispatch))
     },
-    fits: |hardware, input| extension::launch::fits(hardware, input),
+    fits: |hardware, input| burn_amp_core::extension::launch::fits(hardware, input),
     launch: kernels::backward::launch(counted(inputs)),
     accept: conform(inputs, 2, 3),
 });
@@ -47,14 +49,10 @@ pub fn like_input(input: &DispatchTensor, tensors: usize, vectors: usize) -> Vec
 }
 
 #[cfg(feature = "serve")]
-fn conform(
-    inputs: Vec<DispatchTensor>,
-    tensors: usize,
-    vectors: usize,
-) -> extension::remote::Accepted {
-    extension::remote::leading(&inputs, 2)?;
+fn conform(inputs: Vec<DispatchTensor>, tensors: usize, vectors: usize) -> remote::Accepted {
+    remote::leading(&inputs, 2)?;
     let expected = like_input(&inputs[0], tensors, vectors);
-    extension::remote::conform(inputs, &expected)
+    remote::conform(inputs, &expected)
 }
 
 pub fn rank_3(tensor: DispatchTensor) -> Tensor<3> {

@@ -4,7 +4,9 @@
 
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Tensor};
-use burn_amp_core::extension::{self, Spec, Tensors, counted, reshaped, spec, vector};
+#[cfg(feature = "serve")]
+use burn_amp_core::extension::remote;
+use burn_amp_core::extension::{Spec, Tensors, counted, reshaped, spec, vector};
 
 #[cfg(feature = "kernels")]
 use super::kernels::shared as kernels;
@@ -101,12 +103,12 @@ macro_rules! operations {
         burn_amp_core::operation!($type, concat!("burn_safe_norm::", stringify!($name), "_1"), |op, $inputs| {
             outputs: $outputs,
             portable: $name(op, $inputs),
-            fits: |hardware, first| extension::launch::fits(hardware, first),
+            fits: |hardware, first| burn_amp_core::extension::launch::fits(hardware, first),
             launch: kernels::$name(op, $inputs),
             accept: {
-                extension::remote::leading(&$inputs, $rank)?;
+                remote::leading(&$inputs, $rank)?;
                 let expected: Vec<Spec> = $expected;
-                extension::remote::conform($inputs, &expected)
+                remote::conform($inputs, &expected)
             },
         });
     )+};

@@ -120,6 +120,7 @@ pub fn weighted_sum<F: Float, N: Size>(
     }
 }
 
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "NCCL uses it"))]
 pub fn mean(op: &Mean, mut inputs: Buffers) -> Fallible<Buffers> {
     let slices = launch::packed(inputs.remove(0));
     let client = &slices.client;

@@ -162,6 +162,7 @@ pub fn unpack(op: &Unpack, mut inputs: Tensors) -> Fallible<Tensors> {
     Ok(op.parts.iter().map(part).collect())
 }
 
+#[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "NCCL uses it"))]
 pub fn mean(op: &Mean, mut inputs: Tensors) -> Fallible<Tensors> {
     let (device, slices) = (device_of(&inputs[0]), Array::of(inputs.remove(0))?);
     let mut output = Array::zeros(Shape::new([slices.len() / op.weights.len()]), slices.dtype);
