@@ -175,3 +175,19 @@ fn a_part_that_does_not_fit_is_named_and_nothing_is_loaded() {
     assert_eq!(only.load::<usize>(FIXTURE).unwrap(), 12);
     assert!(extra.values()[0][0] > 2.0);
 }
+
+#[test]
+fn a_save_that_could_not_resume_is_refused_and_the_earlier_file_stays() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.bpk");
+    let mut gan = Gan::new(&cpu());
+    gan.train(0..2);
+    gan.save(&path);
+    let before = std::fs::read(&path).unwrap();
+
+    let half = CheckpointWriter::new().module("generator", &*gan.generator);
+    assert_says(&half.save(&path, &0).unwrap_err(), &["f32 masters"]);
+    let foreign = gan.generator.save_checkpoint(&path, &gan.adam, &0);
+    assert_says(&foreign.unwrap_err(), &["`optimizer`", "belongs to none"]);
+    assert_eq!(std::fs::read(&path).unwrap(), before);
+}
