@@ -195,7 +195,7 @@ impl<M: Module> Distributed<M> {
         let has_loss = !grads.losses.is_empty();
         if let Some(ranks) = self.world.ranks.clone().filter(|_| has_loss) {
             let model = self.number;
-            lock(&ranks.awaiting_step).insert(model);
+            ranks.set_awaiting_step(model, true);
             grads.ranks = Some(Arc::new(RanksOfModel { ranks, model }));
         }
         grads

@@ -83,12 +83,15 @@ impl<M: Module> Distributed<M> {
         }
         let layout = self.layout.clone().expect("the model has joined");
         let (mut optim, mut rate) = (optim.parts(), lr.into_rate());
-        lock(&ranks.awaiting_step).remove(&self.number);
+        // While this rank waits here, another may be in `unscale`, and must learn whether it misses samples.
+        ranks.set_awaiting_step(self.number, !grads.losses.is_empty());
         let failure = lock(&ranks.norm_failure).take();
         let note =
             failure.map_or_else(|| self.prepare(&layout, &optim, &mut rate, &mut grads), Err);
         let call = Call::Step { model: self.number };
-        let averaged = ranks.agree(call, note).and_then(|notes| {
+        let notes = ranks.agree(call, note);
+        ranks.set_awaiting_step(self.number, false);
+        let averaged = notes.and_then(|notes| {
             let coverage = self.average(&ranks, &layout, &notes, &mut grads)?;
             Ok((notes, coverage))
         });

@@ -3,7 +3,7 @@
 //! A collective needs every rank, but some calls need not come from all: a rank may have no data, or want the masters by itself. So
 //! a rank *stands by* in those from wherever it is waiting. It takes part with zeros or with its shard, and then waits again.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -38,8 +38,8 @@ pub struct Ranks {
     pub host: Arc<Mpi>,
     /// The latest shard of each sharded model. It outlives the model, since another rank may still want its masters.
     pub shards: Mutex<HashMap<u64, Arc<dyn MastersService>>>,
-    /// The models for which this rank has gradients that have not come to a step.
-    pub awaiting_step: Mutex<HashSet<u64>>,
+    /// For each model, whether this rank has gradients that no step has taken yet.
+    awaiting_step: Mutex<HashMap<u64, bool>>,
     /// The checksum of each parameter's path, since a parameter has another id in each process.
     pub(super) paths: Mutex<HashMap<ParamId, u32>>,
     /// The forward exchanges of shared norms so far.
@@ -96,6 +96,10 @@ impl Ranks {
         self.numbers.fetch_add(1, Ordering::Relaxed)
     }
 
+    pub fn set_awaiting_step(&self, model: u64, has_gradients: bool) {
+        lock(&self.awaiting_step).insert(model, has_gradients);
+    }
+
     /// Every rank's value, or an error on all if one has failed. That one gets its own.
     pub fn agree<T: Message>(&self, call: Call, own: Result<T>) -> Result<Vec<T>> {
         Arrivals::agreed(own, |payload| self.meet(call, payload))
@@ -129,11 +133,10 @@ impl Ranks {
                 }
             }
             Call::Unscale { model } => {
-                let has_gradients = lock(&self.awaiting_step).contains(&model);
                 let (device, tensors) = (self.device.clone(), Vec::new());
-                let own = match has_gradients {
-                    true => Err(Error::job(NO_UNSCALE)),
-                    false => Ok(Member { device, tensors }),
+                let own = match lock(&self.awaiting_step).get(&model) {
+                    Some(true) => Err(Error::job(NO_UNSCALE)),
+                    _ => Ok(Member { device, tensors }),
                 };
                 _ = self.mean_in_f32(own, 0);
             }
@@ -206,14 +209,11 @@ fn next_norm(calls: &[Call]) -> Result<Option<Call>> {
     let Some((other, _)) = norms.find(|(_, call)| !call.joins(*first)) else {
         return Ok(Some(*first));
     };
-    let stuck = || {
-        Error::job(format!(
-            "ranks {rank} and {other} wait for each other in different norms. They must run the same layers in the same order. \
+    let stuck = Error::job(format!(
+        "ranks {rank} and {other} wait for each other in different norms. They must run the same layers in the same order. \
          A backward pass goes by the graph's depth, so pad sequences to one length"
-        ))
-    };
-    let complete = calls.iter().find(is_complete).ok_or_else(stuck)?;
-    Ok(Some(*complete))
+    ));
+    Ok(Some(*calls.iter().find(is_complete).ok_or(stuck)?))
 }
 
 impl Drop for Ranks {

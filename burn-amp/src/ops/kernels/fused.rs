@@ -151,13 +151,14 @@ impl Launches {
             };
             let destinations = op.targets.iter().map(destination).collect();
             let owned = |(meta, dtype, aligned): (&Metadata, _, _)| (meta.clone(), dtype, aligned);
-            let planes = op.planes().len();
+            // The gradients that the user replaced come last, and are only scanned.
+            let (applied, planes) = (&grads[..op.targets.len()], op.planes().len());
             Arc::new(Launches {
                 layouts: layouts().map(owned).collect(),
                 scan: ScanLaunches::new(grads, Output::None),
                 update: match op.compact {
-                    true => Updates::Compact(CompactLaunches::new(op, grads)),
-                    false => Updates::Whole(UpdateLaunches::new(grads, destinations, planes)),
+                    true => Updates::Compact(CompactLaunches::new(op, applied)),
+                    false => Updates::Whole(UpdateLaunches::new(applied, destinations, planes)),
                 },
             })
         });

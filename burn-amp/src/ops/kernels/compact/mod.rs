@@ -62,7 +62,7 @@ fn stored(op: &Update, batch: &Batch) -> DType {
 
 impl CompactLaunches {
     pub fn new(op: &Update, grads: &[CubeTensor]) -> Self {
-        let (device, grads) = (grads[0].client.properties(), &grads[..op.targets.len()]);
+        let device = grads[0].client.properties();
         let sources = Source::all(grads, |at| grads[at].dtype, false);
         let buffers = |source: &Source| {
             let target = op.targets[source.index];
