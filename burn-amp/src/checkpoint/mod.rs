@@ -65,7 +65,8 @@ struct Pending<T> {
 ///     .part("critic's scaler", &mut scaler)
 ///     .load(&path)?;
 /// assert_eq!(step, 100);
-/// # Ok::<_, Box<dyn std::error::Error>>(std::fs::remove_file(path)?)
+/// # std::fs::remove_file(path)?;
+/// # Ok::<_, Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Default)]
 #[must_use = "nothing is written until `save`"]
@@ -259,7 +260,8 @@ impl<M: Module> MixedPrecision<M> {
     ///
     /// let step: u64 = model.load_checkpoint(&path, &mut optim)?;
     /// assert_eq!(step, 100);
-    /// # Ok::<_, Box<dyn std::error::Error>>(std::fs::remove_file(path)?)
+    /// # std::fs::remove_file(path)?;
+    /// # Ok::<_, Box<dyn std::error::Error>>(())
     /// ```
     ///
     /// # Errors
