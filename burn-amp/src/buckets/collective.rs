@@ -35,8 +35,8 @@ pub trait Collective: Send + Sync {
         own
     }
 
-    /// The type in which terms of this one are to come.
-    fn term_type(&self, dtype: DType) -> DType {
+    /// The type in which this rank's device of that index is to bring terms that it has in `dtype`.
+    fn term_type(&self, _device: usize, dtype: DType) -> DType {
         dtype
     }
 }
@@ -48,14 +48,14 @@ pub struct Member {
 }
 
 impl Member {
-    fn pack(&mut self, bucket: &Bucket) -> Result<Tensor<1>> {
+    fn pack(&mut self, bucket: &Bucket, dtype: DType) -> Result<Tensor<1>> {
         let take = |part: &Placement| {
             // Expanded, they take no memory.
-            let zeros = || Tensor::<1>::zeros([1], (&self.device, bucket.dtype));
+            let zeros = || Tensor::<1>::zeros([1], (&self.device, dtype));
             let own = self.tensors[part.index].take();
             own.unwrap_or_else(|| zeros().expand([part.shape.num_elements()]).into_dispatch())
         };
-        bucket.pack(bucket.parts.iter().map(take).collect())
+        bucket.pack(bucket.parts.iter().map(take).collect(), dtype)
     }
 }
 
@@ -89,11 +89,14 @@ impl Sum<'_> {
         }
         .run(collective, members)
     }
+
     pub fn run(&self, collective: &dyn Collective, members: &mut [Member]) -> Result<Sparse> {
         let mut sums = vec![None; self.wanted.len()];
         for (bucket, kept) in self.buckets.iter().zip(self.slices.unwrap_or(self.buckets)) {
             if bucket.parts.iter().any(|part| self.wanted[part.index]) {
-                let terms = members.iter_mut().map(|it| it.pack(bucket)).collect();
+                let types = (0..).map(|device| collective.term_type(device, bucket.dtype));
+                let pack = |(member, dtype): (&mut Member, _)| member.pack(bucket, dtype);
+                let terms = members.iter_mut().zip(types).map(pack).collect();
                 let sum = collective.sum(terms, self.weights, self.slices.is_none())?;
                 kept.unpack(sum, &mut sums)?;
             }
@@ -108,7 +111,7 @@ pub fn broadcast(way: &dyn Collective, tensors: Tensors, root: usize) -> Result<
     let mut received = Vec::new();
     for bucket in Bucket::all_for(tensors.iter().map(|it| Some(spec(it))), 1) {
         let parts = bucket.parts.iter().map(|it| tensors[it.index].clone());
-        let copies = way.broadcast(bucket.pack(parts.collect()), root)?;
+        let copies = way.broadcast(bucket.pack(parts.collect(), bucket.dtype), root)?;
         received.resize(copies.len(), vec![None; tensors.len()]);
         for (copy, all) in copies.into_iter().zip(&mut received) {
             bucket.unpack(copy, all)?;

@@ -55,11 +55,10 @@ impl Bucket {
     }
 
     /// `tensors` are its parts, in any float type. There is at least one.
-    pub fn pack(&self, tensors: Tensors) -> Result<Tensor<1>> {
-        let Self { len, dtype, .. } = *self;
+    pub fn pack(&self, tensors: Tensors, dtype: DType) -> Result<Tensor<1>> {
         let offsets = self.parts.iter().map(|part| part.offset).collect();
         let pack = Pack {
-            len,
+            len: self.len,
             dtype,
             offsets,
         };

@@ -44,7 +44,7 @@ impl Collective for Nccl {
         Ok(copies)
     }
 
-    fn term_type(&self, _: DType) -> DType {
+    fn term_type(&self, _: usize, _: DType) -> DType {
         DType::F32
     }
 }

@@ -101,7 +101,7 @@ impl Shard {
             let device = &params[bucket.parts[0].index].device;
             let packed = match slice.parts.is_empty() {
                 true => Ok(Tensor::zeros([slice.len], (device, slice.dtype))),
-                false => slice.pack(pieces.collect()),
+                false => slice.pack(pieces.collect(), slice.dtype),
             };
             let mut weights = vec![None; params.len()];
             bucket.unpack(ranks.collective.join_slices(packed)?, &mut weights)?;

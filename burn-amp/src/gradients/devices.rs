@@ -48,10 +48,11 @@ impl ScaledGradients {
         for member in &mut members {
             member.tensors.resize(len, None);
         }
+        // The buckets have the type in which the other devices' terms travel.
         let spec = |at: usize| -> Option<(Shape, DType)> {
             let terms = members.iter().filter_map(|it| it.tensors[at].as_ref());
             let widest: &DispatchTensor = terms.max_by_key(|it| it.dtype().size())?;
-            Some((widest.shape(), collective.term_type(widest.dtype())))
+            Some((widest.shape(), collective.term_type(1, widest.dtype())))
         };
         let specs = (0..len).map(spec).collect();
         let mut sums = Sum::of_all(specs, 1, &[1.0], collective, &mut members)?.into_iter();

@@ -160,7 +160,6 @@ impl ScaledGradients {
     /// loss or gradient in any of them skips the whole step.
     ///
     #[doc = crate::example::start!()]
-    /// # let mut optim = FusedSgdConfig::new().init();
     /// let mut grads = ScaledGradients::default();
     /// for x in Tensor::<2>::ones([8, 2], &device).split(3, 0) {
     ///     let [rows, _] = x.dims();

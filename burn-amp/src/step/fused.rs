@@ -101,10 +101,5 @@ pub fn update<M: Module>(
     let mut moments = moments.into_iter().chain(outputs);
     state.moments.commit(&mut moments);
     release(spares.into_iter().flatten().collect(), &device);
-    Ok(Stepped {
-        record: Readback::new(record),
-        decided: None,
-        scale,
-        params: prepared.scanned,
-    })
+    Ok(Stepped::new(Readback::new(record), prepared.scanned, scale))
 }

@@ -25,7 +25,7 @@ use crate::gradients::{Entry, ScaledGradients};
 use crate::ops::Check;
 use crate::optim::any::{OptimizerMut, Rule};
 use crate::params::statistics::Statistics;
-use crate::scale::{Coverage, Rate, Scaler, StepRecord};
+use crate::scale::{Coverage, Rate, Scaler};
 use plan::StepPlan;
 use prepared::{Prepared, grad_limit, is_queued};
 
@@ -131,15 +131,10 @@ impl Stepper {
             plans.insert(portion.optimizer, plan);
         }
         if has_run {
-            stepped.record.get()?;
+            stepped.record.words.get()?;
         }
         scaler.note_gradients(coverage, grads.reached_any);
-        let record = StepRecord {
-            words: stepped.record,
-            params: stepped.params,
-            decided: stepped.decided,
-        };
-        scaler.push(portion, record, stepped.scale);
+        scaler.push(portion, stepped.record, stepped.scale);
         rate.used(scaler.latest_of(portion));
         scaler.poll()
     }

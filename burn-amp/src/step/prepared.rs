@@ -16,8 +16,8 @@ use crate::ops::Check;
 use crate::optim::any::Rule;
 use crate::optim::recipe::Clipping;
 use crate::params::Parameter;
-use crate::scale::rule::{FINITE_BITS, SQUARABLE_BITS, Settings, State};
-use crate::scale::{Scaler, Upcoming};
+use crate::scale::rule::{FINITE_BITS, SQUARABLE_BITS, Settings};
+use crate::scale::{Scaler, StepRecord, Upcoming};
 
 pub struct Prepared {
     pub plan: Arc<StepPlan>,
@@ -32,12 +32,19 @@ pub struct Prepared {
 }
 
 pub struct Stepped {
-    pub record: Readback,
-    /// The parameter behind each of the record's pairs of flags.
-    pub params: Arc<[Arc<Parameter>]>,
-    /// The state, if the host has read it before the update.
-    pub decided: Option<State>,
+    pub record: StepRecord,
     pub scale: DispatchTensor,
+}
+
+impl Stepped {
+    pub fn new(words: Readback, params: Arc<[Arc<Parameter>]>, scale: DispatchTensor) -> Self {
+        let record = StepRecord {
+            words,
+            params,
+            decided: None,
+        };
+        Self { record, scale }
+    }
 }
 
 impl Prepared {

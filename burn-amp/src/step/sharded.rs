@@ -82,7 +82,7 @@ impl Shards<'_> {
             };
             let overflows = prepared?.map_or(Ok(Vec::new()), |prepared| {
                 let stepped = update(prepared, decision)?;
-                let flags = stepped.record.get()?[STATE_WORDS..].chunks_exact(2);
+                let flags = stepped.record.words.get()?[STATE_WORDS..].chunks_exact(2);
                 let flagged = own.iter().zip(flags).filter(|(_, flags)| flags[0] != 0);
                 Ok(flagged.map(|(place, _)| *place).collect())
             });
@@ -90,11 +90,8 @@ impl Shards<'_> {
                 (record[DIVERGED_WORD], record[STATE_WORDS + 2 * place]) = (1, 1);
             }
         }
-        Ok(Stepped {
-            record: Readback::known(from_words(&record, &device), record),
-            params,
-            decided: None,
-            scale: from_floats(vec![state.scale], &device).into_dispatch(),
-        })
+        let record = Readback::known(from_words(&record, &device), record);
+        let scale = from_floats(vec![state.scale], &device).into_dispatch();
+        Ok(Stepped::new(record, params, scale))
     }
 }

@@ -37,12 +37,7 @@ pub fn update<M: Module>(
     let words = record.get()?;
     let state = rule::load(words, words);
     if state.outcome != outcome::APPLIED {
-        return Ok(Stepped {
-            record,
-            decided: None,
-            params,
-            scale,
-        });
+        return Ok(Stepped::new(record, params, scale));
     }
 
     let ids = plan.params.iter().map(|param| param.id);
@@ -87,12 +82,9 @@ pub fn update<M: Module>(
     taken.refill(module, working);
     release(old, &device);
     // Reading this would be a second wait. The next step's record tells if a weight overflowed.
-    Ok(Stepped {
-        record: Readback::new(record),
-        decided: Some(state),
-        params,
-        scale,
-    })
+    let mut stepped = Stepped::new(Readback::new(record), params, scale);
+    stepped.record.decided = Some(state);
+    Ok(stepped)
 }
 
 /// Each from its first place, which is the only one that Burn updates.
