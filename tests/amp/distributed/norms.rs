@@ -176,10 +176,11 @@ fn the_devices_of_several_processes_normalize_as_one_device() {
     on_ranks(2, |world| {
         world.sync_norms();
         let device = world.device().autodiff();
-        let devices = DeviceSet::find(world.backend())
-            .unwrap()
-            .share_first(2)
-            .unwrap();
+        let devices = match world.backend() {
+            // Each rank has another GPU.
+            burn_amp::BackendChoice::Cuda => vec![world.device(); 2],
+            backend => DeviceSet::find(backend).unwrap().share_first(2).unwrap(),
+        };
         let (mut one, mut its) = (Net::wrapped(&device), FusedSgdConfig::new().init());
         let model = spread(Net::wrapped(&device), true, &world);
         let (mut model, mut optim) = (
