@@ -35,7 +35,7 @@ pub trait Collective: Send + Sync {
         own
     }
 
-    /// The type in which this rank's device of that index is to bring terms that it has in `dtype`.
+    /// The type in which one of this rank's devices, given by its index, packs tensors of `dtype` for `sum`.
     fn term_type(&self, _device: usize, dtype: DType) -> DType {
         dtype
     }

@@ -54,7 +54,7 @@ impl Bucket {
         buckets
     }
 
-    /// `tensors` are its parts, in any float type. There is at least one.
+    /// Copies its parts, which are `tensors` of any float type, into one vector of `dtype`. There is at least one part.
     pub fn pack(&self, tensors: Tensors, dtype: DType) -> Result<Tensor<1>> {
         let offsets = self.parts.iter().map(|part| part.offset).collect();
         let pack = Pack {

@@ -83,7 +83,7 @@ impl<M: Module> Distributed<M> {
         }
         let layout = self.layout.clone().expect("the model has joined");
         let (mut optim, mut rate) = (optim.parts(), lr.into_rate());
-        // While this rank waits here, another may be in `unscale`, and must learn whether it misses samples.
+        // Another rank may be in `unscale`. If this one has gradients, that mean would lack them, so it must fail.
         ranks.set_awaiting_step(self.number, !grads.losses.is_empty());
         let failure = lock(&ranks.norm_failure).take();
         let note =

@@ -177,7 +177,7 @@ fn the_devices_of_several_processes_normalize_as_one_device() {
         world.sync_norms();
         let device = world.device().autodiff();
         let devices = match world.backend() {
-            // Each rank has another GPU.
+            // `share_first` would give every rank GPU 0, but each rank's model is on its own GPU.
             burn_amp::BackendChoice::Cuda => vec![world.device(); 2],
             backend => DeviceSet::find(backend).unwrap().share_first(2).unwrap(),
         };
