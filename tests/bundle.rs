@@ -20,6 +20,8 @@ mod norm;
 #[path = "../benches/parallel/main.rs"]
 mod parallel;
 mod parity;
+#[path = "../examples/segment.rs"]
+mod segment;
 #[path = "../examples/serve/main.rs"]
 mod serve;
 #[path = "../benches/step/main.rs"]
@@ -48,6 +50,7 @@ unsafe extern "C" fn __wrap_main(count: c_int, arguments: *const *const c_char) 
         Some("learner") => learner::run,
         Some("norm") => norm::run,
         Some("parallel") => parallel::run,
+        Some("segment") => segment::run,
         Some("serve") => serve::run,
         Some("step") => step::run,
         Some("train") => train::run,

@@ -1,6 +1,8 @@
 //! Warnings that a user must see.
 
-use burn_amp_core::Library;
+use std::sync::{Arc, Mutex};
+
+use burn_amp_core::{Library, lock};
 
 pub const LIBRARY: Library = Library {
     name: "burn-amp",
@@ -11,8 +13,23 @@ pub fn warn(text: &str) {
     LIBRARY.warn(text);
 }
 
+/// For what concerns the build or the machine. A warning about a model goes through that model's [`Said`].
 pub fn warn_once(text: String) {
     LIBRARY.warn_once(text);
+}
+
+/// The warnings that have been given about one model. Its clones share them.
+#[derive(Clone, Debug, Default)]
+pub struct Said(Arc<Mutex<Vec<String>>>);
+
+impl Said {
+    pub fn once(&self, text: String) {
+        let mut said = lock(&self.0);
+        if !said.contains(&text) {
+            warn(&text);
+            said.push(text);
+        }
+    }
 }
 
 /// The items, or of a long list the first and the last few.

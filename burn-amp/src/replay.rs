@@ -16,7 +16,7 @@ use crate::diagnose::diagnosis::Diagnosis;
 use crate::diagnose::note::{Account, Event, Note, SUMMARY_WORDS, Summary, tolerance};
 use crate::dtype::Precision;
 use crate::error::{Error, Result, panic_text};
-use crate::gradients::ScaledLoss;
+use crate::gradients::{ScaledLoss, WithMasters};
 use crate::params::{Values, walk};
 use crate::precision::MixedPrecision;
 
@@ -170,7 +170,10 @@ impl<M: Module> MixedPrecision<M> {
         let loss = ScaledLoss::new(loss, Tensor::from_dispatch(scale))?;
         // Without the loss as an input, Fusion could move this ahead of the forward pass.
         watch.ask(Command::Backward, 0, tensors.clone(), 1)?;
-        let grads = loss.gradients(&*model, &model.leaves);
+        let grads = loss.collect(
+            &*model,
+            &mut WithMasters(&mut loss.backward(), &model.leaves),
+        );
         grads.check_fault()?;
         let gradients = grads.reached().map(|it| it.path().to_owned()).collect();
         let grads: Tensors = grads.entries.into_iter().filter_map(|it| it.grad).collect();

@@ -8,14 +8,12 @@ use burn::module::{
 };
 use burn::tensor::{Device, Tensor};
 use burn_amp_core::lock;
-use burn_amp_core::norms::{Request, pending_request};
+use burn_amp_core::norms::{Request, with_request};
 
 use crate::settings::LIBRARY;
 
-/// Fallbacks with no other batch among them before the layer warns.
+/// Fallbacks in a row before the layer warns.
 const FALLBACKS_TO_WARN: u64 = 100;
-/// One warning serves the process: such layers come many to a model.
-static WARNED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Debug, Default)]
 pub struct History(Arc<Mutex<Counts>>);
@@ -23,11 +21,25 @@ pub struct History(Arc<Mutex<Counts>>);
 #[derive(Debug, Default)]
 pub struct Counts {
     pub fallbacks: u64,
+    /// Since the latest batch with statistics.
+    in_a_row: u64,
     /// Rejected updates per channel, on each device that has had a batch with statistics.
     pub rejected: Vec<Tensor<1>>,
+    /// The running mean and variance before the batches of the step that is under way.
+    before: Option<[Tensor<1>; 2]>,
+    /// Where the layer is in its model, if burn-amp has told it.
+    path: Option<String>,
+    /// Such layers come many to a model, so those that burn-amp steps together share one warning.
+    has_warned: Arc<AtomicBool>,
 }
 
 impl Counts {
+    /// Notes a batch that is about to move the `running` statistics.
+    pub fn note_update(&mut self, running: &[Tensor<1>; 2]) {
+        self.in_a_row = 0;
+        self.before.get_or_insert_with(|| running.clone());
+    }
+
     /// Takes out the counts on the device of `vector`, to be pushed again once they are updated.
     pub fn take_rejected(&mut self, vector: &Tensor<1>) -> Tensor<1> {
         let fits = |it: &Tensor<1>| it.device() == vector.device() && it.dims() == vector.dims();
@@ -47,12 +59,17 @@ impl History {
     pub fn count_fallback(&self, shape: &[usize]) {
         let mut counts = self.lock();
         counts.fallbacks += 1;
-        let never_learned = counts.fallbacks == FALLBACKS_TO_WARN && counts.rejected.is_empty();
-        if never_learned && !WARNED.swap(true, Ordering::Relaxed) {
+        counts.in_a_row += 1;
+        if counts.in_a_row == FALLBACKS_TO_WARN && !counts.has_warned.swap(true, Ordering::Relaxed)
+        {
+            let layer = match counts.path.as_ref().filter(|path| !path.is_empty()) {
+                Some(path) => format!("the BatchNorm `{path}`"),
+                None => format!("a BatchNorm of {} channels", shape[1]),
+            };
             LIBRARY.warn(&format!(
-                "all {FALLBACKS_TO_WARN} batches of a BatchNorm so far had too few values per \
-                 channel (the latest has shape {shape:?}), so its running statistics do not learn. \
-                 That suits pretrained statistics. Otherwise use a larger batch or a GroupNorm"
+                "the last {FALLBACKS_TO_WARN} batches of {layer} had too few values per channel (the latest has shape \
+                 {shape:?}), so it is a learned scale and offset on running statistics that do not learn. \
+                 That suits pretrained statistics and a pooled context. Otherwise use a larger batch or a GroupNorm"
             ));
         }
     }
@@ -62,12 +79,25 @@ impl Module for History {
     fn map<M: ModuleMapper>(self, _: &mut M) -> Self {
         // A count that a failed kernel was to write would fail every later batch. It starts again.
         let is_sound = |counts: &Tensor<1>| counts.clone().try_into_data().is_ok();
-        match pending_request() {
-            Some(Request::SeparateCounts) => return Self::default(),
-            Some(Request::DropLostCounts) => self.lock().rejected.retain(is_sound),
-            None => {}
-        }
-        self
+        let separated = with_request(|pending| {
+            let mut counts = self.lock();
+            match &pending.request {
+                Request::SeparateCounts => return Some(Self::default()),
+                Request::DropLostCounts => counts.rejected.retain(is_sound),
+                Request::KeepBatches(has_warned) => {
+                    (counts.before, counts.has_warned) = (None, has_warned.clone());
+                    counts.path.get_or_insert_with(|| pending.layer());
+                }
+                Request::TakeBackBatches => {
+                    let before = counts.before.take().into_iter().flatten();
+                    for (field, value) in ["running_mean", "running_var"].into_iter().zip(before) {
+                        pending.answer(field, value);
+                    }
+                }
+            }
+            None
+        });
+        separated.flatten().unwrap_or(self)
     }
 
     fn visit<V: ModuleVisitor>(&self, _: &mut V) {}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use burn::module::{Flag, Module, ModuleMapper, Param, RunningState};
 use burn::tensor::{DType, Tensor};
 use burn_amp_core::KeepF32;
-use burn_amp_core::norms::{Exchange, Layer, exchange_for};
+use burn_amp_core::norms::{Exchange, Layer, Size, exchange_for, note_shared_values};
 
 use crate::error::Error;
 use crate::history::History;
@@ -23,6 +23,7 @@ use crate::settings::{BATCH_NORM, check_settings};
 /// | `m >= min_values` | its own statistics | updated |
 /// | `0 < m < min_values` | the running statistics | unchanged |
 /// | `m == 0` | nothing; the output is empty | unchanged |
+/// | a channel is the same everywhere, in fewer than `min_values` samples | the running statistics in that channel | that channel's are unchanged |
 /// | a channel's statistics are not finite | NaN in that channel | that channel's are unchanged |
 ///
 /// It trains when its input is on an autodiff device, unless it is frozen. Its records are those of
@@ -75,18 +76,18 @@ impl BatchNorm {
     /// If the input has the wrong number of channels, a type other than f32, f16 and bf16, or
     /// another device, or if a setting has been changed to a value out of its range.
     pub fn try_forward<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>, Error> {
-        let values = self.values_per_channel(&input)?;
+        let size = self.size_of(&input)?;
         let training = input.is_autodiff() && self.training.is_enabled();
         if training && let Some(exchange) = exchange_for(self.gamma.id) {
-            return Ok(self.in_group(exchange, input, values));
+            return Ok(self.in_group(exchange, input, size));
         }
-        Ok(if !training || values == 0 {
+        Ok(if !training || size.values == 0 {
             self.with_running_statistics(input)
-        } else if values < self.min_values {
+        } else if size.values < self.min_values {
             self.history.count_fallback(&input.dims());
             self.with_running_statistics(input)
         } else {
-            self.with_batch_statistics(input, values)
+            self.with_batch_statistics(input, size)
         })
     }
 
@@ -106,7 +107,8 @@ impl BatchNorm {
         }
     }
 
-    /// Training batches that had too few values per channel. Records do not hold this count.
+    /// Training batches that had too few values per channel. A channel that is the same everywhere is found on the device, and
+    /// is not counted. Records do not hold this count.
     pub fn fallbacks(&self) -> u64 {
         self.history.lock().fallbacks
     }
@@ -123,7 +125,7 @@ impl BatchNorm {
         sum.map_err(|message| Error::Execution { message })
     }
 
-    fn values_per_channel<const D: usize>(&self, input: &Tensor<D>) -> Result<usize, Error> {
+    fn size_of<const D: usize>(&self, input: &Tensor<D>) -> Result<Size, Error> {
         check_settings(self.epsilon, self.momentum, self.min_values)?;
         let ([channels], shape) = (self.gamma.dims(), input.shape());
         for (field, [len]) in [
@@ -138,7 +140,9 @@ impl BatchNorm {
             return Err(Error::Shape { channels, shape });
         }
         BATCH_NORM.check_input(input, &self.gamma)?;
-        Ok(shape.num_elements() / channels)
+        let values = shape.num_elements() / channels;
+        let samples = shape[0].min(values);
+        Ok(Size { values, samples })
     }
 
     /// Cast, in case a record or a mapper has narrowed them.
@@ -174,7 +178,13 @@ impl BatchNorm {
         self.with_running_statistics(input) * f32::NAN
     }
 
-    fn settings(&self, values: usize) -> Forward {
+    fn settings(&self, Size { values, samples }: Size, dtype: DType) -> Forward {
+        // Values that were spread from one, as by an interpolation, differ by their rounding.
+        let rounding = match dtype {
+            DType::F16 => 2f32.powi(-11),
+            DType::BF16 => 2f32.powi(-8),
+            _ => 2f32.powi(-21),
+        };
         let correction = match self.unbiased_running_var {
             true => values as f64 / (values - 1) as f64,
             false => 1.0,
@@ -183,12 +193,18 @@ impl BatchNorm {
             epsilon: self.epsilon as f32,
             momentum: self.momentum as f32,
             correction: correction as f32,
+            constant_within: if samples < self.min_values {
+                rounding
+            } else {
+                -1.0
+            },
         }
     }
 
-    fn with_batch_statistics<const D: usize>(&self, input: Tensor<D>, values: usize) -> Tensor<D> {
+    fn with_batch_statistics<const D: usize>(&self, input: Tensor<D>, size: Size) -> Tensor<D> {
         let mut history = self.history.lock();
         let held = self.statistics(&input);
+        history.note_update(&held);
         let [mean, variance] = held.clone();
         let rejected = history.take_rejected(&mean);
         let running = Running {
@@ -197,7 +213,8 @@ impl BatchNorm {
             rejected,
         };
         let parameters = self.parameters(&input);
-        let (output, running) = ops::train(self.settings(values), input, parameters, running);
+        let settings = self.settings(size, input.dtype());
+        let (output, running) = ops::train(settings, input, parameters, running);
         store(&self.running_mean, running.mean);
         store(&self.running_var, running.variance);
         history.rejected.push(running.rejected);
@@ -209,7 +226,7 @@ impl BatchNorm {
         &self,
         exchange: Arc<dyn Exchange>,
         input: Tensor<D>,
-        own: usize,
+        own: Size,
     ) -> Tensor<D> {
         // All replicas read before they meet and write after, so shared statistics move only once.
         let held = self.statistics(&input);
@@ -218,25 +235,28 @@ impl BatchNorm {
             id: self.gamma.id,
             address: std::ptr::from_ref::<Tensor<1>>(&self.gamma).addr(),
         };
+        note_shared_values(own.values > 0);
         let Some(batch) = exchange.clone().forward(layer, own, ops::totals(&input)) else {
             return self.spoiled(input);
         };
-        if batch.values < self.min_values {
-            if batch.leads && batch.values > 0 {
+        let values = batch.size.values;
+        if values < self.min_values {
+            if batch.leads && values > 0 {
                 self.history.count_fallback(&input.dims());
             }
             return self.with_running_statistics(input);
         }
 
         let mut history = self.history.lock();
+        history.note_update(&held);
         let before = history.take_rejected(&mean);
         let running = Running {
             mean,
             variance,
             rejected: before.clone(),
         };
-        let settings = self.settings(batch.values);
-        let (statistics, running) = ops::merge(settings, batch.totals, batch.values, running);
+        let settings = self.settings(batch.size, input.dtype());
+        let (statistics, running) = ops::merge(settings, batch.totals, values, running);
         store(&self.running_mean, running.mean);
         store(&self.running_var, running.variance);
         history.rejected.push(match batch.leads {
@@ -244,7 +264,7 @@ impl BatchNorm {
             false => before,
         });
         drop(history);
-        if own == 0 {
+        if own.values == 0 {
             return self.with_running_statistics(input);
         }
 
@@ -252,7 +272,6 @@ impl BatchNorm {
         let backward = move |own: Tensor<1>| {
             (batch.backward)(own.clone()).unwrap_or_else(|| own.full_like(f32::NAN))
         };
-        let values = batch.values;
         let output = ops::normalize(input.clone(), parameters, statistics, values, backward);
         output.unwrap_or_else(|| {
             exchange.fail("is on a backend whose feature burn-safe-norm was built without");

@@ -60,6 +60,7 @@ fn train(
         data,
         learning_rate: LEARNING_RATE * share.sqrt(),
         sync_norm,
+        pretrained: None,
     };
     common::train(net, &task, &hardware, &flags)
 }

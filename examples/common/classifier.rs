@@ -4,6 +4,7 @@ use burn::module::Module;
 use burn::tensor::{Int, Tensor};
 
 use super::images::{Data, Images};
+use super::resume::{Digest, digest};
 use super::{Batch, Part, Task};
 
 pub trait Classifier: Module {
@@ -17,15 +18,7 @@ pub struct Classify {
     pub data: Data,
     pub learning_rate: f64,
     pub sync_norm: bool,
-}
-
-impl Classify {
-    fn images(&self, part: Part) -> &Images {
-        match part {
-            Part::Train => &self.data.train,
-            Part::Test => &self.data.test,
-        }
-    }
+    pub pretrained: Option<Digest>,
 }
 
 impl<N: Classifier> Task<N> for Classify {
@@ -33,8 +26,13 @@ impl<N: Classifier> Task<N> for Classify {
         format!("{} images", self.data.train.len())
     }
 
+    fn digests(&self) -> Vec<Digest> {
+        let data = std::iter::once(self.data.digest());
+        data.chain(self.pretrained.clone()).collect()
+    }
+
     fn samples(&self, part: Part) -> usize {
-        self.images(part).len()
+        self.data.part(part).len()
     }
 
     fn learning_rate(&self) -> f64 {
@@ -42,7 +40,10 @@ impl<N: Classifier> Task<N> for Classify {
     }
 
     fn predict(&self, net: &N, batch: Batch) -> (Tensor<2>, Tensor<1, Int>) {
-        let (mut images, labels) = self.images(batch.part).batch(batch.indices, batch.device);
+        let (mut images, labels) = self
+            .data
+            .part(batch.part)
+            .batch(batch.indices, batch.device);
         if batch.corrupt {
             images = images * f32::NAN;
         }
@@ -55,5 +56,18 @@ impl<N: Classifier> Task<N> for Classify {
 
     fn norm_fallbacks(&self, net: &N) -> u64 {
         net.norm_fallbacks()
+    }
+}
+
+impl Data {
+    pub fn part(&self, part: Part) -> &Images {
+        match part {
+            Part::Train => &self.train,
+            Part::Test => &self.test,
+        }
+    }
+
+    pub fn digest(&self) -> Digest {
+        digest("--data", &[&self.train.pixels, &self.train.labels])
     }
 }

@@ -41,7 +41,7 @@ pub struct Flags {
     pub optimizer_state: OptimizerState,
 
     /// How the loss scale grows
-    #[arg(long, default_value = "classic")]
+    #[arg(long, default_value = "headroom")]
     pub scale_rule: Rule,
 
     /// Skips a step whose gradients are more than 6 deviations above the usual
@@ -125,7 +125,7 @@ pub struct Flags {
     #[arg(long, value_name = "FILE.svg")]
     pub plot: Option<PathBuf>,
 
-    /// Writes each step's samples, loss and learning rate as a line of JSON. Each step then waits for the device
+    /// Writes each step's samples, loss and learning rate as a line of JSON, to a new file or to that of the run that resumes. Each step then waits for the device
     #[arg(long, value_name = "FILE")]
     pub losses: Option<PathBuf>,
 
@@ -236,6 +236,11 @@ impl Flags {
         self.data
             .as_deref()
             .map_or_else(|| Ok(Data::digits()), idx::load)
+    }
+
+    pub fn resumes_a_run(&self) -> bool {
+        let has_one = |folder: &PathBuf| folder.join(super::resume::FILE).exists();
+        self.resume && self.checkpoint.as_ref().is_some_and(has_one)
     }
 
     /// The samples of one optimizer step.

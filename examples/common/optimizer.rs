@@ -18,9 +18,15 @@ pub fn optimizer(flags: &Flags, decay: Option<(ParamGroup, f32)>) -> Result<Opti
 }
 
 /// For a run of `steps` in all, which has come as far as `report` says.
-pub fn schedule(flags: &Flags, peak: f64, steps: usize, report: &StepReport) -> Result<Schedule> {
+pub fn schedule(
+    flags: &Flags,
+    (peak, decay): (f64, Decay),
+    steps: usize,
+    report: &StepReport,
+) -> Result<Schedule> {
     let mut schedule = Schedule::new(Curve {
         peak,
+        decay,
         warmup: flags.warmup.unwrap_or(0),
         end: steps,
         next: 0,
@@ -29,10 +35,20 @@ pub fn schedule(flags: &Flags, peak: f64, steps: usize, report: &StepReport) -> 
     Ok(schedule)
 }
 
-/// A linear warm-up, and then half a cosine down to zero.
+/// How the learning rate falls to zero.
+#[derive(Clone, Copy)]
+pub enum Decay {
+    /// Half a cosine.
+    Cosine,
+    /// This power of the share of steps that is left.
+    Polynomial(f64),
+}
+
+/// A linear warm-up, and then a decay.
 #[derive(Clone, Copy)]
 struct Curve {
     peak: f64,
+    decay: Decay,
     warmup: usize,
     end: usize,
     next: usize,
@@ -44,7 +60,12 @@ impl Curve {
             None => self.peak * (step + 1) as f64 / self.warmup as f64,
             Some(since) => {
                 let length = self.end.saturating_sub(self.warmup).max(1);
-                self.peak * ((1.0 + (PI * since as f64 / length as f64).cos()) / 2.0)
+                let done = since as f64 / length as f64;
+                self.peak
+                    * match self.decay {
+                        Decay::Cosine => (1.0 + (PI * done).cos()) / 2.0,
+                        Decay::Polynomial(power) => (1.0 - done).max(0.0).powf(power),
+                    }
             }
         }
     }

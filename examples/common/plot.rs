@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use burn::tensor::Tensor;
 use burn_amp::{Outcome, StepReport};
 use plotters::coord::Shift;
@@ -48,13 +48,19 @@ pub struct Plot {
 }
 
 impl Plot {
-    /// Fails now, not after the run, if the file cannot be written.
+    /// Fails now, not after the run, if the file cannot be written or holds something else than a picture.
     pub fn new(path: &Path) -> Result<Self> {
         let file = std::fs::File::options()
             .create(true)
             .append(true)
             .open(path);
         file.with_context(|| format!("cannot write {}", path.display()))?;
+        let before = std::fs::read(path)?;
+        ensure!(
+            before.is_empty() || before.starts_with(b"<svg"),
+            "{} holds something else than a plot. Choose another file",
+            path.display()
+        );
         let (path, points) = (path.to_owned(), Vec::new());
         Ok(Self { path, points })
     }

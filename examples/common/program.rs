@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
-use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
+use std::sync::{LazyLock, OnceLock};
 
 use anyhow::{Result, anyhow};
 use burn_amp::World;
@@ -16,17 +16,10 @@ use log::{Level, LevelFilter, Log, Metadata, Record};
 static FIRST_PANIC: OnceLock<String> = OnceLock::new();
 
 static RANK: OnceLock<usize> = OnceLock::new();
-/// Leaving it waits for the other ranks, and a launcher may end the process right then. So the error comes first.
-static WORLD: Mutex<Option<World>> = Mutex::new(None);
-
-fn set_world(world: Option<World>) {
-    *WORLD.lock().unwrap_or_else(PoisonError::into_inner) = world;
-}
 
 /// From here on, any rank but the first says nothing but its error.
 #[allow(dead_code, reason = "a server has no rank")]
 pub fn become_rank(world: &World) {
-    set_world(Some(world.clone()));
     if *RANK.get_or_init(|| world.rank()) > 0 {
         SCREEN.set_draw_target(ProgressDrawTarget::hidden());
     }
@@ -58,16 +51,14 @@ pub fn run<F: clap::Parser>(
         FIRST_PANIC.get_or_init(|| panic.payload_as_str().unwrap_or("no reason given").into());
     }));
     start_logging();
-    let code = match without_panic(|| work(flags)) {
+    match without_panic(|| work(flags)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let place = other_rank().map_or(String::new(), |rank| format!(" on rank {rank}"));
             write_whole(format_args!("error{place}: {error:#}"));
             ExitCode::FAILURE
         }
-    };
-    set_world(None);
-    code
+    }
 }
 
 pub fn without_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -26,6 +26,8 @@ pub struct Results {
     pub evaluation: Evaluation,
     /// Of a pretrained network, before this process trained it.
     pub initial_test_loss: Option<f32>,
+    /// With the norms as they are in training.
+    pub train_mode_test_loss: Option<f32>,
     /// With the averaged weights.
     pub ema_test_loss: Option<f32>,
     /// Of the last applied step.
@@ -117,6 +119,9 @@ impl Report {
         )?;
         if let Some(loss) = self.results.initial_test_loss {
             writeln!(out, "  before training {loss:.4}")?;
+        }
+        if let Some(loss) = self.results.train_mode_test_loss {
+            writeln!(out, "  in training mode {loss:.4}")?;
         }
         if let Some(loss) = self.results.ema_test_loss {
             writeln!(out, "  of the average {loss:.4}")?;

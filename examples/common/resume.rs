@@ -1,13 +1,15 @@
 //! The checkpoint folder, and what the trainers save beside the model.
 
 use std::cell::Cell;
-use std::path::PathBuf;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use burn::module::Module;
 use burn::tensor::Device;
-use burn_amp::{Error, MixedPrecision};
+use burn_amp::{Distributed, Error};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
 
 use super::Flags;
 use super::batches::Position;
@@ -15,7 +17,7 @@ use super::optimizer::Optimizer;
 use super::program::say;
 use super::signals;
 
-const FILE: &str = "checkpoint.bpk";
+pub const FILE: &str = "checkpoint.bpk";
 const BEFORE_DIVERGENCE: &str = "before-divergence.bpk";
 const VERSION: u32 = 1;
 
@@ -27,23 +29,42 @@ pub struct Place {
     pub seed: u64,
     pub position: Position,
     pub norm_fallbacks: u64,
+    /// Checkpoints up to format version 2 have none.
+    #[serde(default)]
+    pub digests: Vec<Digest>,
+}
+
+/// What a run rests on, by the flag that names it, and a SHA-256 of that.
+pub type Digest = (String, String);
+
+pub fn digest(flag: &str, parts: &[&[u8]]) -> Digest {
+    let hasher = parts.iter().fold(Sha256::new(), Sha256::chain_update);
+    (flag.to_owned(), format!("{:x}", hasher.finalize()))
+}
+
+pub fn digest_of_file(flag: &str, path: &Path) -> Result<Digest> {
+    let mut hasher = Sha256::new();
+    let copied = File::open(path).and_then(|mut file| std::io::copy(&mut file, &mut hasher));
+    copied.with_context(|| format!("cannot read {}", path.display()))?;
+    Ok((flag.to_owned(), format!("{:x}", hasher.finalize())))
 }
 
 impl Place {
-    pub fn beginning(data: String, seed: u64) -> Self {
+    pub fn beginning(data: String, digests: Vec<Digest>, seed: u64) -> Self {
         Self {
             version: VERSION,
             data,
             seed,
             position: Position::default(),
             norm_fallbacks: 0,
+            digests,
         }
     }
 }
 
 pub struct Checkpoints {
     pub path: PathBuf,
-    exists: bool,
+    pub exists: bool,
     /// The file is that of a run that has diverged.
     spoiled: Cell<bool>,
 }
@@ -99,7 +120,7 @@ impl Checkpoints {
         &self,
         place: &mut Place,
         samples: usize,
-        model: &mut MixedPrecision<N>,
+        model: &mut Distributed<N>,
         optim: &mut Optimizer,
     ) -> Result<()> {
         if !self.exists {
@@ -122,6 +143,9 @@ impl Checkpoints {
             saved.data,
             place.data
         );
+        if let Some((flag, _)) = saved.digests.iter().find(|it| !place.digests.contains(it)) {
+            bail!("{file} is from a run with another {flag}");
+        }
         ensure!(
             saved.seed == place.seed,
             "{file} is from a run with --seed {}",
@@ -134,10 +158,10 @@ impl Checkpoints {
                 divergence.step()
             ));
             self.spoiled.set(true);
-            model.scaler_mut().clear_divergence()?;
+            model.clear_divergence()?;
         }
         say(format_args!("resuming from {file}"));
-        *place = saved;
+        (place.position, place.norm_fallbacks) = (saved.position, saved.norm_fallbacks);
         Ok(())
     }
 }

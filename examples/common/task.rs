@@ -1,13 +1,15 @@
 //! What a trainer brings to the loop: data, and how a network predicts classes from it.
 
 use anyhow::Result;
-use burn::module::ParamGroup;
+use burn::module::{Module, ModuleMapper, Param, ParamGroup, ParamId};
 use burn::nn::loss::CrossEntropyLossConfig;
 use burn::tensor::{DType, Device, Int, Tensor};
 use burn_amp::LossScalerConfig;
 
 use super::flags::Corruption;
+use super::optimizer::Decay;
 use super::report::Evaluation;
+use super::resume::Digest;
 
 #[derive(Clone, Copy)]
 pub enum Part {
@@ -31,8 +33,16 @@ pub trait Task<N>: Sync {
     /// The network has been trained before, so it is also evaluated as it comes.
     const PRETRAINED: bool = false;
 
-    /// The training data in a few words. A checkpoint resumes only where they are the same.
+    const DECAY: Decay = Decay::Cosine;
+    /// Targets that count in neither the test loss nor the accuracy.
+    const UNSCORED: &[usize] = &[];
+    /// The test loss is also taken with the norms as they are in training.
+    const TESTS_TRAIN_MODE: bool = false;
+
+    /// The training data in a few words.
     fn describe(&self) -> String;
+    /// Of the data and of any pretrained model. A checkpoint resumes only where they are the same.
+    fn digests(&self) -> Vec<Digest>;
     fn samples(&self, part: Part) -> usize;
     /// For AdamW.
     fn learning_rate(&self) -> f64;
@@ -100,37 +110,66 @@ pub fn loss<N>(
 }
 
 /// On the held-out samples.
-pub fn evaluate<N, T: Task<N>>(
+pub fn evaluate<N, T: Task<N>>(task: &T, net: &N, place: (&Device, DType)) -> Result<Evaluation> {
+    in_batches_of(T::TEST_BATCH, task, net, place)
+}
+
+/// The same in training mode, where the norms see `size` samples at a time. `net` stays as it is.
+pub fn evaluate_in_train_mode<N: Module>(
+    task: &impl Task<N>,
+    net: &N,
+    (device, dtype): (&Device, DType),
+    size: usize,
+) -> Result<Evaluation> {
+    /// Under other ids, no norm waits for the other ranks.
+    struct Detach;
+
+    impl ModuleMapper for Detach {
+        fn map_float<const D: usize>(&mut self, mut param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            param.id = ParamId::new();
+            param.set_require_grad(false)
+        }
+    }
+
+    let copy = net.valid().train().map(&mut Detach);
+    in_batches_of(size, task, &copy, (&device.clone().autodiff(), dtype))
+}
+
+fn in_batches_of<N, T: Task<N>>(
+    size: usize,
     task: &T,
     net: &N,
     (device, dtype): (&Device, DType),
 ) -> Result<Evaluation> {
-    let cross_entropy = CrossEntropyLossConfig::new().init(device);
+    let config = burn_amp::CrossEntropyLossConfig::new().with_pad_tokens(Some(T::UNSCORED.into()));
+    let cross_entropy = config.init(device);
     let (mut loss, mut correct, mut rows) = (0.0, 0, 0);
     let all: Vec<_> = (0..task.samples(Part::Test)).collect();
-    for indices in all.chunks(T::TEST_BATCH) {
-        let (logits, targets) = task.predict(
-            net,
-            Batch {
-                part: Part::Test,
-                indices,
-                device,
-                dtype,
-                corrupt: false,
-            },
-        );
-        let (logits, [count]) = (logits.cast(DType::F32), targets.dims());
-        let hits = logits
+    for indices in all.chunks(size) {
+        let batch = Batch {
+            part: Part::Test,
+            indices,
+            device,
+            dtype,
+            corrupt: false,
+        };
+        let (logits, targets) = task.predict(net, batch);
+        let guesses = logits.clone().argmax(1).try_into_vec_as::<i32>()?;
+        let pairs = targets
             .clone()
-            .argmax(1)
-            .flatten(0, 1)
-            .equal(targets.clone());
-        correct += hits.int().sum().try_into_scalar::<u32>()?;
-        loss += cross_entropy
-            .forward(logits, targets)
-            .try_into_scalar::<f64>()?
-            * count as f64;
-        rows += count;
+            .try_into_vec_as::<i32>()?
+            .into_iter()
+            .zip(guesses);
+        let scored: Vec<_> = pairs
+            .filter(|(target, _)| !T::UNSCORED.contains(&(*target as usize)))
+            .collect();
+        correct += scored
+            .iter()
+            .filter(|(target, guess)| target == guess)
+            .count();
+        let mean = cross_entropy.forward(logits.cast(DType::F32), targets);
+        loss += mean.try_into_scalar::<f64>()? * scored.len() as f64;
+        rows += scored.len();
     }
     Ok(Evaluation {
         test_loss: (loss / rows as f64) as f32,

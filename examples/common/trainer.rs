@@ -3,17 +3,17 @@
 use std::fs::File;
 use std::io::Write;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use burn::module::Module;
 use burn::tensor::{DType, Device, Tensor};
 use burn_amp::{
     Cause, DataParallel, Distributed, Divergence, Error, LossScaler, MixedPrecision,
     MixedPrecisionConfig, Schedule,
 };
-use serde_json::json;
 
 use super::batches::{Batches, derived_seed};
 use super::flags::Mode;
+use super::losses;
 use super::optimizer::{self, Optimizer};
 use super::plot::Plot;
 use super::program::{say, without_panic};
@@ -22,7 +22,7 @@ use super::replay;
 use super::report::{Report, Results};
 use super::resume::{Checkpoints, Place};
 use super::signals::interrupted;
-use super::task::{Part, Task, evaluate, loss};
+use super::task::{Part, Task, evaluate, evaluate_in_train_mode, loss};
 use super::{Flags, Hardware};
 
 /// Trains `net`, which is on the first device, and prints the report.
@@ -61,15 +61,46 @@ struct Outputs {
 
 impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
     fn start(net: N, task: &'a T, hardware: &'a Hardware, flags: &'a Flags) -> Result<Self> {
-        let mut model = MixedPrecisionConfig::new(flags.precision)
+        let model = MixedPrecisionConfig::new(flags.precision)
             .with_half_on_cpu(flags.half_on_cpu)
             .with_scaler(task.scaler(flags.scaler()))
             .init(net)?;
         let mut optim = optimizer::optimizer(flags, task.weight_decay())?;
         let (samples, devices) = (task.samples(Part::Train), hardware.count());
-
         let checkpoints = Checkpoints::open(flags, &hardware.devices)?;
-        let mut start = Place::beginning(task.describe(), flags.seed);
+        let mut start = Place::beginning(task.describe(), task.digests(), flags.seed);
+        let flag = |name, is_set| format!("{} {name}", if is_set { "the flag" } else { "no" });
+        let digests = start
+            .digests
+            .iter()
+            .map(|(flag, digest)| format!("{flag} with the SHA-256 {digest}"));
+        hardware.expect_alike([
+            start.data.clone(),
+            Vec::from_iter(digests).join(" and "),
+            format!("--seed {}", flags.seed),
+            format!(
+                "--batch-size {} --accumulate {}",
+                flags.batch_size, flags.accumulate
+            ),
+            flag("--sync-norm", task.sync_norm()),
+            flag("--audit", flags.audit),
+            match &checkpoints {
+                Some(it) if it.exists => format!(
+                    "a checkpoint to resume and --save-every {}",
+                    flags.save_every
+                ),
+                Some(_) => format!(
+                    "no checkpoint to resume and --save-every {}",
+                    flags.save_every
+                ),
+                None => "no --checkpoint".into(),
+            },
+        ])?;
+
+        let mut model = match flags.shard {
+            true => Distributed::sharded(model, &hardware.world)?,
+            false => Distributed::new(model, &hardware.world)?,
+        };
         if let Some(checkpoints) = &checkpoints {
             checkpoints.resume(&mut start, samples, &mut model, &mut optim)?;
         }
@@ -79,23 +110,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         let by_epochs = batches.steps_in(flags.epochs.get());
         let steps = first..flags.steps.map_or(by_epochs, usize::from).max(first);
         let peak = flags.optimizer.learning_rate(task.learning_rate());
-        hardware.expect_alike([
-            start.data.clone(),
-            format!("--seed {}", flags.seed),
-            format!(
-                "--batch-size {} --accumulate {}",
-                flags.batch_size, flags.accumulate
-            ),
-            format!("the steps {steps:?}"),
-            format!(
-                "{} --sync-norm",
-                if task.sync_norm() { "the flag" } else { "no" }
-            ),
-            format!("{} --audit", if flags.audit { "the flag" } else { "no" }),
-            checkpoints.as_ref().map_or("no --checkpoint".into(), |_| {
-                format!("--save-every {}", flags.save_every)
-            }),
-        ])?;
+        hardware.expect_alike([format!("the steps {steps:?}")])?;
 
         say(format_args!(
             "training on {} in {}, with backend {} on {}{}",
@@ -109,15 +124,11 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
                 String::new()
             }
         ));
-        let model = match flags.shard {
-            true => Distributed::sharded(model, &hardware.world)?,
-            false => Distributed::new(model, &hardware.world)?,
-        };
         if task.sync_norm() {
             hardware.world.sync_norms();
         }
         Ok(Self {
-            schedule: optimizer::schedule(flags, peak, steps.end, &model.report()?)?,
+            schedule: optimizer::schedule(flags, (peak, T::DECAY), steps.end, &model.report()?)?,
             dtype: match flags.mode {
                 Mode::Master => model.computes_in().dtype(),
                 Mode::Autocast => DType::F32,
@@ -142,15 +153,9 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             .filter(|_| is_first)
             .map(Plot::new)
             .transpose()?;
-        let create = |path| {
-            File::create(path)
-                .with_context(|| format!("cannot write {}", std::path::Path::display(path)))
-        };
-        let losses = flags
-            .losses
-            .as_deref()
-            .filter(|_| is_first)
-            .map(create)
+        let losses = flags.losses.as_deref().filter(|_| is_first);
+        let losses = losses
+            .map(|path| losses::open(path, self.steps.start, flags.resume))
             .transpose()?;
         let audit_findings = if flags.audit { self.audit()? } else { None };
         let before = (T::PRETRAINED && is_first)
@@ -182,6 +187,14 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             .scaler()
             .check()
             .map_err(|error| self.explained(error.into()))?;
+        let report = self.model.report()?;
+        ensure!(
+            report.applied_steps() > 0,
+            "all {} steps were skipped, so the model is untrained: {} for an overflow, and {} for a loss that was not finite",
+            report.skipped_steps(),
+            report.overflow_steps(),
+            report.bad_loss_steps()
+        );
 
         let state_bytes = self.model.master_bytes() + self.optim.optimizer().state_bytes();
         let Some((model, optim)) = self.model.gather(&self.optim)? else {
@@ -192,12 +205,22 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         let average = flags
             .ema
             .map(|_| evaluate(self.task, &*optim.average_of(&model)?, self.place()));
+        let norm_fallbacks = self.fallbacks();
+        let sharing = if self.task.sync_norm() {
+            self.hardware.count()
+        } else {
+            1
+        };
+        let size = flags.batch_size.get().saturating_mul(sharing);
+        let in_training = T::TESTS_TRAIN_MODE
+            .then(|| evaluate_in_train_mode(self.task, &*model, self.place(), size));
         let results = Results {
+            train_mode_test_loss: in_training.transpose()?.map(|it| it.test_loss),
             evaluation: evaluate(self.task, &*model, self.place())?,
             initial_test_loss,
             ema_test_loss: average.transpose()?.map(|it| it.test_loss),
             learning_rate: self.schedule.last_rate()?,
-            norm_fallbacks: self.fallbacks(),
+            norm_fallbacks,
             audit_findings,
             state_bytes,
         };
@@ -277,11 +300,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
                 let report = scaler.report()?;
                 let is_applied = report.last_applied_step() == Some(step as u64 + 1);
                 let rate = self.schedule.last_rate()?.filter(|_| is_applied);
-                writeln!(
-                    file,
-                    "{}",
-                    json!({ "step": step, "samples": samples, "loss": loss, "learning_rate": rate })
-                )?;
+                file.write_all(losses::line(step, samples, loss, rate)?.as_bytes())?;
             }
             outputs.progress.step(loss, samples.len(), scaler)?;
             match &self.checkpoints {

@@ -57,6 +57,7 @@ fn train(Args { flags, weights }: Args) -> Result<()> {
         data,
         learning_rate: LEARNING_RATE,
         sync_norm: false,
+        pretrained: Some(common::digest_of_file("--weights", &path)?),
     };
     common::train(net, &task, &hardware, &flags)
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use burn::tensor::{DType, Device};
 use burn_store::{FloatCastAdapter, ModuleSnapshot, SafetensorsStore};
 use serde::Deserialize;
@@ -106,14 +106,18 @@ impl Folder {
         })
     }
 
-    /// Better now than after training.
-    pub fn check_output(&self, output: &Path) -> Result<()> {
+    /// Better now than after training. A run that `resumes` may have saved there before.
+    pub fn check_output(&self, output: &Path, resumes: bool) -> Result<()> {
         in_file(output, |output| {
             std::fs::create_dir_all(output)?;
             ensure!(
                 output.canonicalize()? != self.path.canonicalize()?,
                 "the model comes from there. Choose another --output"
             );
+            let mut ours = [WEIGHTS, CONFIG, TOKENIZER].into_iter().chain(OPTIONAL);
+            if let Some(name) = ours.find(|name| !resumes && output.join(name).exists()) {
+                bail!("it has a {name} already. Choose another --output, or delete the folder");
+            }
             Ok(tempfile::tempfile_in(output).map(drop)?)
         })
     }

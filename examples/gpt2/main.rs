@@ -38,7 +38,7 @@ struct Args {
     #[arg(long, value_name = "DIR", alias = "weights")]
     model: Option<PathBuf>,
 
-    /// Where the fine-tuned model goes. A model that is there is replaced
+    /// Where the fine-tuned model goes. It must hold no other, unless the run resumes
     #[arg(long, value_name = "DIR", default_value = "target/gpt2")]
     output: PathBuf,
 
@@ -77,7 +77,7 @@ fn train(
     }
     check_room(&folder.sizes, &hardware.world.device())?;
     if hardware.rank() == 0 {
-        folder.check_output(&output)?;
+        folder.check_output(&output, flags.resumes_a_run())?;
     }
     let task = NextToken::new(folder, output, context.get(), &flags)?;
 

@@ -13,7 +13,9 @@ use rand::distr::{Distribution, weighted::WeightedIndex};
 use rand::rngs::StdRng;
 use tokenizers::{DecodeOptions, EncodeOptions, Override};
 
-use super::common::{Batch, Flags, OPTICKS, Part, Task, harmless, read_text, say};
+use super::common::{
+    Batch, Digest, Flags, OPTICKS, Part, Task, digest, digest_of_file, harmless, read_text, say,
+};
 use super::folder::Folder;
 use super::net::Net;
 
@@ -29,6 +31,7 @@ pub struct NextToken {
     tokens: Vec<u32>,
     context: usize,
     seed: u64,
+    digests: Vec<Digest>,
 }
 
 impl NextToken {
@@ -67,7 +70,12 @@ impl NextToken {
                 .with_context(|| format!("cannot train on {}", path.display()))?,
             None => tokenize(OPTICKS)?,
         };
+        let bytes: Vec<_> = tokens.iter().flat_map(|it| it.to_le_bytes()).collect();
         Ok(Self {
+            digests: vec![
+                digest_of_file("--model", &folder.weights())?,
+                digest("--data", &[&bytes]),
+            ],
             folder,
             output,
             tokens,
@@ -102,6 +110,10 @@ impl Task<Net> for NextToken {
             self.tokens.len(),
             self.context
         )
+    }
+
+    fn digests(&self) -> Vec<Digest> {
+        self.digests.clone()
     }
 
     fn samples(&self, part: Part) -> usize {

@@ -18,7 +18,7 @@ use rand::SeedableRng;
 use rand::distr::{Distribution, weighted::WeightedIndex};
 use rand::rngs::StdRng;
 
-use common::{Batch, Flags, Hardware, Part, Task};
+use common::{Batch, Digest, Flags, Hardware, Part, Task};
 use net::{CONTEXT, Net};
 use text::Text;
 
@@ -71,6 +71,10 @@ impl Task<Net> for NextCharacter {
     fn describe(&self) -> String {
         let (characters, kinds) = (self.text.characters(), self.text.alphabet.len());
         format!("{characters} characters of {kinds} kinds")
+    }
+
+    fn digests(&self) -> Vec<Digest> {
+        vec![self.text.digest()]
     }
 
     fn samples(&self, part: Part) -> usize {

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::common::{OPTICKS, Part, harmless, read_text, say};
+use super::common::{Digest, OPTICKS, Part, digest, harmless, read_text, say};
 use super::net::CONTEXT;
 
 /// Rarer characters than this many all become U+FFFD.
@@ -28,6 +28,14 @@ impl Text {
     pub fn load(path: &Path) -> Result<Self> {
         let text = read_text(path).and_then(|text| Self::new(&text));
         text.with_context(|| format!("cannot train on {}", path.display()))
+    }
+
+    pub fn digest(&self) -> Digest {
+        let tokens: Vec<_> = self.tokens.iter().flat_map(|it| it.to_le_bytes()).collect();
+        digest(
+            "--data",
+            &[String::from_iter(&self.alphabet).as_bytes(), &tokens],
+        )
     }
 
     fn new(text: &str) -> Result<Self> {

@@ -126,6 +126,12 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
 }
 
 fn train(args: Args) -> Result<()> {
+    let earlier = std::fs::read_dir(args.folder.join("checkpoint"));
+    ensure!(
+        args.resume.is_some() || !earlier.is_ok_and(|mut files| files.next().is_some()),
+        "{} holds a run already. Pass --resume to continue it, or choose another --folder",
+        args.folder.display()
+    );
     let devices = DeviceSet::find(args.backend)?.share_first(args.devices)?;
     let devices: Vec<_> = devices.into_iter().map(Device::autodiff).collect();
     let Data { train, test } = Data::digits();

@@ -13,11 +13,13 @@ mod library;
 pub mod norms;
 #[cfg(feature = "serve")]
 pub mod served;
+mod stopwatch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use keep_f32::KeepF32;
 pub use library::Library;
+pub use stopwatch::Stopwatch;
 
 /// Implements `Debug` as the bare name, for a type whose fields have none or would fill pages.
 #[macro_export]

@@ -18,7 +18,8 @@ impl Library {
         let target = self.name.replace('-', "_");
         match log::log_enabled!(target: &target, log::Level::Warn) {
             true => log::warn!(target: &target, "{text}"),
-            false => _ = writeln!(std::io::stderr(), "{}: {text}", self.name),
+            // In one piece, so that a launcher does not mix the lines of several processes.
+            false => _ = std::io::stderr().write_all(format!("{}: {text}\n", self.name).as_bytes()),
         }
     }
 

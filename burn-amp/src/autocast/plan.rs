@@ -4,7 +4,7 @@ use burn::backend::{Backend, TensorMetadata};
 use burn::tensor::{DType, bf16, f16};
 
 use super::policy::{self, Compute, Keep};
-use super::tensor::{AmpTensor, Carried, Form, Mark, Term};
+use super::tensor::{AmpTensor, Carried, Descent, Form, Mark, Term};
 use crate::device::opmath::sums_in_f32;
 use crate::dtype::Precision;
 use crate::notice::warn_once;
@@ -25,6 +25,10 @@ pub struct CastPlan {
     /// Every such operand is of gradients.
     of_gradients: bool,
     depth: u8,
+    /// The least and the greatest among the operands.
+    descents: Option<[Descent; 2]>,
+    /// It adds or subtracts. A weight minus an update is then no gradient, though the update has come from one.
+    is_sum: bool,
 }
 
 impl CastPlan {
@@ -41,6 +45,8 @@ impl CastPlan {
             term: None,
             of_gradients: true,
             depth: 0,
+            descents: None,
+            is_sum: matches!(op, "float_add" | "float_sub"),
         }
     }
 
@@ -48,6 +54,8 @@ impl CastPlan {
         let mark = tensor.mark;
         self.precision = mark.precision;
         self.depth = self.depth.max(mark.depth);
+        let [least, greatest] = self.descents.unwrap_or([mark.descent; 2]);
+        self.descents = Some([least.min(mark.descent), greatest.max(mark.descent)]);
         if tensor.dtype() == DType::F32 {
             let repeated = self.first.is_some_and(|it| it.identity == mark.identity);
             let summands = mark.summand && self.first.is_some_and(|it| it.summand);
@@ -80,6 +88,18 @@ impl CastPlan {
         };
     }
 
+    fn descent(&self) -> Descent {
+        match self.descents {
+            Some([least, greatest]) if !self.is_sum || least != Descent::Other => greatest,
+            _ => Descent::Other,
+        }
+    }
+
+    /// Whether it is inside an f32 region, or a backward pass that has no scale.
+    fn is_all_f32(&self) -> bool {
+        self.depth > 0 || self.descent() == Descent::Unscaled
+    }
+
     /// Whether operands that the program sees as f32 reach the inner backend in half.
     fn in_half(&self) -> bool {
         let Some(first) = self.first.filter(|_| self.precision != Precision::F32) else {
@@ -87,7 +107,7 @@ impl CastPlan {
         };
         match self.compute {
             Compute::Stored => first.form != Form::Plain,
-            _ if self.depth > 0 => false,
+            _ if self.is_all_f32() => false,
             Compute::Half => true,
             Compute::F32 => false,
             Compute::Widest => !self.wide,
@@ -121,7 +141,7 @@ impl CastPlan {
         let is_linear = terms == (Some(Term::Product), Some(Term::Bias)) && !self.in_half();
         let narrows = self.keep == Keep::LikeFirst || self.keep == Keep::HalfIfLinear && is_linear;
         let form = match self.keep {
-            _ if narrows && first == Some(Form::Half) && self.depth == 0 => {
+            _ if narrows && first == Some(Form::Half) && !self.is_all_f32() => {
                 stored = B::float_cast(stored, self.precision.dtype().into());
                 Form::Half
             }
@@ -144,6 +164,7 @@ impl CastPlan {
             );
         }
         let mark = Mark {
+            descent: self.descent(),
             of_gradients: of_gradients
                 || self.keep == Keep::ParameterGradient
                 || self.keep == Keep::WideIfTransposed && form == Form::Deferred,

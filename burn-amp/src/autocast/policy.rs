@@ -1,7 +1,7 @@
 //! Which type each operation computes in. This table is the whole policy.
 //!
 //! It applies to tensors that the program sees as f32. Any other type passes through untouched, and
-//! inside an f32 region everything computes in f32.
+//! inside an f32 region everything computes in f32. So it does in a backward pass that has no loss scale, in f16.
 
 use burn::backend::Backend;
 
@@ -105,6 +105,8 @@ policy! {
 
     // Scaling can leave half's range whatever the scalar, and optimizers build their state from it.
     F32, AsComputed: float_mul_scalar float_div_scalar;
+    // So can these. A program that casts its factors to f32 first relies on that, and such a cast never reaches a backend.
+    F32, AsComputed: float_mul float_div;
 
     // Quantized weights have f32 scales.
     F32, AsComputed: quantize quantize_dynamic q_matmul;

@@ -78,6 +78,16 @@ pub enum Term {
     Bias,
 }
 
+/// Whether a tensor may be a gradient of activations. The decorator cannot see autodiff, but a backward pass starts from a single 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Descent {
+    Other,
+    /// It is a multiple of such a 1. Much of it could vanish in f16, so what is computed from it is f32.
+    Unscaled,
+    /// It is a multiple of a loss scale.
+    Scaled,
+}
+
 /// What the decorator knows about a tensor.
 #[derive(Clone, Copy, Debug)]
 pub struct Mark {
@@ -85,6 +95,7 @@ pub struct Mark {
     pub form: Form,
     /// How many f32 regions it is inside.
     pub depth: u8,
+    pub descent: Descent,
     pub transposed: bool,
     /// It is a product with a transposed tensor on the right.
     pub summand: bool,
@@ -102,11 +113,20 @@ impl Mark {
             precision,
             form,
             depth,
+            descent: Descent::Other,
             transposed: false,
             summand: false,
             term: None,
             of_gradients: false,
             identity: NEXT.fetch_add(1, Ordering::Relaxed),
+        }
+    }
+
+    /// For the same values in another `form`.
+    pub fn passed_on(&self, form: Form) -> Self {
+        Self {
+            descent: self.descent,
+            ..Self::new(self.precision, form, self.depth)
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Many tensors as a few flat ones, and how those travel between devices and processes.
 
+mod changes;
+pub use changes::changed;
 mod collective;
 mod devices;
 mod layout;

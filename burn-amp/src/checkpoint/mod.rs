@@ -1,8 +1,10 @@
 //! Saving a run, and going on from it.
 
+mod container;
 mod file;
 mod format;
 mod parts;
+mod weights;
 
 use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -15,23 +17,27 @@ use serde::de::DeserializeOwned;
 pub use file::Problem;
 #[cfg_attr(not(feature = "train"), allow(unused_imports))]
 pub use format::{Checkpoint, Kind, Named, PIECE_BYTES, Part};
-pub use parts::CheckpointPart;
+pub use parts::{CheckpointPart, Loaded, Role};
 
 use crate::error::{Error, Result, panic_text};
-use crate::optim::any::AmpOptimizer;
+use crate::notice::warn;
+use crate::optim::any::{AmpOptimizer, OptimizerMut};
 use crate::precision::MixedPrecision;
+use crate::settings::{Listed, changes};
 use crate::world::{Call, World};
 use format::{MODEL, OPTIMIZER};
 
-/// Takes whether this process writes the file.
-type Save<'a> = Box<dyn FnOnce(bool) -> Result<Part, Problem> + 'a>;
-/// Does all that can fail, and returns the rest.
-type Load<'a> = Box<dyn FnOnce(Part) -> Result<Box<dyn FnOnce() + 'a>, Problem> + 'a>;
+type Save<'a> = Box<dyn FnOnce() -> Result<Part, Problem> + 'a>;
+/// Makes sure that the part fits, and changes nothing.
+type Load<'a> = Box<dyn FnOnce(Part) -> Result<Commit<'a>, Problem> + 'a>;
+/// Puts the loaded part in the place of the old one.
+type Commit<'a> = Box<dyn FnOnce() -> Role<'a> + 'a>;
 
 /// A part that is yet to be saved or loaded.
 struct Pending<T> {
     name: String,
     kind: Kind,
+    settings: Listed,
     work: T,
 }
 
@@ -84,17 +90,32 @@ impl<'a> CheckpointWriter<'a> {
     /// Adds a model under any driver with its scaler, a bare scaler, an optimizer with any average, or a schedule.
     pub fn part<P: CheckpointPart>(mut self, name: &str, part: &'a P) -> Self {
         self.world = self.world.or(part.world());
-        self.with(name, part.kind(), Box::new(|writes| part.to_part(writes)))
+        self.with(
+            name,
+            part.kind(),
+            part.settings(),
+            Box::new(|| part.to_part()),
+        )
     }
 
     /// Adds a module's weights and running statistics.
     pub fn module(self, name: &str, module: &'a impl Module) -> Self {
-        self.with(name, Kind::Module, Box::new(|_| parts::of_module(module)))
+        self.with(
+            name,
+            Kind::Module,
+            Listed::new(),
+            Box::new(|| parts::of_module(module)),
+        )
     }
 
-    fn with(mut self, name: &str, kind: Kind, work: Save<'a>) -> Self {
+    fn with(mut self, name: &str, kind: Kind, settings: Listed, work: Save<'a>) -> Self {
         let name = name.to_owned();
-        self.parts.push(Pending { name, kind, work });
+        self.parts.push(Pending {
+            name,
+            kind,
+            settings,
+            work,
+        });
         self
     }
 
@@ -109,21 +130,30 @@ impl<'a> CheckpointWriter<'a> {
     /// the device has failed. An earlier file is then as it was.
     pub fn save(self, path: impl AsRef<Path>, state: &impl Serialize) -> Result<()> {
         let (path, writes) = (path.as_ref(), self.world.is_none_or(|it| it.rank() == 0));
+        // They are kept until the end, since rank 0 fetches the others' shards while it writes.
+        let mut parts = Vec::new();
         let saved = guarded("write", path, || {
             distinct(&self.parts)?;
-            let save = |Pending { name, kind, work }: Pending<Save>| {
-                work(writes).map(|part| Named { name, kind, part })
+            let save = |Pending {
+                            name,
+                            kind,
+                            settings,
+                            work,
+                        }: Pending<Save>| {
+                let mut part = work()?;
+                part.details.settings = settings;
+                Ok(Named { name, kind, part })
             };
             // The other ranks go through every part, so this one must too, even after an error.
-            let parts: Vec<_> = self.parts.into_iter().map(save).collect();
-            let parts = parts.into_iter().collect::<Result<Vec<_>, _>>()?;
+            let all: Vec<_> = self.parts.into_iter().map(save).collect();
+            parts = all.into_iter().collect::<Result<_, Problem>>()?;
             if !writes {
                 return Ok(());
             }
             parts::check_owners(&parts)?;
             let mut bytes = Vec::new();
             ciborium::into_writer(state, &mut bytes)?;
-            let state = bytes;
+            let (parts, state) = (std::mem::take(&mut parts), bytes);
             file::replace(path, Checkpoint { parts, state }.into_writer()?)
         });
         match self.world {
@@ -135,11 +165,14 @@ impl<'a> CheckpointWriter<'a> {
 
 /// Loads what a [`CheckpointWriter`] has saved into the parts of the same names. The file of
 /// [`MixedPrecision::save_checkpoint`] has the parts `model` and `optimizer`.
+///
+/// If a part is a [`Distributed`](crate::Distributed) model, every rank must make the same call, with the same file.
 #[derive(Default)]
 #[must_use = "nothing is loaded until `load`"]
 pub struct CheckpointReader<'a> {
     parts: Vec<Pending<Load<'a>>>,
     allow_unused: bool,
+    world: Option<World>,
 }
 
 impl<'a> CheckpointReader<'a> {
@@ -148,29 +181,50 @@ impl<'a> CheckpointReader<'a> {
         Self::default()
     }
 
-    /// Adds what [`CheckpointWriter::part`] takes. Its settings, and a schedule's scheduler, stay its own.
-    pub fn part<P: CheckpointPart>(self, name: &str, part: &'a mut P) -> Self {
-        self.with(name, part.kind(), part, P::with_part)
+    /// Adds what [`CheckpointWriter::part`] takes. Its settings, and a schedule's scheduler, stay its own. A warning names the
+    /// settings that differ from the saved run's.
+    pub fn part<P: CheckpointPart>(mut self, name: &str, part: &'a mut P) -> Self {
+        self.world = self.world.or(part.world().cloned());
+        self.with(
+            (name, part.kind(), part.settings()),
+            part,
+            P::with_part,
+            P::role,
+        )
     }
 
     /// Adds a module.
     pub fn module(self, name: &str, module: &'a mut impl Module) -> Self {
-        self.with(name, Kind::Module, module, parts::with_weights)
+        let role = |module| Role::Model(Box::new(parts::Bare(module)));
+        self.with(
+            (name, Kind::Module, Listed::new()),
+            module,
+            parts::with_weights,
+            role,
+        )
     }
 
     fn with<T>(
         mut self,
-        name: &str,
-        kind: Kind,
+        (name, kind, settings): (&str, Kind, Listed),
         target: &'a mut T,
         loaded: fn(&T, Part) -> Result<T, Problem>,
+        role: fn(&'a mut T) -> Role<'a>,
     ) -> Self {
         let work: Load<'a> = Box::new(move |part| {
             let loaded = loaded(target, part)?;
-            Ok(Box::new(move || *target = loaded))
+            Ok(Box::new(move || {
+                *target = loaded;
+                role(target)
+            }))
         });
         let name = name.to_owned();
-        self.parts.push(Pending { name, kind, work });
+        self.parts.push(Pending {
+            name,
+            kind,
+            settings,
+            work,
+        });
         self
     }
 
@@ -185,35 +239,105 @@ impl<'a> CheckpointReader<'a> {
     /// # Errors
     ///
     /// As [`MixedPrecision::load_checkpoint`], or if the file's parts have other names or kinds than these.
-    pub fn load<S: DeserializeOwned>(self, path: impl AsRef<Path>) -> Result<S> {
-        let path = path.as_ref();
+    pub fn load<S: DeserializeOwned>(mut self, path: impl AsRef<Path>) -> Result<S> {
+        let (path, world) = (path.as_ref(), self.world.take());
+        let fitted = guarded("load", path, || self.fit(path));
+        let checksum = fitted.as_ref().map(|it| it.checksum).map_err(Error::clone);
+        let checksums = world.map_or(Ok(Vec::new()), |it| it.agree(Call::Load, checksum));
+        let (fitted, checksums) = (fitted?, checksums?);
         guarded("load", path, || {
-            distinct(&self.parts)?;
-            let Checkpoint { mut parts, state } = Checkpoint::read(path)?;
-            let (all, mut commits) = (names(&parts), Vec::new());
-            for Pending { name, kind, work } in self.parts {
-                let found = parts.extract_if(.., |saved| saved.name == name).next();
-                let missing = || format!("it has no part `{name}`, but only these: {all}");
-                let found = found.ok_or_else(missing)?;
-                let (saved, part) = (found.kind, found.part);
-                if saved != kind {
-                    let problem =
-                        format!("its part `{name}` is of the kind {saved:?}, and not {kind:?}");
-                    return Err(problem.into());
-                }
-                let placed = |problem| format!("{problem} (in its part `{name}`)");
-                commits.push(work(part).map_err(placed)?);
+            if let Some(rank) = checksums.iter().position(|it| *it != checksums[0]) {
+                return Err(format!(
+                    "the ranks differ: rank {rank} has read another file than rank 0"
+                )
+                .into());
             }
-            if !parts.is_empty() && !self.allow_unused {
-                let unused = names(&parts);
-                return Err(format!("it also has {unused}. Give a `CheckpointReader` each part, or call its `allow_unused`").into());
+            settle(fitted.commits.into_iter().map(|commit| commit()).collect())?;
+            for change in fitted.changes {
+                warn(&format!(
+                    "{} is from a run with other settings{change}",
+                    path.display()
+                ));
             }
-            let state = ciborium::from_reader(&*state)
-                .map_err(|error| format!("it is from another program: {error}"))?;
-            commits.into_iter().for_each(|commit| commit());
-            Ok(state)
+            Ok(fitted.state)
         })
     }
+
+    fn fit<S: DeserializeOwned>(self, path: &Path) -> Result<Fitted<'a, S>, Problem> {
+        distinct(&self.parts)?;
+        let (Checkpoint { mut parts, state }, checksum) = Checkpoint::open(path)?;
+        let (all, mut commits, mut changed) = (names(&parts), Vec::new(), Vec::new());
+        for Pending {
+            name,
+            kind,
+            settings,
+            work,
+        } in self.parts
+        {
+            let found = parts.extract_if(.., |saved| saved.name == name).next();
+            let missing = || format!("it has no part `{name}`, but only these: {all}");
+            let found = found.ok_or_else(missing)?;
+            let (saved, part) = (found.kind, found.part);
+            if saved != kind {
+                let problem =
+                    format!("its part `{name}` is of the kind {saved:?}, and not {kind:?}");
+                return Err(problem.into());
+            }
+            let listed = changes(&part.details.settings, &settings).join(", ");
+            if !listed.is_empty() {
+                changed.push(format!(
+                    " in its part `{name}`: {listed}. The run goes on with the new ones"
+                ));
+            }
+            let placed = |problem| format!("{problem} (in its part `{name}`)");
+            commits.push(work(part).map_err(placed)?);
+        }
+        if !parts.is_empty() && !self.allow_unused {
+            let unused = names(&parts);
+            return Err(format!("it also has {unused}. Give a `CheckpointReader` each part, or call its `allow_unused`").into());
+        }
+        let state = ciborium::from_reader(&*state)
+            .map_err(|error| format!("it is from another program: {error}"))?;
+        Ok(Fitted {
+            commits,
+            state,
+            checksum,
+            changes: changed,
+        })
+    }
+}
+
+/// A file that fits the parts, none of which has changed yet.
+struct Fitted<'a, S> {
+    commits: Vec<Commit<'a>>,
+    state: S,
+    checksum: u32,
+    /// For each part whose settings are others than the saved ones.
+    changes: Vec<String>,
+}
+
+/// Reads all that the loaded parts still have in the file.
+pub fn settle(roles: Vec<Role>) -> Result<()> {
+    let (mut models, mut optimizers) = (Vec::new(), Vec::new());
+    for role in roles {
+        match role {
+            Role::Model(model) => models.push(model),
+            Role::Optimizer(optim) => optimizers.push(optim),
+            Role::Other => {}
+        }
+    }
+    let mut settled = Ok(());
+    for mut model in models {
+        // State that finds no room on the device waits on the host, and the next step says why if that lasts.
+        optimizers
+            .iter_mut()
+            .for_each(|optim| _ = model.admit(optim));
+        settled = settled.and(model.settle());
+    }
+    optimizers
+        .iter_mut()
+        .map(OptimizerMut::hold_waiting)
+        .fold(settled, Result::and)
 }
 
 fn names(parts: &[Named]) -> String {

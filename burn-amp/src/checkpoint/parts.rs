@@ -1,25 +1,30 @@
 //! What each kind of part puts into a checkpoint, and takes from it.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 
-use burn::backend::DispatchTensor;
-use burn::module::{Module, ParamId};
-use burn::optim::{ModuleOptimizer, OptimizerRecord};
-use burn::store::ModuleRecord;
-use burn::tensor::{Bytes, DType, TensorData};
-use burn_pack::{Reader, Tensor, Writer};
+use burn::module::Module;
+use burn::optim::ModuleOptimizer;
+use burn::tensor::Bytes;
+use burn_pack::Reader;
 
 use super::file::Problem;
 use super::format::{Kind, Named, Part};
-use crate::optim::any::{Averaged, Plain};
+use super::weights;
+use crate::error::Result;
+use crate::optim::any::{AmpOptimizer, Averaged, OptimizerMut, Plain};
 use crate::optim::average::Average;
-use crate::optim::{FusedOptimizer, HostState, Saved};
-use crate::params::{Table, walk};
+use crate::optim::record::{Entries, source_of, tensor_of};
+use crate::optim::{FusedOptimizer, Saved, SavedState, Shardable, State};
+use crate::params::{Masters, Table, walk};
 use crate::precision::MixedPrecision;
 use crate::scale::Schedule;
 use crate::scaler::LossScaler;
+use crate::settings::{Listed, listed};
+use crate::step::Weights;
 use crate::world::World;
 
+/// An average of an earlier format began at the initial weights. After this many steps, a new one moves as that did.
+const UNCORRECTED: u32 = 1 << 30;
 const OTHER_OPTIMIZER: &str = "it is from another kind of optimizer";
 
 /// What a checkpoint can hold beside plain modules: a model under any driver, a [`LossScaler`], a [`Schedule`], and any
@@ -34,13 +39,66 @@ pub trait CheckpointPart: Sized {
         None
     }
 
-    /// A rank that `writes` nothing only gives its shard to the one that does.
+    /// Those that change the run if they are others when it goes on.
     #[doc(hidden)]
-    fn to_part(&self, writes: bool) -> Result<Part, Problem>;
+    fn settings(&self) -> Listed {
+        Listed::new()
+    }
 
-    /// A copy that has the saved state.
+    /// Its tensors are read when they are written. With sharded state, every rank must keep the part until then.
+    #[doc(hidden)]
+    fn to_part(&self) -> Result<Part, Problem>;
+
+    /// A copy that has the saved state. What is large may still be in the file.
     #[doc(hidden)]
     fn with_part(&self, part: Part) -> Result<Self, Problem>;
+
+    #[doc(hidden)]
+    fn role(&mut self) -> Role<'_> {
+        Role::Other
+    }
+}
+
+/// What a part has to do once it has replaced the old one, whose memory is then free.
+pub enum Role<'a> {
+    Model(Box<dyn Loaded + 'a>),
+    Optimizer(OptimizerMut<'a>),
+    Other,
+}
+
+/// A model that has just been loaded.
+pub trait Loaded {
+    /// Brings the state that `optim` has for this model from the file to where a step would put it.
+    fn admit(&mut self, optim: &mut OptimizerMut) -> Result<()>;
+
+    /// Reads what the model itself still has in the file.
+    fn settle(&mut self) -> Result<()>;
+}
+
+/// A module without a wrapper.
+pub struct Bare<'a, M>(pub &'a mut M);
+
+impl<M: Module> Loaded for Bare<'_, M> {
+    fn admit(&mut self, optim: &mut OptimizerMut) -> Result<()> {
+        let (module, masters) = (&mut *self.0, &mut Masters::default());
+        Weights { module, masters }.admit_loaded(optim, |param| param.trainable)
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl<M: Module> Loaded for &mut MixedPrecision<M> {
+    fn admit(&mut self, optim: &mut OptimizerMut) -> Result<()> {
+        self.parts_mut()
+            .0
+            .admit_loaded(optim, |param| param.trainable)
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        MixedPrecision::settle(self)
+    }
 }
 
 /// Refuses an optimizer that has stepped none of the models beside it.
@@ -59,57 +117,23 @@ pub fn check_owners(parts: &[Named]) -> Result<(), String> {
 }
 
 pub fn of_module(module: &impl Module) -> Result<Part, Problem> {
-    let table = Table::of(module);
+    // `train` also shows the copy that `valid` has made of a working copy.
+    let table = Table::of(&module.clone().train());
     let mut trained = table.params.iter().filter(|param| param.trainable);
     if let Some(half) = trained.find(|param| param.dtype.size() < 4) {
         let what = "is trained in half, so this is a working copy without its f32 masters";
         let path = half.path();
         return Err(format!("`{path}` {what}. Pass the wrapper itself to `part`").into());
     }
-    // `valid` takes in the updates of running states that are still pending.
-    let record = module.valid().into_record().into_bytes()?;
     Ok(Part {
-        tensors: Reader::from_bytes(record)?.into_tensors()?,
+        tensors: weights::stored(module, None),
         ids: table.params.iter().map(|it| it.id.val()).collect(),
         ..Part::default()
     })
 }
 
 pub fn with_weights<M: Module>(module: &M, part: Part) -> Result<M, Problem> {
-    load_weights(walk::loadable(walk::with_own_states(module)), part.tensors)
-}
-
-fn load_weights<M: Module>(module: M, weights: Vec<Tensor>) -> Result<M, Problem> {
-    let ties = check_ties(&module, &weights);
-    let record = ModuleRecord::from_bytes(Writer::new(weights).into_bytes()?)?;
-    let loaded = module
-        .try_load_record(record)
-        .map_err(|error| format!("it is from another model. {error}"))?;
-    ties?;
-    Ok(loaded)
-}
-
-/// Loading gives each parameter its saved id, and an id is what ties two places.
-fn check_ties(module: &impl Module, saved: &[Tensor]) -> Result<(), String> {
-    let saved = saved.iter().map(|it| (it.name.as_str(), it.param_id));
-    let saved: HashMap<_, _> = saved.collect();
-    let (mut firsts_here, mut firsts_there, mut result) = (HashMap::new(), HashMap::new(), Ok(()));
-    walk::visit(module, &mut |id, path: &str, _: DispatchTensor| {
-        let Some((&path, saved_id)) = saved.get_key_value(path) else {
-            return;
-        };
-        let here = *firsts_here.entry(id).or_insert(path);
-        let there = *firsts_there.entry(saved_id).or_insert(path);
-        if here != there && result.is_ok() {
-            let (other, tied, untied) = match here == path {
-                true => (there, "the file", "this model"),
-                false => (here, "this model", "the file"),
-            };
-            let problem = format!("`{other}` and `{path}` are tied in {tied}, and not in {untied}");
-            result = Err(problem);
-        }
-    });
-    result
+    Ok(weights::load(walk::with_own_states(module), part.tensors, None)?.0)
 }
 
 impl<M: Module> CheckpointPart for MixedPrecision<M> {
@@ -117,24 +141,36 @@ impl<M: Module> CheckpointPart for MixedPrecision<M> {
         Kind::MixedPrecision
     }
 
-    fn to_part(&self, writes: bool) -> Result<Part, Problem> {
+    fn settings(&self) -> Listed {
+        self.scaler().settings()
+    }
+
+    fn to_part(&self) -> Result<Part, Problem> {
         self.scaler().restore_statistics(&**self);
-        if !writes {
-            return Ok(Part::default());
-        }
-        let mut part = of_module(&self.masters())?;
+        let table = Table::of(&**self);
         // A merge of LoRA's factors leaves none of the parameters that were stepped.
-        part.ids
-            .extend(self.scaler().stepper.stepped_ids().map(|id| id.val()));
-        part.text = self.scaler().to_part(writes)?.text;
-        Ok(part)
+        let ids = table
+            .params
+            .iter()
+            .map(|it| it.id)
+            .chain(self.scaler().stepper.stepped_ids());
+        Ok(Part {
+            tensors: weights::stored(&**self, Some(self.master_store()?)),
+            ids: ids.map(|id| id.val()).collect(),
+            ..self.scaler().to_part()?
+        })
     }
 
     fn with_part(&self, part: Part) -> Result<Self, Problem> {
-        let mut model = load_weights(self.clone(), part.tensors)?;
+        let mut model =
+            self.reloaded(|working, halves| weights::load(working, part.tensors, Some(halves)))?;
         let record = serde_json::from_str(&part.text)?;
         model.scaler_mut().load_record(record)?;
         Ok(model)
+    }
+
+    fn role(&mut self) -> Role<'_> {
+        Role::Model(Box::new(self))
     }
 }
 
@@ -143,7 +179,19 @@ impl CheckpointPart for LossScaler {
         Kind::LossScaler
     }
 
-    fn to_part(&self, _: bool) -> Result<Part, Problem> {
+    fn settings(&self) -> Listed {
+        let mut settings = listed(&self.stepper.scaler.settings);
+        settings.retain(|name, _| {
+            ["max_grad_norm", "spike_factor", "spike_threshold"].contains(&&**name)
+        });
+        settings
+            .values_mut()
+            .filter(|it| *it == "0.0")
+            .for_each(|it| *it = "None".into());
+        settings
+    }
+
+    fn to_part(&self) -> Result<Part, Problem> {
         Ok(Part::of_text(serde_json::to_string(&self.to_record()?)?))
     }
 
@@ -159,7 +207,7 @@ impl CheckpointPart for Schedule {
         Kind::Schedule
     }
 
-    fn to_part(&self, _: bool) -> Result<Part, Problem> {
+    fn to_part(&self) -> Result<Part, Problem> {
         Ok(Part::of_text(self.applied_steps()?.to_string()))
     }
 
@@ -175,30 +223,43 @@ impl CheckpointPart for FusedOptimizer {
         Kind::FusedOptimizer
     }
 
-    fn to_part(&self, writes: bool) -> Result<Part, Problem> {
+    fn settings(&self) -> Listed {
+        self.recipe()
+            .map(|it| it.settings.clone())
+            .unwrap_or_default()
+    }
+
+    fn to_part(&self) -> Result<Part, Problem> {
+        let (state, recipe) = (self.state.whole()?, self.recipe()?);
         Ok(Part {
-            record: self.record_for(writes)?.into_bytes()?.to_vec(),
+            moments: Entries::of(recipe, state),
             ids: self.state.ids().map(|id| id.val()).collect(),
-            ..Part::of_text(self.recipe()?.moments.len().to_string())
+            ..Part::of_text(recipe.moments.len().to_string())
         })
     }
 
     fn with_part(&self, part: Part) -> Result<Self, Problem> {
-        if part.text != self.recipe()?.moments.len().to_string() {
+        let recipe = self.recipe()?;
+        if part.text != recipe.moments.len().to_string() {
             return Err(OTHER_OPTIMIZER.into());
         }
-        let mut optim = self.clone();
-        optim.load_record(OptimizerRecord::from_bytes(Bytes::from_elems(part.record))?)?;
-        Ok(optim)
+        let (state, recipe) = (
+            State::loaded(part.moments.into_state(recipe)?),
+            self.recipe.clone(),
+        );
+        Ok(Self { recipe, state })
+    }
+
+    fn role(&mut self) -> Role<'_> {
+        Role::Optimizer(self.parts())
     }
 }
 
 /// The names of the tensors and scalars in an optimizer's record. Each begins with its parameter's id.
 fn names_in(record: Bytes) -> Result<BTreeSet<String>, Problem> {
     let reader = Reader::from_bytes(record)?;
-    let mut names: BTreeSet<_> = reader.scalars().keys().cloned().collect();
-    names.extend(reader.into_tensors()?.into_iter().map(|it| it.name));
-    Ok(names)
+    let tensors = reader.tensor_names().into_iter().map(String::from);
+    Ok(reader.scalars().keys().cloned().chain(tensors).collect())
 }
 
 impl CheckpointPart for ModuleOptimizer {
@@ -206,21 +267,25 @@ impl CheckpointPart for ModuleOptimizer {
         Kind::ModuleOptimizer
     }
 
-    fn to_part(&self, _: bool) -> Result<Part, Problem> {
-        let bytes = self.into_bytes()?;
+    /// Burn gives its state only as a whole.
+    fn to_part(&self) -> Result<Part, Problem> {
+        let bytes = self.into_bytes()?.shared();
         let id = |name: String| name.split('.').next()?.parse().ok();
         Ok(Part {
-            record: bytes.to_vec(),
-            ids: names_in(bytes)?.into_iter().filter_map(id).collect(),
+            ids: names_in(bytes.clone())?
+                .into_iter()
+                .filter_map(id)
+                .collect(),
+            record: Some(bytes),
             ..Part::default()
         })
     }
 
     /// Burn drops state that is not of its kind without a word.
     fn with_part(&self, part: Part) -> Result<Self, Problem> {
-        let record = Bytes::from_elems(part.record);
-        let optim = self.clone().from_bytes(record.clone())?;
-        let is_whole = names_in(optim.into_bytes()?)? == names_in(record)?;
+        let record = part.record.ok_or(OTHER_OPTIMIZER)?.shared();
+        let (names, optim) = (names_in(record.clone())?, self.clone().from_bytes(record)?);
+        let is_whole = names_in(optim.into_bytes()?)? == names;
         is_whole.then_some(optim).ok_or(OTHER_OPTIMIZER.into())
     }
 }
@@ -234,29 +299,64 @@ impl<O: Plain + CheckpointPart> CheckpointPart for Averaged<O> {
         }
     }
 
-    fn to_part(&self, writes: bool) -> Result<Part, Problem> {
-        let averages = self.average.as_ref().map(|it| it.whole(writes));
-        let mut part = self.optim.to_part(writes)?;
-        for (id, mut saved) in averages.transpose()?.unwrap_or_default() {
-            let (id, values) = (id.val(), Bytes::from_elems(saved.planes.remove(0)));
-            let tensor = Tensor::new(id.to_string(), DType::F32, saved.shape, Some(id), values);
-            part.tensors.push(tensor);
+    fn settings(&self) -> Listed {
+        let mut settings = self.optim.settings();
+        let decay = |average: &Average| ("decay".into(), (1.0 - average.rate).to_string());
+        settings.extend(self.average.as_ref().map(decay));
+        settings
+    }
+
+    fn to_part(&self) -> Result<Part, Problem> {
+        let Some(average) = &self.average else {
+            return self.optim.to_part();
+        };
+        // The other ranks come for both.
+        let (averages, part) = (average.whole(), self.optim.to_part());
+        let (mut part, steps) = (part?, average.steps.read()?);
+        part.details.averaged_steps = Some(steps);
+        for (id, mut saved) in averages? {
+            let name = id.val().to_string();
+            part.tensors
+                .push(tensor_of(name, id, saved.shape, saved.planes.remove(0)));
+            part.details
+                .moved_by
+                .extend((saved.steps != steps).then_some((id.val(), saved.steps)));
         }
-        part.tensors.sort_by_key(|it| it.param_id);
         Ok(part)
     }
 
     fn with_part(&self, mut part: Part) -> Result<Self, Problem> {
-        let mut saved = HostState::new();
-        for tensor in std::mem::take(&mut part.tensors) {
-            let (_, dtype, shape, id, bytes) = tensor.into_parts()?;
-            let values = TensorData::from_bytes(bytes, shape.clone(), dtype).try_into_vec_as()?;
-            let id = ParamId::from(id.ok_or("an average has no parameter")?);
-            saved.insert(id, Saved::of_values(shape, values));
+        let (tensors, mut averages) = (std::mem::take(&mut part.tensors), SavedState::new());
+        let earlier = if tensors.is_empty() { 0 } else { UNCORRECTED };
+        let counted = part.details.averaged_steps.unwrap_or(earlier);
+        for tensor in tensors {
+            let (id, shape, values) = source_of(tensor).ok_or("an average has no parameter")?;
+            let steps = part
+                .details
+                .moved_by
+                .get(&id.val())
+                .map_or(counted, |it| counted.min(*it));
+            let (path, planes) = (String::new(), vec![values]);
+            averages.insert(
+                id,
+                Saved {
+                    path,
+                    shape,
+                    steps,
+                    planes,
+                },
+            );
         }
         Ok(Self {
             optim: self.optim.with_part(part)?,
-            average: self.average.as_ref().map(|it| Average::new(it.rate, saved)),
+            average: self
+                .average
+                .as_ref()
+                .map(|it| Average::new(it.rate, counted, averages)),
         })
+    }
+
+    fn role(&mut self) -> Role<'_> {
+        Role::Optimizer(self.parts())
     }
 }

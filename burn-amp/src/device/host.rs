@@ -64,21 +64,23 @@ pub fn is_lost(device: &Device) -> bool {
     as_remote(device).is_some_and(|device| verify(Vec::new(), &device).is_err())
 }
 
-/// Changes how many f32 regions a tensor is inside. Its scalar is a [`Crossing`].
+/// Changes how many f32 regions a tensor is inside, or says that it is a loss scale. Its scalar is a [`Crossing`].
 pub const CROSS: &str = "burn_amp::cross";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Crossing {
     Leave,
     Enter,
+    Scale,
 }
 
 impl Crossing {
     /// The depth after the crossing whose number is `word`.
     pub fn apply(word: u64, depth: u8) -> u8 {
-        match word == Self::Enter as u64 {
-            true => depth.saturating_add(1),
-            false => depth.saturating_sub(1),
+        match word {
+            _ if word == Self::Enter as u64 => depth.saturating_add(1),
+            _ if word == Self::Leave as u64 => depth.saturating_sub(1),
+            _ => depth,
         }
     }
 

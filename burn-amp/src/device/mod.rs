@@ -13,6 +13,7 @@ pub mod ordered;
 mod presence;
 mod probe;
 pub mod queue;
+pub mod random;
 pub mod readback;
 pub mod route;
 #[cfg(feature = "kernels")]
@@ -71,6 +72,15 @@ pub fn autocast(device: &Device) -> Option<Precision> {
         feature = "serve" => Host::of(device, |host| host.autocast)?,
         _ => None,
     }
+}
+
+/// Tells an f16 autocast device that a gradient which is multiplied by `scale` will fit half.
+pub fn as_scale(scale: Tensor<1>) -> Tensor<1> {
+    #[cfg(feature = "serve")]
+    if autocast(&scale.device()) == Some(Precision::F16) {
+        return Tensor::from_dispatch(host::Crossing::Scale.of(scale.into_dispatch()));
+    }
+    scale
 }
 
 /// Whether `device` is `local`, or is served from it in this process.

@@ -1,6 +1,6 @@
 //! Helpers for tensors whose rank is known only at run time.
 
-use burn::backend::ops::{FloatTensorOps, IntTensorOps};
+use burn::backend::ops::{FloatTensorOps, IntTensorOps, QTensorOps};
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device, ExecutionError, Int, Shape, Tensor, TensorData};
 pub use burn_amp_core::extension::{from_floats, reshaped as unflatten};
@@ -22,6 +22,15 @@ pub fn cast(tensor: DispatchTensor, dtype: DType) -> DispatchTensor {
         return Dispatch::float_empty(tensor.shape(), &tensor.device(), dtype.into());
     }
     Dispatch::float_cast(tensor, dtype.into())
+}
+
+/// Burn brings a quantized matrix to the type of what it meets. It widens any other quantized tensor, such as a bias, to f32, which then
+/// cannot meet half. So in a half module those are floats, with the values that they had.
+pub fn for_half_module(tensor: DispatchTensor) -> DispatchTensor {
+    match tensor.dtype() {
+        DType::QFloat(_) if tensor.rank() != 2 => Dispatch::dequantize(tensor, DType::F32.into()),
+        _ => tensor,
+    }
 }
 
 /// The same values, in memory that no other tensor shares.
@@ -48,6 +57,15 @@ pub fn reshaped(tensor: DispatchTensor) -> Tensor<1> {
 /// As an f32 vector.
 pub fn flatten(tensor: DispatchTensor) -> Tensor<1> {
     reshaped(cast(tensor, DType::F32))
+}
+
+/// Before the upload of a tensor of this shape, among many. A large one waits for those before it, whose copies would
+/// otherwise pile up in the device's queue.
+pub fn make_room(shape: &Shape, device: &Device) {
+    if shape.num_elements() >= 1 << 16 {
+        // A failure shows in the tensors that it has cost.
+        _ = device.sync();
+    }
 }
 
 /// Words are stored as i32, the one 32-bit integer that every backend has.

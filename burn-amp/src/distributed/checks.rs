@@ -6,25 +6,23 @@ use std::sync::Arc;
 use burn::module::Module;
 use serde::{Deserialize, Serialize};
 
-use crate::buckets;
 use crate::device::autocast;
 use crate::error::{Error, Result};
 use crate::ops::decision::checksum;
 use crate::optim::any::{OptimizerMut, Rule};
-use crate::params::{Parameter, Table, walk};
+use crate::params::{Parameter, Table};
 use crate::precision::MixedPrecision;
-use crate::world::Ranks;
 
 /// The first rank whose `key` is not that of rank 0.
 pub fn odd_one<T, K: PartialEq>(all: &[T], key: impl Fn(&T) -> K) -> Option<usize> {
     all.iter().position(|it| key(it) != key(&all[0]))
 }
 
-/// The facts in which ranks must agree. Those include the weights, if they have `just_come` with steps behind them.
+/// The facts in which ranks must agree. Those include the weights, if they `may_be_resumed` and have steps behind them.
 pub fn describe<M: Module>(
     model: &MixedPrecision<M>,
     is_sharded: bool,
-    just_come: bool,
+    may_be_resumed: bool,
 ) -> Result<Vec<String>> {
     let (report, table) = (model.report()?, Table::of(&**model));
     table.bad_tie.clone().map_or(Ok(()), Err)?;
@@ -44,7 +42,7 @@ pub fn describe<M: Module>(
         let frozen = if param.trainable { "" } else { ", not trained" };
         facts.push(format!("`{paths}` of shape {shape:?} in {dtype}{frozen}"));
     }
-    if just_come && steps > 0 {
+    if may_be_resumed && steps > 0 {
         let checksum = checksum(&**model)?;
         facts.push(format!(
             "weights with the checksum {checksum:08x} (each rank must load the same checkpoint)"
@@ -68,21 +66,6 @@ pub fn compare(all: &[Vec<String>]) -> Result<()> {
         [0, rank].map(|rank| all[rank].get(at).map_or("no further parameter", |it| it));
     let how = format!("rank 0 has {first}, where rank {rank} has {other}");
     Err(differ(&how))
-}
-
-/// Gives the `wanted` float parameters of `module` the values that they have on `root`.
-pub fn broadcast<M: Module>(
-    module: M,
-    wanted: impl Fn(&Parameter) -> bool,
-    root: usize,
-    ranks: &Ranks,
-) -> Result<M> {
-    let (table, values) = (Table::of(&module), walk::values(&module));
-    let is_sent = |it: &&Arc<Parameter>| it.dtype.is_float() && it.elements() > 0 && wanted(it);
-    let ids = table.params.iter().filter(is_sent).map(|it| it.id);
-    let tensors = ids.clone().map(|id| values[&id].clone()).collect();
-    let received = buckets::broadcast(&*ranks.collective, tensors, root)?;
-    Ok(walk::replace(module, &ids.zip(received.concat()).collect()))
 }
 
 /// Checksums of what a rank passes to `step` beside its gradients.

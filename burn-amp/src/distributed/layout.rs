@@ -1,18 +1,18 @@
 //! How the trained parameters lie in buckets, and which pieces of them are this rank's.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use burn::module::{Module, ParamId};
 use burn::tensor::Shape;
 
-use crate::buckets::{Bucket, Placement};
-use crate::error::{Error, Result};
-use crate::optim::{HostState, Saved, Sharding};
-use crate::params::{Parameter, Table};
+use crate::buckets::Bucket;
+use crate::error::Result;
+use crate::optim::{Saved, SavedState, Sharding};
+use crate::params::{Parameter, Source, Table};
 use crate::precision::MixedPrecision;
-use crate::world::{Call, Ranks};
+use crate::world::{Call, Lender, Piece, Ranks, Wanted};
 
 /// The buckets go by the indices of the table.
 #[derive(Debug)]
@@ -23,8 +23,8 @@ pub struct Layout {
     pub slices: Vec<Bucket>,
     /// The elements that this rank has of each trained parameter.
     pub ranges: HashMap<ParamId, Range<usize>>,
-    /// The running states, which a forward pass changes on each rank in its own way.
-    pub states: HashSet<ParamId>,
+    /// The running states, which a forward pass changes on each rank in its own way. They are in the table's order.
+    pub states: Vec<ParamId>,
     pub ranks: Weak<Ranks>,
 }
 
@@ -46,8 +46,10 @@ impl Layout {
             });
             slices.push(slice);
         }
-        let mut states = model.changing_ids();
-        states.retain(|id| !ranges.contains_key(id));
+        let (changing, ids) = (model.changing_ids(), table.params.iter().map(|it| it.id));
+        let states = ids
+            .filter(|id| changing.contains(id) && !ranges.contains_key(id))
+            .collect();
         let ranks = Arc::downgrade(ranks);
         Self {
             table,
@@ -60,8 +62,8 @@ impl Layout {
     }
 
     /// This rank's pieces of `whole`. The state of what is not trained stays as it is.
-    pub fn cut(&self, whole: HostState) -> Result<HostState> {
-        let mut pieces = HostState::new();
+    pub fn cut(&self, whole: SavedState) -> Result<SavedState> {
+        let mut pieces = SavedState::new();
         for (id, mut saved) in whole {
             if let Some((range, param)) = self.ranges.get(&id).zip(self.table.get(id)) {
                 param.expect_like("optimizer state", &saved.shape)?;
@@ -69,63 +71,75 @@ impl Layout {
                     continue;
                 }
                 saved.shape = Shape::new([range.len()]);
-                for plane in &mut saved.planes {
-                    *plane = plane[range.clone()].to_vec();
-                }
+                saved.planes = saved
+                    .planes
+                    .into_iter()
+                    .map(|it| it.slice(range.clone()))
+                    .collect();
             }
             pieces.insert(id, saved);
         }
         Ok(pieces)
     }
+}
 
-    /// See [`Sharding::assemble`].
-    pub fn assemble_among(
-        &self,
-        ranks: &Ranks,
-        own: Result<HostState>,
-        wants: bool,
-    ) -> Result<HostState> {
-        // For the index of each parameter that has state: its count of steps, and of planes.
-        let contents = own.as_ref().map_err(Error::clone).map(|own| {
-            let cut = own.iter().filter(|(id, _)| self.ranges.contains_key(id));
-            let entry = |(id, it): (&ParamId, &Saved)| {
-                Some((self.table.index_of(*id)?, (it.steps, it.planes.len())))
-            };
-            cut.filter_map(entry).collect::<BTreeMap<_, _>>()
-        });
-        let contents = ranks.agree(Call::Gather, contents)?.into_iter();
-        let contents: BTreeMap<_, _> = contents.flatten().collect();
-        let is_cut = |(id, _): &(ParamId, Saved)| self.ranges.contains_key(id);
-        let (own, mut whole): (HostState, HostState) = own?.into_iter().partition(is_cut);
-        for (index, (steps, _)) in contents.iter().filter(|_| wants) {
-            let param = &self.table.params[*index];
-            whole.insert(param.id, Saved::of_param(param, *steps, Vec::new()));
-        }
-        let id_of = |part: &Placement| self.table.params[part.index].id;
-        for (bucket, slice) in self.buckets.iter().zip(&self.slices) {
-            let present = bucket.parts.iter().filter_map(|it| contents.get(&it.index));
-            for plane in 0..present.map(|(_, planes)| *planes).max().unwrap_or(0) {
-                let mut values = vec![0.0; slice.len];
-                for part in &slice.parts {
-                    let piece = own.get(&id_of(part)).map(|saved| &saved.planes[plane][..]);
-                    let piece = piece.unwrap_or_default();
-                    values[part.offset..][..piece.len()].copy_from_slice(piece);
-                }
-                let mut all = ranks.host.join_floats(&values)?;
-                for part in &bucket.parts {
-                    let values = &all.floats_mut()[part.offset..][..part.shape.num_elements()];
-                    if let Some(saved) = whole.get_mut(&id_of(part)) {
-                        saved.planes.push(values.to_vec());
-                    }
-                }
-            }
-        }
-        Ok(whole)
+/// This rank's pieces of an optimizer's state, each with the place of its first value. They go by their indices in the table.
+struct Loan(HashMap<usize, (usize, Saved)>);
+
+impl Lender for Loan {
+    fn piece(&self, wanted: Wanted) -> Result<Piece> {
+        let Some((first, saved)) = self.0.get(&wanted.index) else {
+            return Ok(Piece::default());
+        };
+        let (first, values) = (*first, saved.planes[wanted.plane].read()?);
+        Ok(Piece { first, values })
     }
 }
 
 impl Sharding for Layout {
-    fn assemble(&self, own: Result<HostState>, wants: bool) -> Result<HostState> {
-        self.assemble_among(&*Ranks::upgrade(&self.ranks)?, own, wants)
+    fn assemble(&self, own: Result<SavedState>) -> Result<SavedState> {
+        let ranks = Ranks::upgrade(&self.ranks)?;
+        let (mut pieces, mut whole) = (HashMap::new(), SavedState::new());
+        // For the index of each parameter that has state: its count of steps, and of planes.
+        let contents = own.map(|own| {
+            for (id, saved) in own {
+                match self.table.index_of(id).zip(self.ranges.get(&id)) {
+                    Some((index, range)) => _ = pieces.insert(index, (range.start, saved)),
+                    None => _ = whole.insert(id, saved),
+                }
+            }
+            BTreeMap::from_iter(
+                pieces
+                    .iter()
+                    .map(|(index, (_, it))| (*index, (it.steps, it.planes.len()))),
+            )
+        });
+        let contents = ranks.agree(Call::Gather, contents)?.into_iter().flatten();
+        let loan: Arc<dyn Lender> = Arc::new(Loan(pieces));
+        let lender = ranks.lend(&loan);
+        for (index, (steps, planes)) in contents {
+            let param = &self.table.params[index];
+            let source = |plane| {
+                let wanted = Wanted {
+                    lender,
+                    revision: 0,
+                    index,
+                    plane,
+                };
+                let (ranks, loan, len) = (ranks.clone(), loan.clone(), param.elements());
+                Source::deferred(move || ranks.fetch(wanted, &*loan, len))
+            };
+            whole.insert(
+                param.id,
+                Saved::of_param(param, steps, (0..planes).map(source).collect()),
+            );
+        }
+        Ok(whole)
+    }
+
+    fn end_reading(&self, own: Result<()>) -> Result<()> {
+        Ranks::upgrade(&self.ranks)?
+            .agree(Call::Gather, own)
+            .map(drop)
     }
 }

@@ -1,5 +1,6 @@
 //! One model trained by several processes, each with a part of the batch.
 
+mod alike;
 mod checks;
 mod layout;
 mod model;

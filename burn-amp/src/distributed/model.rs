@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::{Device, Gradients, Tensor};
+use burn_amp_core::extension::Tensors;
 use burn_amp_core::lock;
 
-use super::checks;
 use super::layout::Layout;
 use super::shard::Shard;
+use super::{alike, checks};
 use crate::buckets::Member;
-use crate::device::computes_on;
+use crate::device::{computes_on, random};
 use crate::error::{Error, Result};
 use crate::gradients::{Count, Loss, OtherRanks, ScaledGradients, ScaledLoss, mean_loss};
-use crate::params::{Parameter, Table};
+use crate::params::Table;
 use crate::precision::{Change, MixedPrecision, Wrapped, forward_module};
 use crate::scaler::LossScaler;
 use crate::world::{Call, Ranks, World};
@@ -60,12 +61,23 @@ pub struct Distributed<M> {
     pub(super) shard: Option<Arc<Shard>>,
     /// A mapper has run since, so the ranks may differ.
     pub(crate) is_changed: bool,
+    /// The running states as all ranks had them after the latest step, in the layout's order.
+    pub(super) states: Tensors,
     /// Steps since it was wrapped.
     pub(super) steps: u64,
     /// The losses of the latest step.
     pub(super) losses: Vec<Loss>,
     /// Why the ranks are no longer alike.
     pub(super) out_of_sync: Option<String>,
+}
+
+/// Where the ranks' weights have come from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    /// If they have steps behind them, they must be alike already.
+    Built,
+    Mapped,
+    OneFile,
 }
 
 /// A model in a world of one.
@@ -79,6 +91,7 @@ impl<M: Module> From<MixedPrecision<M>> for Distributed<M> {
             layout: None,
             shard: None,
             is_changed: false,
+            states: Vec::new(),
             steps: 0,
             losses: Vec::new(),
             out_of_sync: None,
@@ -87,7 +100,8 @@ impl<M: Module> From<MixedPrecision<M>> for Distributed<M> {
 }
 
 impl<M: Module> Distributed<M> {
-    /// Gives every rank the float parameters and running statistics of rank 0. Each keeps the whole optimizer.
+    /// Gives every rank the parameters and running statistics of rank 0. Each keeps the whole optimizer, and from here on draws
+    /// random numbers of its own.
     ///
     /// # Errors
     ///
@@ -102,42 +116,59 @@ impl<M: Module> Distributed<M> {
         Self::wrap(model, true, world)
     }
 
-    pub(super) fn wrap(model: MixedPrecision<M>, is_sharded: bool, world: &World) -> Result<Self> {
-        let mut wrapped = Self::from(model);
-        (wrapped.world, wrapped.is_sharded) = (world.clone(), is_sharded);
-        wrapped.join(true)?;
+    fn wrap(model: MixedPrecision<M>, is_sharded: bool, world: &World) -> Result<Self> {
+        let mut wrapped = Self::unjoined(model, is_sharded, world);
         if let Some(ranks) = &wrapped.world.ranks {
             // The shards of models that have been dropped.
-            lock(&ranks.shards).retain(|_, shard| Arc::strong_count(shard) > 1);
+            lock(&ranks.lenders)
+                .shards
+                .retain(|_, shard| Arc::strong_count(shard) > 1);
             wrapped.number = ranks.next_number();
         }
-        wrapped.publish_shard();
+        wrapped.join(Origin::Built)?;
         Ok(wrapped)
     }
 
-    /// Makes the ranks alike, and shards the masters. Ranks that have `just_come` from a checkpoint must be alike already.
-    pub(super) fn join(&mut self, just_come: bool) -> Result<()> {
+    pub(super) fn unjoined(model: MixedPrecision<M>, is_sharded: bool, world: &World) -> Self {
+        Self {
+            world: world.clone(),
+            is_sharded,
+            is_changed: world.ranks.is_some(),
+            ..Self::from(model)
+        }
+    }
+
+    /// Makes the ranks alike, and shards the masters.
+    pub(super) fn join(&mut self, origin: Origin) -> Result<()> {
         let placed = self.model.check_trainable().and(self.check_device());
         let Some(ranks) = self.world.ranks.clone() else {
             return placed;
         };
-        let facts = placed.and_then(|()| checks::describe(&self.model, self.is_sharded, just_come));
+        let may_be_resumed = origin == Origin::Built;
+        let facts =
+            placed.and_then(|()| checks::describe(&self.model, self.is_sharded, may_be_resumed));
         checks::compare(&ranks.agree(Call::Wrap, facts)?)?;
-        // What arrives together shares its memory, which a frozen weight would never give up.
-        for trainable in [true, false] {
-            let is_wanted = |param: &Parameter| param.trainable == trainable;
-            self.model = checks::broadcast(self.model.clone(), is_wanted, 0, &ranks)?;
+        if origin == Origin::OneFile {
+            lock(&ranks.lenders).shards.remove(&self.number);
+        } else {
+            self.model = alike::like_first_rank(self.model.clone(), &ranks)?;
         }
         let table = Table::of(&*self.model);
         ranks.learn_paths(&table);
         let known = self.layout.take_if(|it| Arc::ptr_eq(&it.table, &table));
         let layout = known.unwrap_or_else(|| Arc::new(Layout::new(&self.model, table, &ranks)));
         let mut model = self.model.clone();
-        let shard = self.is_sharded.then(|| Shard::take(&mut model, &layout));
-        let shard = shard.transpose();
+        let shard = model.check_ready().and_then(|()| {
+            self.is_sharded
+                .then(|| Shard::take(&mut model, &layout))
+                .transpose()
+        });
         ranks.agree(Call::Wrap, shard.as_ref().map(drop).map_err(Error::clone))?;
+        self.states = alike::values_of(&*model, &layout.states);
         (self.model, self.layout, self.shard) = (model, Some(layout), shard?.map(Arc::new));
         self.is_changed = false;
+        self.publish_shard();
+        random::set_apart(ranks.rank, &ranks.device);
         Ok(())
     }
 
@@ -153,9 +184,21 @@ impl<M: Module> Distributed<M> {
         if let Some((shard, ranks)) = self.shard.as_mut().zip(self.world.ranks.as_ref()) {
             let own = Arc::make_mut(shard);
             (own.model, own.revision) = (self.number, ranks.next_number());
-            lock(&ranks.shards).insert(self.number, shard.clone());
+            lock(&ranks.lenders)
+                .shards
+                .insert(self.number, shard.clone());
             self.model.parts_mut().0.masters.sharded = Some(shard.clone());
         }
+    }
+
+    /// Takes the shard from its other holders until it is published again, so that it can change in place.
+    pub(super) fn withdraw_shard(&mut self) -> (&mut Shard, &mut MixedPrecision<M>) {
+        self.model.parts_mut().0.masters.sharded = None;
+        for ranks in self.world.ranks.iter() {
+            lock(&ranks.lenders).shards.remove(&self.number);
+        }
+        let shard = self.shard.as_mut().expect("the state is sharded");
+        (Arc::make_mut(shard), &mut self.model)
     }
 
     /// The same around what `change` makes of the model. A mapper gives that all its masters back.
@@ -171,23 +214,28 @@ impl<M: Module> Distributed<M> {
     /// Runs the backward pass for `loss`, which is the mean over `count` samples or tokens. Call it once for each micro-batch,
     /// and [`accumulate`](ScaledGradients::accumulate) the results. Ranks need not have equally many.
     ///
-    /// With a count of 0 the loss is ignored, and a shared norm takes whatever went through it on this rank as constants.
+    /// With a count of 0 the loss is ignored. If its batch went through a shared norm, the other ranks' gradients still flow through that.
     pub fn backward<const D: usize>(&self, loss: Tensor<D>, count: usize) -> ScaledGradients {
-        let loss = (count > 0).then(|| ScaledLoss::new(loss, self.model.scaler().scale()));
-        match (loss.transpose(), self.divisor(count)) {
-            (Ok(None), Ok(_)) => ScaledGradients::default(),
-            (Ok(Some(loss)), Ok(divisor)) => {
-                let loss = loss.counted(Count::new(count, divisor));
-                self.with_ranks(loss.gradients(&*self.model, &self.model.leaves))
-            }
-            (Err(error), _) | (_, Err(error)) => ScaledGradients::failed(error),
-        }
+        let (scale, model) = (self.model.scaler().scale(), &self.model);
+        self.divisor(count)
+            .map_or_else(ScaledGradients::failed, |divisor| {
+                let count = Count::new(count, divisor);
+                self.with_ranks(ScaledLoss::gradients(
+                    loss,
+                    scale,
+                    count,
+                    &**model,
+                    &model.leaves,
+                ))
+            })
     }
 
     /// What this process's next backward pass divides its sum by. It waits for the other ranks to come to theirs.
     pub(crate) fn divisor(&self, samples: usize) -> Result<usize> {
         let ranks = self.world.ranks.as_ref();
-        ranks.map_or(Ok(samples), |ranks| ranks.most_samples(samples))
+        Ok(ranks
+            .map_or(Ok(samples), |ranks| ranks.most_samples(samples))?
+            .max(1))
     }
 
     /// Tells `grads` that other ranks have the rest of their batch.
@@ -198,7 +246,7 @@ impl<M: Module> Distributed<M> {
             ranks.set_awaiting_step(model, true);
             grads.ranks = Some(Arc::new(RanksOfModel { ranks, model }));
         }
-        grads
+        grads.meant_for(&self.model.scaler().stepper.scaler)
     }
 
     /// The mean loss of the latest step over all ranks, if it had any samples. It waits for the device, and gives `None` if that has failed.
@@ -236,7 +284,9 @@ impl OtherRanks for RanksOfModel {
         let device: Device = grads.device().unwrap_or(self.ranks.device.clone());
         self.ranks.meet(Call::Unscale { model: self.model }, &())?;
         let own = own.map(|()| Member { device, tensors });
-        let mut means = self.ranks.mean_in_f32(own, grads.samples().max(1))?;
+        let mut means = self
+            .ranks
+            .mean_in_f32(own, grads.count.map_or(1, |count| count.samples))?;
         for entry in &mut grads.entries {
             if let Some(at) = table.index_of(entry.param.id) {
                 entry.grad = means[at].take();

@@ -15,6 +15,10 @@ impl Pieces {
         let piece = Param::initialized(of.id, Tensor::from_dispatch(values));
         self.0.push((of.paths.clone(), piece));
     }
+
+    pub fn get(&self, index: usize) -> DispatchTensor {
+        self.0[index].1.val().into_dispatch()
+    }
 }
 
 impl Module for Pieces {

@@ -7,12 +7,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::checks;
-use super::model::Distributed;
-use crate::checkpoint::{self, CheckpointPart, Kind, Part, Problem};
+use super::model::{Distributed, Origin};
+use crate::checkpoint::{self, CheckpointPart, Kind, Loaded, Part, Problem, Role};
 use crate::error::{Error, Result};
 use crate::ops::decision::checksum;
-use crate::optim::any::AmpOptimizer;
+use crate::optim::any::{AmpOptimizer, OptimizerMut, Rule};
 use crate::precision::MixedPrecision;
+use crate::settings::Listed;
+use crate::step::Weights;
 use crate::world::{Call, World};
 
 impl<M: Module> Distributed<M> {
@@ -51,7 +53,7 @@ impl<M: Module> Distributed<M> {
         checkpoint::save(self, path.as_ref(), optim, state)
     }
 
-    /// As [`MixedPrecision::load_checkpoint`]. Every rank reads the file.
+    /// As [`MixedPrecision::load_checkpoint`]. Every rank reads the file, and keeps only its part of sharded state.
     pub fn load_checkpoint<S: DeserializeOwned>(
         &mut self,
         path: impl AsRef<Path>,
@@ -94,12 +96,63 @@ impl<M: Module> CheckpointPart for Distributed<M> {
         Some(&self.world)
     }
 
-    fn to_part(&self, writes: bool) -> Result<Part, Problem> {
-        self.whole_model(writes)?.to_part(writes)
+    fn settings(&self) -> Listed {
+        self.model.settings()
+    }
+
+    fn to_part(&self) -> Result<Part, Problem> {
+        self.world.agree(Call::Gather, self.check_in_sync())?;
+        self.model.to_part()
     }
 
     fn with_part(&self, part: Part) -> Result<Self, Problem> {
-        let model = self.model.with_part(part)?;
-        Ok(Self::wrap(model, self.is_sharded, &self.world)?)
+        let mut loaded = Self::unjoined(self.model.with_part(part)?, self.is_sharded, &self.world);
+        loaded.number = self.number;
+        Ok(loaded)
+    }
+
+    fn role(&mut self) -> Role<'_> {
+        // Every rank comes here before anything can fail on it alone.
+        let joined = self.join(Origin::OneFile);
+        Role::Model(Box::new(Joined {
+            model: self,
+            joined,
+        }))
+    }
+}
+
+struct Joined<'a, M> {
+    model: &'a mut Distributed<M>,
+    joined: Result<()>,
+}
+
+impl<M: Module> Loaded for Joined<'_, M> {
+    fn admit(&mut self, optim: &mut OptimizerMut) -> Result<()> {
+        self.joined.clone()?;
+        let Some(layout) = self
+            .model
+            .layout
+            .clone()
+            .filter(|_| self.model.shard.is_some())
+        else {
+            return (&mut self.model.model).admit(optim);
+        };
+        if !layout.ranges.keys().any(|id| optim.has_waiting(*id))
+            || matches!(optim.rule, Rule::Burn(_))
+        {
+            return Ok(());
+        }
+        let (shard, _) = self.model.withdraw_shard();
+        let admitted = shard.cut(optim).and_then(|()| {
+            let (module, masters) = (&mut shard.pieces, &mut shard.masters);
+            Weights { module, masters }
+                .admit_loaded(optim, |piece| layout.ranges.contains_key(&piece.id))
+        });
+        self.model.publish_shard();
+        admitted
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        self.joined.clone().and(self.model.model.settle())
     }
 }

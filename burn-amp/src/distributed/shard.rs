@@ -2,28 +2,28 @@
 
 use std::sync::Arc;
 
-use burn::backend::Dispatch;
-use burn::backend::ops::FloatTensorOps;
-use burn::module::Module;
-use burn::tensor::{DType, Tensor, TensorData};
+use burn::backend::DispatchTensor;
+use burn::module::{Module, ParamId};
+use burn::tensor::{DType, Tensor};
 
 use super::layout::Layout;
 use super::pieces::Pieces;
 use crate::buckets::Placement;
 use crate::device::queue::verify;
-use crate::device::tensor::{cast, flatten, unshared};
+use crate::device::tensor::{cast, flatten, from_floats, read_floats, unflatten, unshared};
 use crate::error::{Error, Result};
 use crate::optim::any::{OptimizerMut, Rule};
-use crate::optim::average::Average;
-use crate::optim::{Saved, Sharding, State};
-use crate::params::{Masters, Parameter, ShardedMasters, Values, walk};
+use crate::optim::{SavedState, Shardable, Sharding, State};
+use crate::params::{Masters, ShardedMasters, Values, walk};
 use crate::precision::MixedPrecision;
-use crate::world::{Call, MastersService, Ranks};
+use crate::world::{Call, Lender, Piece, Ranks, Wanted};
 
 #[derive(Clone, Debug)]
 pub struct Shard {
     pub pieces: Pieces,
     pub masters: Masters,
+    /// The parameters whose masters it has a piece of, or another rank's shard does.
+    spread: Arc<[ParamId]>,
     /// The number of its model.
     pub model: u64,
     /// It changes with each step.
@@ -38,17 +38,26 @@ impl Shard {
         let (whole, _) = model.parts_mut();
         let mut weights = walk::values(whole.module);
         let (mut pieces, mut masters) = (Pieces::default(), Values::new());
+        let mut spread = Vec::new();
         for param in &layout.table.params {
             let range = layout.ranges.get(&param.id).cloned();
-            let master = range.as_ref().and_then(|_| whole.masters.take(param.id));
-            let has_master = master.is_some();
-            let values = master.or_else(|| weights.remove(&param.id));
-            let Some((range, values)) = range.filter(|it| !it.is_empty()).zip(values) else {
+            let has_master = range.is_some() && whole.masters.contains(param.id);
+            let own = range
+                .filter(|it| !it.is_empty())
+                .zip(weights.remove(&param.id));
+            let piece = own.map(|(range, weight)| {
+                let cut = |master| unshared(flatten(master).slice(range).into_dispatch());
+                whole.masters.peek(param.id, weight, cut)
+            });
+            if has_master {
+                whole.masters.remove(param.id);
+                spread.push(param.id);
+            }
+            let Some(piece) = piece.transpose()? else {
                 let none = Tensor::<1>::empty([0], (&device, DType::F32));
                 pieces.push(param, none.into_dispatch());
                 continue;
             };
-            let piece = unshared(flatten(values).slice(range).into_dispatch());
             masters.extend(has_master.then(|| (param.id, piece.clone())));
             pieces.push(param, cast(piece, param.dtype));
         }
@@ -57,6 +66,7 @@ impl Shard {
         Ok(Self {
             pieces,
             masters,
+            spread: spread.into(),
             model: 0,
             revision: 0,
             layout,
@@ -82,14 +92,22 @@ impl Shard {
         if let Rule::Fused(optim) = rule
             && !is_ours(&optim.state.sharding)
         {
-            optim.state = State::loaded(self.layout.cut(optim.state.whole(true)?)?);
+            optim.state = State::loaded(self.pieces_of(&optim.state)?);
             optim.state.sharding = Some(ours.clone());
         }
         if let Some(average) = average.as_mut().filter(|it| !is_ours(&it.sharding)) {
-            **average = Average::new(average.rate, self.layout.cut(average.whole(true)?)?);
+            **average = average.with_values(self.pieces_of(*average)?)?;
             average.sharding = Some(ours.clone());
         }
         Ok(())
+    }
+
+    /// Those of state that was not sharded are read only when they are needed.
+    fn pieces_of(&self, state: &impl Shardable) -> Result<SavedState> {
+        match state.sharding() {
+            Some(_) => state.held(|whole| self.layout.cut(whole)),
+            None => self.layout.cut(state.own()?),
+        }
     }
 
     /// Gives `working` the weights of all ranks' pieces.
@@ -112,54 +130,70 @@ impl Shard {
         Ok(())
     }
 
-    /// The whole masters on the host, if this rank `wants` them.
-    fn assemble(
-        &self,
-        ranks: &Ranks,
-        wants: bool,
-    ) -> Result<impl Iterator<Item = (&Parameter, TensorData)> + use<'_>> {
-        let own = self.masters.values(&self.pieces, |_| true).into_iter();
-        let own = own.map(|(id, piece)| Ok((id, Saved::of_tensor(piece)?)));
-        let mut whole = self.layout.assemble_among(ranks, own.collect(), wants)?;
-        Ok(self.layout.table.params.iter().filter_map(move |param| {
-            let values = whole.remove(&param.id)?.planes.remove(0);
-            Some((&**param, TensorData::new(values, param.shape.clone())))
-        }))
+    /// One whole master, on the host.
+    fn assemble(&self, id: ParamId) -> Option<Result<Vec<f32>>> {
+        let index = self
+            .layout
+            .table
+            .index_of(id)
+            .filter(|_| self.spread.contains(&id))?;
+        let (lender, revision, len) = (
+            self.model,
+            self.revision,
+            self.layout.table.params[index].elements(),
+        );
+        let wanted = Wanted {
+            lender,
+            revision,
+            index,
+            plane: 0,
+        };
+        Some(Ranks::upgrade(&self.layout.ranks).and_then(|ranks| ranks.fetch(wanted, self, len)))
     }
 
-    /// Makes `masters` whole again, if this rank `wants` that. They wait on the host.
+    /// Makes `masters` whole again, if this rank `wants` that. They wait on the host. All ranks call it.
     pub fn give_back(&self, masters: &mut Masters, ranks: &Ranks, wants: bool) -> Result<()> {
         masters.sharded = None;
-        for (param, values) in self.assemble(ranks, wants)? {
-            masters.set_offloaded(param.id, values, param.device.as_dispatch().clone());
-        }
-        Ok(())
+        let mut params = self.layout.table.params.iter().filter(|_| wants);
+        let given = params.try_for_each(|param| {
+            if let Some(values) = self.assemble(param.id).transpose()? {
+                masters.set_on_host(param.id, values, param.shape.clone(), param.device.clone());
+            }
+            Ok(())
+        });
+        ranks.agree(Call::Gather, given).map(drop)
     }
 }
 
-impl MastersService for Shard {
+impl Lender for Shard {
     fn revision(&self) -> u64 {
         self.revision
     }
 
-    fn serve(&self, ranks: &Ranks) {
-        _ = self.assemble(ranks, false);
+    fn piece(&self, wanted: Wanted) -> Result<Piece> {
+        let id = self.layout.table.params[wanted.index].id;
+        let range = &self.layout.ranges[&id];
+        if range.is_empty() {
+            return Ok(Piece::default());
+        }
+        let read = |master| read_floats(flatten(master));
+        let values = self
+            .masters
+            .peek(id, self.pieces.get(wanted.index), read)??;
+        Ok(Piece {
+            first: range.start,
+            values,
+        })
     }
 }
 
 impl ShardedMasters for Shard {
-    fn fetch(&self) -> Values {
-        let (model, revision) = (self.model, self.revision);
-        let whole = Ranks::upgrade(&self.layout.ranks).and_then(|ranks| {
-            ranks.meet(Call::Masters { model, revision }, &())?;
-            self.assemble(&ranks, true)
-        });
-        let whole =
-            whole.unwrap_or_else(|error| panic!("cannot fetch the sharded masters: {error}"));
-        let upload = |(param, values): (&Parameter, _)| {
-            let device = param.device.as_dispatch();
-            (param.id, Dispatch::float_from_data(values, device))
-        };
-        whole.map(upload).collect()
+    fn ids(&self) -> Vec<ParamId> {
+        self.spread.to_vec()
+    }
+
+    fn fetch(&self, id: ParamId) -> Option<Result<DispatchTensor>> {
+        let (param, values) = (self.layout.table.get(id)?, self.assemble(id)?);
+        Some(values.map(|it| unflatten(from_floats(it, &param.device), param.shape.clone())))
     }
 }

@@ -1,9 +1,10 @@
 //! A step of all ranks.
 //!
 //! ```text
-//! compare notes ─► average the gradients ─► the ordinary step, on the whole or on a shard ─► share the running statistics
+//! compare notes ─► average the gradients ─► share the running statistics ─► the ordinary step, on the whole or on a shard
 //! ```
 
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use burn::backend::DispatchTensor;
@@ -12,16 +13,18 @@ use burn::tensor::Tensor;
 use burn_amp_core::lock;
 use serde::{Deserialize, Serialize};
 
+use super::alike;
 use super::checks::{self, Arguments, odd_one};
 use super::layout::Layout;
-use super::model::Distributed;
-use crate::buckets::{Member, Sum};
+use super::model::{Distributed, Origin};
+use crate::buckets::{Member, Sum, changed};
+use crate::device::random;
 use crate::device::tensor::{from_floats, read_floats};
 use crate::error::{Error, Result};
 use crate::gradients::{Count, Entry, Loss, ScaledGradients, mean_loss};
 use crate::ops::decision::{Summary, checksum};
 use crate::optim::any::{AmpOptimizer, OptimizerMut};
-use crate::params::{Parameter, Table};
+use crate::params::{Parameter, Table, statistics};
 use crate::scale::rule::FINITE_BITS;
 use crate::scale::{AmpLearningRate, Coverage, Rate};
 use crate::step::{Scanned, ShardExchange, Shards, Weights, learning_rates};
@@ -34,7 +37,7 @@ const COMPARE_EVERY: u64 = 1024;
 #[derive(Default, Serialize, Deserialize)]
 struct Note {
     samples: usize,
-    /// Its gradients are their sum over the samples, divided by this.
+    /// Its gradients are their sum over the samples, divided by this. It is zero if it has none.
     divisor: usize,
     /// The mean over its samples.
     loss: f32,
@@ -43,6 +46,12 @@ struct Note {
     left_out: Vec<usize>,
     /// The other trained parameters for which it has no gradient.
     unreached: Vec<usize>,
+    /// Those of `left_out` whose gradients count in the norm.
+    foreign: Vec<usize>,
+    /// For each of the layout's running states, whether its passes have changed it.
+    moved: Vec<bool>,
+    /// A loss or a gradient of its own is not finite. Gradients are searched only if the step could end the run.
+    is_bad: bool,
 }
 
 /// How a rank's update has ended.
@@ -57,7 +66,7 @@ impl<M: Module> Distributed<M> {
     /// Averages the ranks' gradients by their samples, and updates the model unless the step has to be skipped. Gradients without a
     /// count weigh as one sample. Among several ranks it waits for the device, and so returns a divergence in the very step.
     ///
-    /// The running statistics become those of the lowest rank that had samples.
+    /// Each running statistic becomes that of the lowest rank whose samples have changed it.
     ///
     /// # Errors
     ///
@@ -78,13 +87,21 @@ impl<M: Module> Distributed<M> {
         };
         self.check_in_sync()?;
         if self.is_changed {
-            self.join(false)?;
-            self.publish_shard();
+            // Every rank must come to `join`, which then fails on all.
+            let ready = self.model.check_ready();
+            ranks.agree(Call::Wrap, ready)?;
+            self.join(Origin::Mapped)?;
         }
         let layout = self.layout.clone().expect("the model has joined");
         let (mut optim, mut rate) = (optim.parts(), lr.into_rate());
         // Another rank may be in `unscale`. If this one has gradients, that mean would lack them, so it must fail.
         ranks.set_awaiting_step(self.number, !grads.losses.is_empty());
+        let (weights, stepper) = self.model.parts_mut();
+        stepper.statistics.repair(
+            weights.module,
+            grads.take_statistics(),
+            &stepper.scaler.device,
+        );
         let failure = lock(&ranks.norm_failure).take();
         let note =
             failure.map_or_else(|| self.prepare(&layout, &optim, &mut rate, &mut grads), Err);
@@ -93,11 +110,13 @@ impl<M: Module> Distributed<M> {
         ranks.set_awaiting_step(self.number, false);
         let averaged = notes.and_then(|notes| {
             let coverage = self.average(&ranks, &layout, &notes, &mut grads)?;
+            self.share_states(&ranks, &layout, &notes)?;
             Ok((notes, coverage))
         });
-        // No step follows an error, which would mend what a failed pass has done to the running statistics.
-        let restore = |_: &Error| self.model.scaler().restore_statistics(&*self.model);
-        let (notes, coverage) = averaged.inspect_err(restore)?;
+        let (weights, stepper) = self.model.parts_mut();
+        let (notes, coverage) = averaged.inspect_err(|_| stepper.recover(weights))?;
+        let bad = notes.iter().enumerate().filter(|(_, note)| note.is_bad);
+        stepper.scaler.blame(bad.map(|(rank, _)| rank).collect());
 
         log::trace!("the gradients are averaged");
         self.steps += 1;
@@ -107,15 +126,28 @@ impl<M: Module> Distributed<M> {
             true => self.update_shard(&ranks, &mut optim, rate, grads, &coverage, loss),
             false => self.update_whole(&ranks, optim, rate, grads),
         }?;
-        let root = notes.iter().position(|note| note.samples > 0);
-        if let Some(root) = root.filter(|_| !layout.states.is_empty()) {
-            let working = self.model.parts_mut().0.module;
-            // `valid` takes in the updates that are still pending.
-            let _ = working.valid();
-            let is_state = |it: &Parameter| layout.states.contains(&it.id);
-            *working = checks::broadcast(working.clone(), is_state, root, &ranks)?;
-        }
+        self.states = alike::values_of(&*self.model, &layout.states);
+        // The program may have seeded all ranks alike again.
+        random::set_apart(ranks.rank, &ranks.device);
         stepped.and_then(|()| self.model.scaler().check())
+    }
+
+    /// Gives each running state that has changed anywhere its value from one rank.
+    fn share_states(&mut self, ranks: &Ranks, layout: &Layout, notes: &[Note]) -> Result<()> {
+        let mut by_root = BTreeMap::<_, HashSet<_>>::new();
+        for (at, id) in layout.states.iter().enumerate() {
+            // Without samples, a rank only follows the others.
+            let precedence = |(_, note): &(usize, &Note)| (note.samples == 0, !note.moved[at]);
+            let root = notes.iter().enumerate().min_by_key(precedence);
+            if let Some((root, _)) = root.filter(|_| notes.iter().any(|note| note.moved[at])) {
+                by_root.entry(root).or_default().insert(*id);
+            }
+        }
+        let working = self.model.parts_mut().0.module;
+        for (root, ids) in by_root {
+            *working = alike::broadcast(working.clone(), |it| ids.contains(&it.id), root, ranks)?;
+        }
+        Ok(())
     }
 
     /// All that can fail on one rank alone before anything has changed. It brings `grads` to the current scale.
@@ -126,6 +158,14 @@ impl<M: Module> Distributed<M> {
         rate: &mut Rate,
         grads: &mut ScaledGradients,
     ) -> Result<Note> {
+        if !layout.states.is_empty() {
+            // `valid` takes in the updates that are still pending.
+            let _ = M::valid(&self.model);
+        }
+        let moved = changed(
+            &self.states,
+            &alike::values_of(&*self.model, &layout.states),
+        )?;
         let (scaler, params) = (&mut self.model.parts_mut().1.scaler, &layout.table.params);
         scaler.poll()?;
         grads.check_fault()?;
@@ -140,26 +180,38 @@ impl<M: Module> Distributed<M> {
         let arguments = Arguments::of(optim, params, &lrs)?;
         let mut note = Note {
             arguments,
+            moved,
             ..Note::default()
         };
-        let Some(loss) = mean_loss(&grads.losses, grads.samples()) else {
+        let count = grads.count.unwrap_or(Count::new(1, 1));
+        let Some(loss) = mean_loss(&grads.losses, grads.samples()).filter(|_| count.divisor > 0)
+        else {
+            grads.entries.clear();
             return Ok(note);
         };
 
-        let count = grads.count.unwrap_or(Count::new(1, 1));
         let mut numbers = vec![loss, scaler.scale()];
         numbers.extend(grads.scale.clone());
         let numbers = read_floats(Tensor::cat(numbers, 0))?;
         (note.samples, note.divisor, note.loss) = (count.samples, count.safe_divisor, numbers[0]);
         keep_bad_originals(grads)?;
+        note.is_bad = !note.loss.is_finite();
+        if !note.is_bad && scaler.may_give_up()? {
+            let found = Summary::of_plain(grads.own().filter_map(|it| it.grad.clone()).collect())?;
+            note.is_bad = found.iter().any(|it| it.peak > FINITE_BITS);
+        }
         let factor = count.safe_divisor as f64 / count.divisor as f64 / f64::from(numbers[1]);
         if count.safe_divisor != count.divisor || numbers.get(2) != Some(&numbers[1]) {
             grads.divide(factor)?;
         }
         let mut has_gradient = vec![None; params.len()];
         for entry in &grads.entries {
-            if let Some(at) = layout.table.index_of(entry.param.id) {
-                has_gradient[at] = Some(entry.grad.is_some());
+            match layout.table.index_of(entry.param.id) {
+                Some(at) if entry.is_foreign => {
+                    note.foreign.extend(entry.grad.as_ref().map(|_| at))
+                }
+                Some(at) => has_gradient[at] = Some(entry.grad.is_some()),
+                None => {}
             }
         }
         for (at, has_gradient) in has_gradient.into_iter().enumerate() {
@@ -182,7 +234,11 @@ impl<M: Module> Distributed<M> {
     ) -> Result<Vec<Coverage>> {
         Arguments::compare(&notes.iter().map(|it| it.arguments).collect::<Vec<_>>())?;
         let (params, device) = (&layout.table.params, self.model.scaler().device());
-        let with_data: Vec<_> = notes.iter().filter(|it| it.samples > 0).collect();
+        let samples = notes.iter().map(|it| it.samples).sum();
+        let with_data: Vec<_> = notes
+            .iter()
+            .filter(|it| it.divisor > 0 && samples > 0)
+            .collect();
         if odd_one(&with_data, |it| it.left_out.clone()).is_some() {
             return Err(checks::differ("they step different parts of the gradients"));
         }
@@ -195,9 +251,13 @@ impl<M: Module> Distributed<M> {
             }
             note.left_out.iter().for_each(|at| holders[*at] = None);
         }
-        let wanted: Vec<_> = holders.iter().map(|it| *it > Some(0)).collect();
+        let mut wanted: Vec<_> = holders.iter().map(|it| *it > Some(0)).collect();
+        with_data
+            .iter()
+            .flat_map(|note| &note.foreign)
+            .for_each(|at| wanted[*at] = true);
 
-        let (tensors, mut earlier) = (grads.take_by_index(&layout.table), grads.take_statistics());
+        let tensors = grads.take_by_index(&layout.table);
         grads.entries.clear();
         let weights: Vec<_> = notes.iter().map(|it| it.divisor as f32).collect();
         let slices = self.shard.as_ref().map(|_| &layout.slices[..]);
@@ -211,21 +271,23 @@ impl<M: Module> Distributed<M> {
         let means = sum.run(&*ranks.collective, &mut [Member { device, tensors }])?;
 
         let mut coverage = Vec::new();
-        let means = means.into_iter().enumerate();
-        for (at, grad) in means.filter(|(at, _)| holders[*at].is_some()) {
-            let (param, has_gradient) = (params[at].clone(), wanted[at]);
-            let mut entry = Entry::new(&param);
-            (entry.grad, entry.earlier) = (grad, earlier.remove(&param.id));
-            grads.entries.push(entry);
-            coverage.push(Coverage {
+        for (at, grad) in means.into_iter().enumerate() {
+            let (param, has_gradient, is_foreign) =
+                (params[at].clone(), wanted[at], holders[at].is_none());
+            grads.entries.push(Entry {
+                grad,
+                is_foreign,
+                ..Entry::new(&param)
+            });
+            coverage.extend((!is_foreign).then_some(Coverage {
                 param,
                 has_gradient,
-            });
+            }));
         }
-        let samples = notes.iter().map(|it| it.samples).sum();
         let value = from_floats(vec![pooled_loss(notes)], self.model.scaler().device());
         grads.losses = Vec::from_iter((samples > 0).then_some(Loss { value, samples }));
-        grads.count = Some(Count::new(samples, notes.iter().map(|it| it.divisor).sum()));
+        let divisor = notes.iter().map(|it| it.divisor).sum();
+        grads.count = (samples > 0).then(|| Count::new(samples, divisor));
         grads.scale = Some(self.model.scaler().scale());
         grads.reached_any |= wanted.contains(&true);
         Ok(coverage)
@@ -275,16 +337,15 @@ impl<M: Module> Distributed<M> {
         coverage: &[Coverage],
         loss: f32,
     ) -> Result<Result<()>> {
-        let shared = self.shard.as_mut().expect("the state is sharded");
-        ranks.agree(Call::Transfer, shared.cut(optim))?;
-        // With no other holder, the shard is updated in place.
-        let (whole, stepper) = self.model.parts_mut();
-        whole.masters.sharded = None;
-        lock(&ranks.shards).remove(&self.number);
-        let shard = Arc::make_mut(shared);
-
-        let (device, earlier) = (&stepper.scaler.device, grads.take_statistics());
-        stepper.statistics.repair(whole.module, earlier, device);
+        let shard = self.shard.as_ref().expect("the state is sharded");
+        ranks.agree(
+            Call::Transfer,
+            shard.cut(optim).and_then(|()| optim.hold_waiting()),
+        )?;
+        let (shard, model) = self.withdraw_shard();
+        let (whole, stepper) = model.parts_mut();
+        stepper.statistics.keep(whole.module);
+        let statistics = statistics::values(whole.module, &stepper.scaler.device);
         let pieces = Table::of(&shard.pieces);
         for entry in &mut grads.entries {
             let piece = pieces.get(entry.param.id).expect("each has a piece");
@@ -295,6 +356,7 @@ impl<M: Module> Distributed<M> {
         let shards = Shards {
             coverage,
             loss,
+            statistics,
             exchange,
         };
         let (module, masters) = (&mut shard.pieces, &mut shard.masters);

@@ -103,6 +103,19 @@ impl fmt::Display for Divergence {
             "training diverged at step {step}: {what}. The trouble began at step {first_step}, and the \
              loss scale is {scale}. "
         )?;
+        let ranks: Vec<_> = self
+            .history
+            .ranks
+            .iter()
+            .map(|rank| format!("rank {rank}"))
+            .collect();
+        if !ranks.is_empty() {
+            write!(
+                f,
+                "The values that are not finite come from {}. ",
+                abridged(&ranks)
+            )?;
+        }
         if !self.parameters.is_empty() {
             write!(f, "{heading}: {}. ", abridged(&self.parameters))?;
         }
@@ -127,6 +140,8 @@ pub struct History {
     /// The optimizer's latest applied steps and the size of their losses, oldest first.
     pub losses: Vec<(u32, f32)>,
     pub largest_gradient: Option<f32>,
+    /// Among several, those whose own losses or gradients were not finite in the last step.
+    pub ranks: Vec<usize>,
 }
 
 impl PartialEq for History {

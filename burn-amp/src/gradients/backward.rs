@@ -4,12 +4,13 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Device, Gradients, Tensor};
-use burn_amp_core::extension::plain;
+use burn_amp_core::extension::{plain, without_nan};
+use burn_amp_core::norms::{has_shared_values, weightless};
 
 use super::scaled::{Count, Entry, Loss, ScaledGradients};
-use crate::device::ordered;
 use crate::device::queue::end_segment;
 use crate::device::tensor::{device_of, flatten, unflatten};
+use crate::device::{as_scale, ordered};
 use crate::error::{Error, Result};
 use crate::ops::MAX_ELEMENTS;
 use crate::params::Table;
@@ -39,13 +40,6 @@ impl ScaledLoss {
         Ok(Self { loss, scale, count })
     }
 
-    /// For a loss that is the mean over the samples of `count`. Every driver weighs its losses here, before the backward pass:
-    /// afterwards would be too late for a norm that mixes the replicas' gradients, and for a gradient that fits half only when weighed.
-    pub fn counted(self, count: Count) -> Self {
-        let count = Some(count);
-        Self { count, ..self }
-    }
-
     /// The forward pass ends here, so that it gives the same bits whether or not the program has read the loss.
     pub fn widened<const D: usize>(loss: Tensor<D>) -> Tensor<D> {
         end_segment(plain(&loss));
@@ -63,7 +57,7 @@ impl ScaledLoss {
     }
 
     pub fn value(&self) -> Tensor<1> {
-        let scaled = self.loss.clone() * self.scale.clone();
+        let scaled = self.loss.clone() * as_scale(self.scale.clone());
         match self.count.filter(|it| it.samples != it.divisor) {
             Some(count) => scaled * (count.samples as f64 / count.divisor as f64),
             None => scaled,
@@ -75,9 +69,40 @@ impl ScaledLoss {
         self.loss.is_tracked().then(|| self.value().backward())
     }
 
-    /// The whole backward pass, for a working copy and the leaves of its `masters`.
-    pub fn gradients(&self, module: &impl Module, masters: &Leaves) -> ScaledGradients {
-        self.collect(module, &mut WithMasters(&mut self.backward(), masters))
+    /// A driver's whole backward pass, for a working copy and the leaves of its `masters`. `loss` is the mean over the samples of
+    /// `count`. It is weighed before the pass: afterwards would be too late for a norm that mixes the replicas' gradients, and for a
+    /// gradient that fits half only when weighed.
+    pub fn gradients<const D: usize>(
+        loss: Tensor<D>,
+        scale: Tensor<1>,
+        count: Count,
+        module: &impl Module,
+        masters: &Leaves,
+    ) -> ScaledGradients {
+        let is_needed = has_shared_values() && loss.shape().num_elements() > 0;
+        if count.samples == 0 && !is_needed {
+            discard(loss);
+            return ScaledGradients::default();
+        }
+        let loss = match Self::new(loss, scale) {
+            Ok(loss) => Self {
+                count: Some(count),
+                ..loss
+            },
+            Err(error) => return ScaledGradients::failed(error),
+        };
+        let run = || loss.collect(module, &mut WithMasters(&mut loss.backward(), masters));
+        if count.samples > 0 {
+            return run();
+        }
+        let mut grads = weightless(run);
+        for entry in &mut grads.entries {
+            entry.grad = entry.grad.take().map(without_nan);
+        }
+        for loss in &mut grads.losses {
+            loss.value = loss.value.zeros_like();
+        }
+        grads
     }
 
     pub fn collect(&self, module: &impl Module, source: &mut impl Source) -> ScaledGradients {
@@ -106,6 +131,15 @@ impl ScaledLoss {
             grads: &mut grads,
         });
         grads
+    }
+}
+
+/// Burn frees the graphs that nobody holds only after a backward pass, so this runs the smallest one.
+fn discard<const D: usize>(loss: Tensor<D>) {
+    if loss.is_tracked() {
+        let device = loss.device();
+        drop(loss);
+        Tensor::<1>::zeros([1], &device).require_grad().backward();
     }
 }
 

@@ -11,10 +11,9 @@ use burn::tensor::{DType, Device, Tensor};
 use burn_amp_core::extension;
 
 use crate::error::{Error, Result};
-use crate::notice::warn_once;
 use crate::ops::Unscale;
 use crate::params::{Parameter, Table, Values, groups};
-use crate::scale::Portion;
+use crate::scale::{Portion, Scaler};
 
 /// The gradients of one or more backward passes, with their losses and the scale that made them. Every driver gives and takes
 /// this one type.
@@ -35,6 +34,8 @@ pub struct ScaledGradients {
     pub(crate) fault: Option<Error>,
     /// The same in all the parts that `split_off` has made of one backward pass.
     pub(crate) pass: Option<u64>,
+    /// The step clips their norm, so a part that is split off needs the others too.
+    pub(crate) are_clipped: bool,
     /// The loss gave gradients, if not to these parameters then to others that it was computed from.
     pub(crate) reached_any: bool,
     /// The module's table is kept alive until the step, which then finds it again.
@@ -60,6 +61,7 @@ pub struct Count {
 }
 
 impl Count {
+    /// A divisor of zero says that the gradients count for nothing.
     pub fn new(samples: usize, divisor: usize) -> Self {
         Self {
             samples,
@@ -101,6 +103,8 @@ pub struct Entry {
     pub replaced: Vec<DispatchTensor>,
     /// Of a running statistic, its value before the step's first batch.
     pub earlier: Option<DispatchTensor>,
+    /// `split_off` has given it to another optimizer. Its gradient is here only to count in the norm.
+    pub is_foreign: bool,
 }
 
 impl Entry {
@@ -110,6 +114,16 @@ impl Entry {
             grad: None,
             replaced: Vec::new(),
             earlier: None,
+            is_foreign: false,
+        }
+    }
+
+    /// What the other part of a split has in its place.
+    fn as_foreign(&self) -> Self {
+        Self {
+            grad: self.grad.clone(),
+            is_foreign: true,
+            ..Self::new(&self.param)
         }
     }
 }
@@ -205,14 +219,20 @@ impl ScaledGradients {
 
     /// Takes over all of `other` but its losses and its gradients. Returns those.
     pub(super) fn take_in(&mut self, other: &mut Self) -> Result<Placed> {
-        let known: HashMap<_, _> = self.params().map(|it| it.id).zip(0..).collect();
+        let known: HashMap<_, _> = self.entries.iter().map(|it| it.param.id).zip(0..).collect();
         let mut grads = Vec::new();
         for entry in other.entries.drain(..) {
             let at = known.get(&entry.param.id).copied().unwrap_or_else(|| {
-                self.entries.push(Entry::new(&entry.param));
+                self.entries.push(Entry::new(&entry.param).as_foreign());
                 self.entries.len() - 1
             });
             let target = &mut self.entries[at];
+            // Parts that are joined again would otherwise have each gradient twice.
+            match (target.is_foreign, entry.is_foreign) {
+                (true, false) => *target = Entry::new(&entry.param),
+                (false, true) => continue,
+                _ => {}
+            }
             target.replaced.extend(entry.replaced);
             target.earlier = target.earlier.take().or(entry.earlier);
             if let Some(grad) = entry.grad {
@@ -228,6 +248,7 @@ impl ScaledGradients {
         self.pass = self.pass.or(other.pass);
         self.table = self.table.take().or(other.table.take());
         self.ranks = self.ranks.take().or(other.ranks.take());
+        self.are_clipped |= other.are_clipped;
         self.reached_any |= other.reached_any;
         Ok(grads)
     }
@@ -235,16 +256,24 @@ impl ScaledGradients {
     /// Moves the gradients of `group` into a value of their own, for another optimizer. Any path of a
     /// tied parameter selects it.
     ///
-    /// Each part is skipped or applied by itself, and `max_grad_norm` clips its own norm. The scale moves
-    /// once for them all, if they are stepped one after another.
+    /// Each part is skipped or applied by itself. `max_grad_norm` clips the norm of all parts together, as it would without
+    /// the split. The scale moves once for them all, if they are stepped one after another.
     pub fn split_off(&mut self, group: &ParamGroup) -> ScaledGradients {
         static PASSES: AtomicU64 = AtomicU64::new(0);
-        let selected = |it: &mut Entry| groups::selects(group, it.param.id, &it.param.paths);
-        let entries: Vec<_> = self.entries.extract_if(.., selected).collect();
+        let selected =
+            |it: &mut Entry| !it.is_foreign && groups::selects(group, it.param.id, &it.param.paths);
+        let mut entries: Vec<_> = self.entries.extract_if(.., selected).collect();
         if entries.is_empty() && !self.entries.is_empty() {
             let places: Vec<_> = self.params().map(|it| (it.id, it.path())).collect();
             let warning = groups::unmatched("split_off", group, &places);
-            warning.into_iter().for_each(warn_once);
+            for (table, warning) in self.table.iter().zip(warning) {
+                table.warnings.once(warning);
+            }
+        }
+        if self.are_clipped {
+            let taken: Vec<_> = entries.iter().map(Entry::as_foreign).collect();
+            entries.extend(self.entries.iter().map(Entry::as_foreign));
+            self.entries.extend(taken);
         }
         self.pass
             .get_or_insert_with(|| PASSES.fetch_add(1, Ordering::Relaxed));
@@ -292,13 +321,30 @@ impl ScaledGradients {
         }
     }
 
+    /// The entries that their step is to update.
+    pub(crate) fn own(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(|entry| !entry.is_foreign)
+    }
+
     pub(crate) fn params(&self) -> impl Iterator<Item = &Arc<Parameter>> {
-        self.entries.iter().map(|entry| &entry.param)
+        self.own().map(|entry| &entry.param)
+    }
+
+    /// Leaves only the [`own`](Self::own) entries, and returns the others' gradients.
+    pub(crate) fn take_foreign(&mut self) -> Vec<DispatchTensor> {
+        let foreign = self.entries.extract_if(.., |entry| entry.is_foreign);
+        foreign.filter_map(|entry| entry.grad).collect()
+    }
+
+    /// Tells them which scaler's step they are for.
+    pub(crate) fn meant_for(mut self, scaler: &Scaler) -> Self {
+        self.are_clipped = scaler.clips();
+        self
     }
 
     /// The parameters that have a gradient.
     pub(crate) fn reached(&self) -> impl Iterator<Item = &Arc<Parameter>> {
-        let reached = self.entries.iter().filter(|entry| entry.grad.is_some());
+        let reached = self.own().filter(|entry| entry.grad.is_some());
         reached.map(|entry| &entry.param)
     }
 

@@ -19,7 +19,12 @@ impl ScaledGradients {
     /// If the backward pass was given a loss or a module that cannot be trained, or another rank makes another call.
     #[doc(alias = "unscale_")]
     pub fn unscale(mut self) -> Result<UnscaledGradients> {
-        let own = self.check_fault().and_then(|()| self.divide(self.excess()));
+        // Without samples of its own, this rank has only a term of the others' sum.
+        let excess = match self.count {
+            Some(count) if count.samples == 0 => 1.0 / count.divisor.max(1) as f64,
+            _ => self.excess(),
+        };
+        let own = self.check_fault().and_then(|()| self.divide(excess));
         self.count = self.count.map(|it| Count::new(it.samples, it.samples));
         match self.ranks.take() {
             Some(ranks) => ranks.average(&mut self, own)?,
@@ -37,7 +42,7 @@ pub struct UnscaledGradients(ScaledGradients);
 impl UnscaledGradients {
     /// The gradient of `param`, if it has one. On a step that overflows it is not finite.
     pub fn get<const D: usize>(&self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
-        let entry = self.0.entries.iter().find(|it| it.param.id == param.id)?;
+        let entry = self.0.own().find(|it| it.param.id == param.id)?;
         let grad = entry.grad.clone().filter(|grad| grad.rank() == D)?;
         Some(Tensor::from_dispatch(grad))
     }
@@ -53,7 +58,8 @@ impl UnscaledGradients {
         param: &Param<Tensor<D>>,
         grad: Tensor<D>,
     ) -> Result<()> {
-        let entry = self.0.entries.iter_mut().find(|it| it.param.id == param.id);
+        let mut own = self.0.entries.iter_mut().filter(|it| !it.is_foreign);
+        let entry = own.find(|it| it.param.id == param.id);
         let Some((old, entry)) = entry.and_then(|entry| Some((entry.grad.clone()?, entry))) else {
             let id = param.id.to_string();
             return Err(Error::parameter(&id, "has no gradient to replace"));

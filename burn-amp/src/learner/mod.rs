@@ -1,5 +1,6 @@
 //! Mixed precision under Burn's `Learner`.
 
+mod backlog;
 mod bridge;
 mod metrics;
 mod module;

@@ -1,7 +1,8 @@
 //! [`Supervised`] as a Burn module, whose record has the scaler in it.
 //!
 //! A record holds only tensors, of shapes that are known before it is loaded. So the scaler's record
-//! is JSON, padded with spaces to a fixed length, a byte to an integer, under `burn_amp_scaler`.
+//! is JSON, padded with spaces to a fixed length, a byte to an integer, under `burn_amp_scaler`. From its version 3 on, the
+//! [backlog](super::backlog) of rates follows it.
 
 use std::any::type_name;
 use std::fmt;
@@ -9,7 +10,9 @@ use std::fmt;
 use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_amp_core::lock;
+use serde::Deserialize;
 
+use super::backlog::SavedBacklog;
 use super::supervised::Supervised;
 use crate::device::{autocast, check_precision};
 use crate::error::{Error, Result};
@@ -19,23 +22,31 @@ const FIELD: &str = "burn_amp_scaler";
 const CONTAINER: &str = "Supervised";
 const BYTES: usize = 4096;
 
-fn encode(scaler: &LossScaler) -> Result<Vec<u8>> {
+fn encode(scaler: &LossScaler, mut backlog: SavedBacklog) -> Result<Vec<u8>> {
     let mut record = scaler.to_record()?;
+    backlog.rates.truncate(BYTES / 4);
     loop {
-        let text = serde_json::to_vec(&record).map_err(Error::record)?;
+        let mut text = serde_json::to_vec(&record).map_err(Error::record)?;
+        serde_json::to_writer(&mut text, &backlog).map_err(Error::record)?;
         if text.len() <= BYTES {
             return Ok(text);
         }
-        if !record.shorten() {
+        if backlog.rates.pop().is_none() && !record.shorten() {
             return Err(Error::record("the loss scaler's state is too long"));
         }
     }
 }
 
-fn decode(tensor: Tensor<1, Int>, scaler: &mut LossScaler) -> Result<()> {
+fn decode(tensor: Tensor<1, Int>, scaler: &mut LossScaler) -> Result<SavedBacklog> {
     let text = tensor.try_into_vec_as::<i32>().map_err(Error::record)?;
     let text: Vec<u8> = text.into_iter().map(|byte| byte as u8).collect();
-    scaler.load_record(serde_json::from_slice(&text).map_err(Error::record)?)
+    let mut reader = serde_json::Deserializer::from_slice(&text);
+    scaler.load_record(Deserialize::deserialize(&mut reader).map_err(Error::record)?)?;
+    let backlog = reader.into_iter().next();
+    Ok(backlog
+        .transpose()
+        .map_err(Error::record)?
+        .unwrap_or_default())
 }
 
 impl<M: Module, S> Supervised<M, S> {
@@ -44,7 +55,8 @@ impl<M: Module, S> Supervised<M, S> {
         let (scaler, run) = (lock(&self.model).scaler().clone(), self.run.clone());
         let device = scaler.device().clone();
         let value = move |device: &Device, _| {
-            let text = encode(&scaler).map_err(|error| run.stop(error));
+            let backlog = lock(&run.backlog).save();
+            let text = encode(&scaler, backlog).map_err(|error| run.stop(error));
             let mut text: Vec<_> = text.into_iter().flatten().map(i32::from).collect();
             text.resize(BYTES, b' '.into());
             Tensor::from_data(TensorData::new(text, [BYTES]), (device, DType::I32))
@@ -76,7 +88,9 @@ impl<M: Module, S> Module for Supervised<M, S> {
         mapper.exit_module(FIELD, CONTAINER);
         if param.is_initialized() {
             let loaded = decode(param.val(), lock(&mapped.model).scaler_mut());
-            mapped.run.stop_unless(loaded);
+            mapped
+                .run
+                .stop_unless(loaded.map(|it| lock(&mapped.run.backlog).load(it)));
         }
         mapped
     }

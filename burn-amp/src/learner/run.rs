@@ -7,11 +7,14 @@ use burn::module::ParamGroup;
 use burn::train::Interrupter;
 use burn_amp_core::lock;
 
-use crate::checkpoint::{CheckpointPart, Named, Problem};
+use super::backlog::Backlog;
+use crate::checkpoint::{CheckpointPart, Named, Problem, settle};
 use crate::error::{Error, Result};
 use crate::gradients::ScaledGradients;
+use crate::notice::warn;
 use crate::optim::any::AmpOptimizer;
 use crate::scale::{Schedule, StepReport};
+use crate::settings::changes;
 
 /// `Learner` updates metrics on another thread, a few batches behind, so this many reports are kept.
 const KEPT_REPORTS: usize = 16;
@@ -24,7 +27,8 @@ pub trait Optimizer: AmpOptimizer + Send {
 
 impl<O: AmpOptimizer + CheckpointPart + Send> Optimizer for O {
     fn save(&self) -> Result<Named, Problem> {
-        let (name, kind, part) = (String::new(), self.kind(), self.to_part(true)?);
+        let (name, kind, mut part) = (String::new(), self.kind(), self.to_part()?);
+        part.details.settings = self.settings();
         Ok(Named { name, kind, part })
     }
 
@@ -32,8 +36,14 @@ impl<O: AmpOptimizer + CheckpointPart + Send> Optimizer for O {
         if saved.kind != self.kind() {
             return Err("it is from another kind of optimizer, or differs in its average".into());
         }
+        let changed = changes(&saved.part.details.settings, &self.settings()).join(", ");
         *self = self.with_part(saved.part)?;
-        Ok(())
+        if !changed.is_empty() {
+            warn(&format!(
+                "the optimizer's checkpoint is from a run with other settings: {changed}. The run goes on with the new ones"
+            ));
+        }
+        Ok(settle(vec![self.role()])?)
     }
 }
 
@@ -80,6 +90,8 @@ pub struct Run {
     pub controls: Mutex<Option<Controls>>,
     /// The optimizers that have been given to the model.
     pub optimizers: Optimizers,
+    /// It stays empty if there are controls.
+    pub backlog: Mutex<Backlog>,
     pub feed: Mutex<Feed>,
 }
 

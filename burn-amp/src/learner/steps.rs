@@ -64,7 +64,7 @@ impl<const D: usize> Scaled<D> {
             true => loss,
             false => loss.autodiff().require_grad(),
         };
-        (loss * scale).backward()
+        (loss * crate::device::as_scale(scale)).backward()
     }
 }
 

@@ -23,8 +23,10 @@ use crate::error::{Error, Result};
 use crate::gradients::ScaledGradients;
 use crate::optim::any::AmpOptimizer;
 use crate::optim::average::Average;
+use crate::params::Table;
 use crate::params::walk::{self, EachParam};
 use crate::precision::MixedPrecision;
+use crate::scale::Outcome;
 
 /// A [`MixedPrecision`] model as Burn's `Learner` takes it. The module has Burn's `TrainStep` and `InferenceStep`, or else a
 /// [`LossStep`](crate::LossStep), and `S` says which. The example `learner` is a whole program.
@@ -71,7 +73,8 @@ impl<M, S> Supervised<M, S> {
         }
     }
 
-    /// Makes `schedule` advance only on this model's applied steps, for `Learner::new`. Give it all its groups first, and pass
+    /// A scheduler for `Learner::new` that advances only on this model's applied steps. The steps take their rates in that way from
+    /// any scheduler, but with this one `Learner` also shows and saves them so. Give `schedule` all its groups first, and pass
     /// the result on as it is. [`learner`](Self::learner) does this by itself.
     pub fn on_applied_steps(&self, schedule: impl Into<ModuleLrScheduler>) -> ModuleLrScheduler {
         OnAppliedSteps::scheduler(schedule.into(), Default::default(), self.run.clone())
@@ -167,11 +170,18 @@ impl<M: Module, S> Supervised<M, S> {
                 None => sums[0] = part,
             }
         }
-        let mut grads = ScaledGradients::sum_over(sums, &devices, &Copies(devices.clone()))?;
+        let grads = ScaledGradients::sum_over(sums, &devices, &Copies(devices.clone()))?;
+        let mut grads = grads.meant_for(&model.scaler().stepper.scaler);
 
         let mut step = || {
             let Some(controls) = &controls else {
-                return model.step(burns, rates.clone(), std::mem::take(&mut grads));
+                let mut backlog = lock(&self.run.backlog);
+                let rates = backlog.next(rates.clone(), || Table::of(&**model));
+                model.step(burns, rates, std::mem::take(&mut grads))?;
+                if model.report()?.outcome() == Some(Outcome::Applied) {
+                    backlog.note_applied();
+                }
+                return Ok(());
             };
             let (mut all, mut schedules) = (lock(&controls.optimizers), lock(&controls.schedules));
             if all.is_empty() {

@@ -1,13 +1,13 @@
 //! Judging a step on the host. The deciding kernel does the same on a GPU.
 
-use burn::backend::ops::FloatTensorOps;
-use burn::backend::{Dispatch, DispatchTensor};
+use burn::backend::DispatchTensor;
 use burn::module::Module;
+use burn::tensor::{DType, FloatDType, Int, Tensor};
 use burn_amp_core::extension::{self, Fallible, Tensors};
 use serde::{Deserialize, Serialize};
 
 use super::types::{Check, SHRINK, Summarize};
-use crate::device::tensor::{device_of, from_floats, read_words};
+use crate::device::tensor::{device_of, flatten, from_floats, read_words};
 use crate::params::{Table, walk};
 use crate::scale::rule::{
     self, FINITE_BITS, INFINITY_BITS, MAGNITUDE_MASK, Observed, STATE_WORDS, State,
@@ -40,6 +40,9 @@ impl Summary {
     /// The summary of each of `tensors`, which carry `scale`. Waits for the device.
     pub fn of_each(tensors: Tensors, scale: DispatchTensor) -> Fallible<Vec<Self>> {
         let mut found = vec![Self::default(); tensors.len()];
+        if tensors.is_empty() {
+            return Ok(found);
+        }
         let inputs = std::iter::once(scale).chain(tensors).collect();
         let words = read_words(extension::run(Summarize, inputs)?.remove(0))?;
         for [plain, shrunk, peak, index] in words.as_chunks().0 {
@@ -64,15 +67,19 @@ pub fn decide(
     [shared, own]: [&[u32]; 2],
 ) -> (State, Vec<u32>) {
     let (mut record, mut grad_peak) = (vec![0; op.words()], 0);
-    for (at, Summary { peak, .. }) in grads.iter().copied().enumerate() {
+    let (searched, foreign) = grads.split_at(op.grads - op.foreign);
+    for (at, Summary { peak, .. }) in searched.iter().copied().enumerate() {
         let is_bad = peak > FINITE_BITS || at < op.counted && peak > op.grad_limit;
         record[STATE_WORDS + 2 * at + usize::from(peak > INFINITY_BITS)] = u32::from(is_bad);
         if is_bad || at < op.counted {
             grad_peak = grad_peak.max(peak);
         }
     }
-    let norm = root(grads[..op.counted].iter().map(|it| it.squares).sum());
-    let threshold = op.settings.spike_threshold;
+    let are_finite = foreign.iter().all(|it| it.peak <= FINITE_BITS);
+    let whole = grads[..op.counted]
+        .iter()
+        .chain(foreign.iter().filter(|_| are_finite));
+    let norm = root(whole.map(|it| it.squares).sum());
     let sizes = losses.iter().map(|loss| loss.to_bits() & MAGNITUDE_MASK);
     let found = Observed {
         loss_peak: sizes.max().unwrap_or(0),
@@ -80,27 +87,38 @@ pub fn decide(
         grad_limit: op.grad_limit,
         same_pass: op.same_pass,
         norm,
-        is_spike: spikes::is_spike(norm, own, threshold),
+        is_spike: spikes::is_spike(norm, own, &op.settings),
     };
     let mut state = rule::load(shared, own);
     state.position = op.position.unwrap_or(state.position);
     rule::advance(&mut state, &op.settings, &found);
     rule::store(&state, &mut record);
     rule::extend_history(&state, own, &mut record);
-    if threshold != 0.0 {
-        spikes::extend_norms(&state, own, &mut record);
-    }
+    spikes::extend_norms(&state, own, &mut record);
     (state, record)
 }
 
-/// A checksum of the sizes and the signs of the weights that `module` trains. Waits for the device.
+/// The positive values, each times a factor that depends on its place.
+fn tilted(tensor: DispatchTensor) -> DispatchTensor {
+    let values = flatten(tensor);
+    let ([len], device) = (values.dims(), values.device());
+    let places = Tensor::<1, Int>::arange(0..len as i64, (&device, DType::I32));
+    let factors = places.remainder_scalar(251).cast(FloatDType::F32) + 256.0;
+    (values.clamp_min(0.0) * factors).into_dispatch()
+}
+
+/// A checksum of the sizes, the signs and the order of the weights that `module` trains. Waits for the device.
 pub fn checksum(module: &impl Module) -> Fallible<u32> {
     let (table, values) = (Table::of(module), walk::values(module));
     let trained = table.params.iter().filter(|it| it.trainable);
     let tensors: Tensors = trained.map(|it| values[&it.id].clone()).collect();
-    let positive = |it: &DispatchTensor| Dispatch::float_clamp_min(it.clone(), 0f32.into());
-    let positives: Tensors = tensors.iter().map(positive).collect();
-    let summaries = Summary::of_plain([tensors, positives].concat())?;
+    let mut summaries = Summary::of_plain(tensors.clone())?;
+    // In groups, since these are copies in f32.
+    for group in tensors.chunks(16) {
+        summaries.extend(Summary::of_plain(
+            group.iter().cloned().map(tilted).collect(),
+        )?);
+    }
     let words = |it: &Summary| [it.squares.to_bits(), it.peak.into()];
     let words: Vec<_> = summaries.iter().flat_map(words).collect();
     Ok(crc32fast::hash(bytemuck::cast_slice(&words)))

@@ -40,8 +40,10 @@ pub struct Unscale {
 pub struct Check {
     pub settings: Settings,
     pub grads: usize,
-    /// How many of the gradients make up the norm. The rest are only searched.
+    /// The first so many gradients are the step's own, and make up the norm. Those that follow are only searched.
     pub counted: usize,
+    /// The last so many are those of other optimizers. They skip no step, and count in the norm if all are finite.
+    pub foreign: usize,
     /// The bits of the largest of those that does not skip the step.
     pub grad_limit: u32,
     /// The latest step took another part of the same backward pass.
@@ -93,7 +95,7 @@ pub struct Update {
     pub lrs: Vec<f32>,
     /// The first of those positions.
     pub first_position: u32,
-    /// The share of a new weight in its average, if averages are kept.
+    /// One minus the decay of the averages, if those are kept.
     pub averaging: Option<f32>,
     #[serde(skip)]
     #[cfg_attr(not(feature = "kernels"), allow(dead_code))]
@@ -155,6 +157,8 @@ pub struct Updated<T> {
     pub moments: Vec<T>,
     /// How often each parameter has been updated, as one integer vector.
     pub steps: T,
+    /// If averages are kept: the steps that they have counted, as one word, and for each parameter the last that has moved its own.
+    pub averaged: Option<[T; 2]>,
 }
 
 /// Takes the weights that one of Burn's optimizers proposes, as [`Update`] takes its own.
@@ -250,6 +254,8 @@ impl Update {
 
     pub fn operands<T>(&self, inputs: Vec<T>) -> (Checked<T>, Updated<T>) {
         let mut inputs = inputs.into_iter();
+        let averaged = self.averaging.map(|_| next(&mut inputs.by_ref().rev()));
+        let averaged = averaged.map(|[since, now]| [now, since]);
         let [steps] = next(&mut inputs.by_ref().rev());
         let checked = self.check.operands(&mut inputs);
         let weights = inputs.by_ref().take(self.targets.len()).collect();
@@ -260,6 +266,7 @@ impl Update {
             masters,
             moments,
             steps,
+            averaged,
         };
         (checked, updated)
     }
@@ -270,7 +277,8 @@ impl<T> Updated<T> {
     pub fn after(self, decision: [T; 2]) -> Vec<T> {
         let stores = self.masters.into_iter().chain(self.moments);
         let outputs = decision.into_iter().chain(self.weights).chain(stores);
-        outputs.chain([self.steps]).collect()
+        let counts = std::iter::once(self.steps).chain(self.averaged.into_iter().flatten());
+        outputs.chain(counts).collect()
     }
 }
 

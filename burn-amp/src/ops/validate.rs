@@ -84,7 +84,8 @@ pub fn check(op: &Check, inputs: Operands) -> Valid {
         return Err("tensors are missing");
     };
     scale(first).and(gradients(grads))?;
-    let counts = grads.len() == op.grads && (1..=op.grads).contains(&op.counted);
+    let counts =
+        grads.len() == op.grads && (1..=op.grads.saturating_sub(op.foreign)).contains(&op.counted);
     require(counts, "it counts other gradients than it has")?;
     let is_finite = op.grad_limit <= FINITE_BITS;
     require(is_finite, "the limit on gradients is not finite")?;
@@ -111,8 +112,20 @@ pub fn update(op: &Update, inputs: Operands) -> Valid {
     let stored = |at: usize| op.targets[at].half().unwrap_or(DType::F32);
     paired(weights, grads, stored)?;
     let (masters, rest) = split(rest, op.master_arenas)?;
-    let (steps, moments) = rest.split_last_mut().ok_or("tensors are missing")?;
-    let (steps, mut taken) = (length(steps, DType::I32), HashSet::new());
+    let vectors = if op.averaging.is_some() { 3 } else { 1 };
+    let (moments, counts) = split(
+        rest,
+        rest.len()
+            .checked_sub(vectors)
+            .ok_or("tensors are missing")?,
+    )?;
+    let lens: Vec<_> = counts.iter_mut().map(|it| length(it, DType::I32)).collect();
+    let (steps, mut taken) = (lens[0], HashSet::new());
+    let are_alike = op.averaging.is_none() || lens[1..] == [Some(1), steps];
+    require(
+        are_alike,
+        "the counts of the averages do not match the step counts",
+    )?;
     let mut indices = op.targets.iter().map(|it| it.moments.index);
     let all_counted = indices.all(|at| Some(at) < steps && taken.insert(at));
     require(all_counted, "a step count is missing or shared")?;

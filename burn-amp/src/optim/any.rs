@@ -1,11 +1,11 @@
 //! Any optimizer, as a step sees it.
 
-use burn::module::Module;
+use burn::module::{Module, ParamId};
 use burn::optim::ModuleOptimizer;
 
 use super::average::Average;
 use super::fused::FusedOptimizer;
-use super::state::HostState;
+use super::state::{SavedState, Shardable, State, hold};
 use crate::error::{Error, Result};
 use crate::settings::checked;
 
@@ -42,15 +42,35 @@ impl OptimizerMut<'_> {
 
     /// Makes sharded state whole again, on the host of each rank that `wants` it. All ranks call it.
     pub fn unshard(&mut self, wants: bool) -> Result<()> {
+        let select = |whole| Ok(if wants { whole } else { SavedState::new() });
         if let Rule::Fused(optim) = &mut self.rule
             && optim.state.sharding.is_some()
         {
-            optim.state = super::State::loaded(optim.state.whole(wants)?);
+            optim.state = State::loaded(optim.state.held(select)?);
         }
         if let Some(average) = self.average.as_mut().filter(|it| it.sharding.is_some()) {
-            **average = Average::new(average.rate, average.whole(wants)?);
+            **average = average.with_values(average.held(select)?)?;
         }
         Ok(())
+    }
+
+    /// Whether it has been given state or an average for this parameter, which is not on the device yet.
+    pub fn has_waiting(&self, id: ParamId) -> bool {
+        matches!(&self.rule, Rule::Fused(optim) if optim.state.waiting.contains_key(&id))
+            || self
+                .average
+                .as_ref()
+                .is_some_and(|it| it.waiting.contains_key(&id))
+    }
+
+    /// Reads what is not on the device yet into the host's memory.
+    pub fn hold_waiting(&mut self) -> Result<()> {
+        if let Rule::Fused(optim) = &mut self.rule {
+            hold(&mut optim.state.waiting)?;
+        }
+        self.average
+            .iter_mut()
+            .try_for_each(|it| hold(&mut it.waiting))
     }
 }
 
@@ -87,8 +107,9 @@ impl<O: Plain> AmpOptimizer for Averaged<O> {
 
 /// A [`FusedOptimizer`](crate::FusedOptimizer) or one of Burn's that also keeps a moving average of the weights, in f32.
 ///
-/// An average starts at the weight, and moves only in the steps that update that weight. A fused optimizer moves it
-/// in the same kernel.
+/// It is the mean of the weights and the running statistics after each applied step, in which each step counts `decay` times as much
+/// as the next. The initial weights do not count, by the correction that Adam makes to its moments. A fused optimizer moves it
+/// in the update's kernel.
 ///
 #[doc = crate::example::start!()]
 /// # let loss = model.forward(model.cast(Tensor::<2>::ones([1, 2], &device))).cast(DType::F32) * 0.01;
@@ -107,7 +128,7 @@ pub struct Averaged<O> {
 }
 
 impl<O> Averaged<O> {
-    /// Each applied step leaves `decay` of the average, and takes the rest from the new weight. With `None` it is just the
+    /// In a long run, each applied step leaves `decay` of the average, and takes the rest from the new weight. With `None` it is just the
     /// optimizer, also in a checkpoint, so a program needs no second type for a run without an average.
     ///
     /// # Errors
@@ -117,7 +138,7 @@ impl<O> Averaged<O> {
         let start = |decay| {
             let in_range = |decay| (0.0..1.0).contains(&decay);
             let decay = checked("decay", decay, "at least 0 and below 1", in_range)?;
-            Ok::<_, Error>(Average::new((1.0 - decay) as f32, HostState::new()))
+            Ok::<_, Error>(Average::new((1.0 - decay) as f32, 0, SavedState::new()))
         };
         let average = decay.into().map(start).transpose()?;
         Ok(Self { optim, average })
@@ -129,8 +150,8 @@ impl<O> Averaged<O> {
     }
 
     /// The f32 `module`, such as a wrapper's [`masters`](crate::MixedPrecision::masters), with the averages in place of
-    /// its weights and without autodiff. Running statistics, and weights that no step has updated, are `module`'s.
-    /// Later steps do not change it. If the state is sharded, every rank must call it.
+    /// its weights and running statistics, and without autodiff. Weights that no step has updated are `module`'s.
+    /// Later steps do not change it. Waits for the device. If the state is sharded, every rank must call it.
     ///
     /// # Errors
     ///

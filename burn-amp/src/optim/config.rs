@@ -26,7 +26,7 @@ macro_rules! optimizer_config {
             /// The optimizer. If a setting is out of range, its first use returns an
             /// [`Error::InvalidSetting`](crate::Error::InvalidSetting) that names it.
             pub fn init(&self) -> super::FusedOptimizer {
-                let recipe = self.recipe().map(|it| Recipe { compact: self.compact_state, ..it });
+                let recipe = self.recipe().map(|it| Recipe { compact: self.compact_state, settings: crate::settings::listed(self), ..it });
                 super::FusedOptimizer::new(recipe.and_then(|it| it.grouped(&self.group_weight_decay)))
             }
         }

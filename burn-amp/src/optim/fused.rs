@@ -3,8 +3,8 @@
 use burn::optim::OptimizerRecord;
 
 use super::recipe::Recipe;
-use super::record;
-use super::state::State;
+use super::record::Entries;
+use super::state::{Shardable, State};
 use crate::error::{Error, Result};
 
 /// An optimizer that checks, unscales, clips and applies all gradients in a few kernel launches.
@@ -42,12 +42,8 @@ impl FusedOptimizer {
     ///
     /// If a setting is invalid, or a rank or a device has failed.
     pub fn to_record(&self) -> Result<OptimizerRecord> {
-        self.record_for(true)
-    }
-
-    /// An empty record unless this rank `wants` it.
-    pub(crate) fn record_for(&self, wants: bool) -> Result<OptimizerRecord> {
-        record::encode(self.recipe()?, self.state.whole(wants)?)
+        let recipe = self.recipe()?;
+        Entries::of(recipe, self.state.held(Ok)?).into_record()
     }
 
     /// Replaces the state with a record from this kind of optimizer, or from Burn's of the same name.
@@ -58,7 +54,7 @@ impl FusedOptimizer {
     ///
     /// If the record has the moments of another kind of optimizer. The state is then unchanged.
     pub fn load_record(&mut self, record: OptimizerRecord) -> Result<()> {
-        self.state = State::loaded(record::decode(self.recipe()?, record)?);
+        self.state = State::loaded(Entries::of_record(record)?.into_state(self.recipe()?)?);
         Ok(())
     }
 }

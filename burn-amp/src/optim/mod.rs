@@ -6,12 +6,12 @@ mod config;
 pub mod formula;
 mod fused;
 pub mod recipe;
-mod record;
+pub mod record;
 mod state;
 
 use formula::Formula;
 pub use fused::FusedOptimizer;
-pub use state::{HostState, Saved, Sharding, State};
+pub use state::{Saved, SavedState, Shardable, Sharding, State};
 
 /// A closure that is generic over the formula.
 pub trait WithFormula {

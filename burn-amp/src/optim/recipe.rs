@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Method;
 use crate::error::Result;
 use crate::params::{Parameter, Table, groups};
-use crate::settings::{checked, positive};
+use crate::settings::{Listed, checked, positive};
 
 /// The limits on each tensor's gradient, after the scaler's global clipping.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,6 +38,8 @@ pub struct Recipe {
     pub clipping: Clipping,
     pub weight_decay: f32,
     pub groups: Vec<(ParamGroup, f32)>,
+    /// The config's, as a checkpoint lists them.
+    pub settings: Listed,
 }
 
 impl Recipe {
@@ -51,6 +53,7 @@ impl Recipe {
             clipping: Clipping::NONE,
             weight_decay: 0.0,
             groups: Vec::new(),
+            settings: Listed::new(),
         }
     }
 
@@ -68,6 +71,11 @@ impl Recipe {
         for (group, decay) in groups {
             self.groups.push((group.clone(), checked_decay(*decay)?));
         }
+        // A group may be made of ids, which are others in each process.
+        let decays: Vec<_> = groups.iter().map(|(_, decay)| *decay).collect();
+        self.settings
+            .insert("group_weight_decay".into(), format!("{decays:?}"));
+        self.settings.remove("compact_state");
         Ok(self)
     }
 

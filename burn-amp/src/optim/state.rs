@@ -4,32 +4,33 @@ use std::collections::HashMap;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use burn::backend::{DispatchTensor, TensorMetadata};
+use burn::backend::DispatchTensor;
 use burn::module::ParamId;
 use burn::tensor::{Device, Int, Shape, Tensor};
+use burn_amp_core::extension::Tensors;
 
 use super::recipe::Recipe;
 use crate::device::ordered;
 use crate::device::queue::verify;
-use crate::device::tensor::{device_of, flatten, from_floats, from_words, read_floats, read_words};
+use crate::device::tensor::{device_of, from_words, make_room, read_words};
 use crate::error::{Error, Result};
 use crate::params::flat::Flat;
 use crate::params::plane::Plane;
-use crate::params::{Parameter, Params, Table, compact};
+use crate::params::{Parameter, Params, Source, Table, compact};
 
-/// One parameter's moments, average or master, on the host.
+/// One parameter's moments or average, outside a store.
 #[derive(Clone, Debug)]
 pub struct Saved {
     pub path: String,
     pub shape: Shape,
-    /// How often a fused optimizer has updated it.
+    /// How often a fused optimizer has updated it. Of an average, the step that has moved it last.
     pub steps: u32,
     /// Each has a value for every weight.
-    pub planes: Vec<Vec<f32>>,
+    pub planes: Vec<Source>,
 }
 
 impl Saved {
-    pub fn of_param(param: &Parameter, steps: u32, planes: Vec<Vec<f32>>) -> Self {
+    pub fn of_param(param: &Parameter, steps: u32, planes: Vec<Source>) -> Self {
         Self {
             path: param.path().to_owned(),
             shape: param.shape.clone(),
@@ -38,54 +39,74 @@ impl Saved {
         }
     }
 
-    pub fn of_values(shape: Shape, values: Vec<f32>) -> Self {
-        Self {
-            path: String::new(),
-            shape,
-            steps: 0,
-            planes: vec![values],
+    pub fn upload(&self, device: &Device) -> Result<Tensors> {
+        let planes = self.planes.iter();
+        planes.map(|it| it.upload(&self.shape, device)).collect()
+    }
+}
+
+pub type SavedState = HashMap<ParamId, Saved>;
+
+/// Reads all of `state` into the host's memory. It goes by the paths, so that ranks ask each other for the same values together.
+pub fn hold(state: &mut SavedState) -> Result<()> {
+    let mut all: Vec<_> = state.values_mut().collect();
+    all.sort_by(|a, b| a.path.cmp(&b.path));
+    let mut planes = all.into_iter().flat_map(|saved| &mut saved.planes);
+    planes.try_for_each(Source::hold)
+}
+
+/// How some state is cut into the pieces of several ranks. All ranks make each call.
+pub trait Sharding: Debug + Send + Sync {
+    /// The whole, from each rank's `own` pieces. A rank can read it while all others keep theirs, and wait.
+    fn assemble(&self, own: Result<SavedState>) -> Result<SavedState>;
+
+    /// Waits until every rank has read what it wants.
+    fn end_reading(&self, own: Result<()>) -> Result<()>;
+}
+
+/// State of which a rank may have only its pieces.
+pub trait Shardable {
+    fn sharding(&self) -> Option<&Arc<dyn Sharding>>;
+
+    /// What this rank has. It shares the stores' memory, so the next step copies those unless it has been dropped.
+    fn own(&self) -> Result<SavedState>;
+
+    /// As [`Sharding::assemble`], if it is sharded.
+    fn whole(&self) -> Result<SavedState> {
+        match self.sharding() {
+            Some(sharding) => sharding.assemble(self.own()),
+            None => self.own(),
         }
     }
 
-    /// Waits for the device.
-    pub fn of_tensor(value: DispatchTensor) -> Result<Self> {
-        Ok(Self::of_values(value.shape(), read_floats(flatten(value))?))
-    }
-}
-
-pub type HostState = HashMap<ParamId, Saved>;
-
-/// How some state is cut into the pieces of several ranks.
-pub trait Sharding: Debug + Send + Sync {
-    /// The whole, from each rank's `own` pieces. All ranks call it, and one that does not want the result gets only what is not cut.
-    fn assemble(&self, own: Result<HostState>, wants: bool) -> Result<HostState>;
-}
-
-pub fn whole(
-    sharding: Option<&Arc<dyn Sharding>>,
-    wants: bool,
-    download: impl FnOnce() -> Result<HostState>,
-) -> Result<HostState> {
-    match sharding {
-        Some(sharding) => sharding.assemble(download(), wants),
-        None if wants => download(),
-        None => Ok(HostState::new()),
+    /// What `select` takes of the whole, in the host's memory. If it is sharded, every rank must call this.
+    fn held(&self, select: impl FnOnce(SavedState) -> Result<SavedState>) -> Result<SavedState> {
+        let whole = self.whole()?;
+        let selected = select(whole.clone()).and_then(|mut it| hold(&mut it).map(|()| it));
+        if let Some(sharding) = self.sharding() {
+            sharding.end_reading(selected.as_ref().map(drop).map_err(Error::clone))?;
+        }
+        selected
     }
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct State {
     pub moments: Flat,
+    /// The moments that it has for each weight.
+    kept: usize,
     /// How often each parameter in `moments` has been updated, as an integer vector.
     pub steps: Option<DispatchTensor>,
     /// Loaded from a record, and moved to the device at each parameter's next gradient.
-    waiting: HostState,
+    pub waiting: SavedState,
+    /// A step has found that it fits its module.
+    pub has_stepped: bool,
     /// Set if it has only one rank's pieces.
     pub sharding: Option<Arc<dyn Sharding>>,
 }
 
 impl State {
-    pub fn loaded(waiting: HostState) -> Self {
+    pub fn loaded(waiting: SavedState) -> Self {
         Self {
             waiting,
             ..Self::default()
@@ -121,14 +142,7 @@ impl State {
             let known = known.or(saved.map(|saved| &saved.shape));
             known.map_or(Ok(()), |known| param.expect_like("optimizer state", known))?;
             if present.is_none() {
-                let moments = saved.map_or(&[][..], |it| &it.planes);
-                let words = |plane: Vec<u32>| from_words(&plane, device);
-                let floats = |plane: &Vec<f32>| from_floats(plane.clone(), device).into_dispatch();
-                let planes = match recipe.compact && !moments.is_empty() {
-                    true => compact::encode_moments(moments).map(words).into(),
-                    false => moments.iter().map(floats).collect(),
-                };
-                new.push((param.clone(), planes));
+                new.push(param.clone());
                 steps.push(saved.map_or(0, |it| it.steps));
             }
         }
@@ -137,38 +151,72 @@ impl State {
             self.moments.move_to(device)?;
             self.steps = Some(moved);
         }
-        let earlier = self.steps.clone().map(Tensor::<1, Int>::from_dispatch);
         if !new.is_empty() {
-            let added = Tensor::from_dispatch(from_words(&steps, device));
-            let steps =
-                Tensor::cat(earlier.into_iter().chain([added]).collect(), 0).into_dispatch();
-            verify(vec![steps.clone()], device)?;
+            let steps = appended(self.steps.clone(), &steps, device)?;
             let planes = Plane::of_moments(recipe.moments.len(), recipe.compact);
-            self.moments.fill(new, &planes, device)?;
-            self.steps = Some(steps);
+            self.moments.fill(&new, &planes, device, |param| {
+                match self
+                    .waiting
+                    .get(&param.id)
+                    .filter(|it| !it.planes.is_empty())
+                {
+                    Some(saved) if recipe.compact => {
+                        let encoded = compact::encode_moments(&saved.planes, param.elements())?;
+                        make_room(&param.shape, device);
+                        Ok(encoded.map(|words| from_words(&words, device)).into())
+                    }
+                    Some(saved) => saved.upload(device),
+                    None => Ok(Vec::new()),
+                }
+            })?;
+            (self.steps, self.kept) = (Some(steps), recipe.moments.len());
             self.waiting.retain(|id, _| self.moments.get(*id).is_none());
         }
         Ok(())
     }
+}
 
-    /// The state of every parameter that has been updated. Waits for the device.
-    pub fn download(&self) -> Result<HostState> {
-        let mut all = self.waiting.clone();
-        let counts = self.steps.clone().map_or(Ok(Vec::new()), read_words)?;
-        let is_compact = self.moments.planes.iter().any(|it| *it != Plane::FLOATS);
-        for (place, param, planes) in self.moments.download()? {
-            let planes = match is_compact {
-                true => compact::decode_moments(&planes[0], &planes[1], param.elements()),
-                false => planes.into_iter().map(bytemuck::cast_vec).collect(),
-            };
-            let saved = Saved::of_param(param, counts[place.index], planes);
-            all.extend((saved.steps > 0).then_some((param.id, saved)));
-        }
-        Ok(all)
+/// A vector of counts, with `more` at its end.
+pub fn appended(
+    counts: Option<DispatchTensor>,
+    more: &[u32],
+    device: &Device,
+) -> Result<DispatchTensor> {
+    let parts = counts.into_iter().chain([from_words(more, device)]);
+    let all = Tensor::cat(parts.map(Tensor::<1, Int>::from_dispatch).collect(), 0).into_dispatch();
+    verify(vec![all.clone()], device)?;
+    Ok(all)
+}
+
+impl Shardable for State {
+    fn sharding(&self) -> Option<&Arc<dyn Sharding>> {
+        self.sharding.as_ref()
     }
 
-    /// All of it, if this rank `wants` it. If it is sharded, every rank must call this.
-    pub fn whole(&self, wants: bool) -> Result<HostState> {
-        whole(self.sharding.as_ref(), wants, || self.download())
+    /// Of every parameter that has been updated. Waits for the device.
+    fn own(&self) -> Result<SavedState> {
+        let (mut all, store) = (self.waiting.clone(), Arc::new(self.moments.clone()));
+        let counts = self.steps.clone().map_or(Ok(Vec::new()), read_words)?;
+        let is_compact = store.planes.iter().any(|it| *it != Plane::FLOATS);
+        for (param, steps) in store.params().into_iter().zip(counts).filter(|it| it.1 > 0) {
+            let (id, len) = (param.id, param.elements());
+            let source = |moment| {
+                let store = store.clone();
+                Source::deferred(move || match is_compact {
+                    true => Ok(compact::decode_moment(
+                        &store.words(id, 0)?,
+                        &store.words(id, 1)?,
+                        moment,
+                        len,
+                    )),
+                    false => store.floats(id, moment),
+                })
+            };
+            all.insert(
+                id,
+                Saved::of_param(&param, steps, (0..self.kept).map(source).collect()),
+            );
+        }
+        Ok(all)
     }
 }

@@ -9,26 +9,30 @@ use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
 
-use burn::backend::StreamId;
+use burn::backend::{StreamId, TensorMetadata};
 use burn::module::{Module, ParamId};
 use burn::tensor::Device;
+use burn_amp_core::extension::Tensors;
 use serde::de::DeserializeOwned;
 
 pub use replica::Replica;
 
-use crate::buckets::{Collective, Copies, among_devices};
-use crate::checkpoint::{self, CheckpointPart, Kind, Part, Problem};
+use crate::buckets::{Collective, Copies, among_devices, changed};
+use crate::checkpoint::{self, CheckpointPart, Kind, Part, Problem, Role};
+use crate::device::tensor::{reshaped, unflatten};
+use crate::device::transfer::transfer;
 use crate::device::{autocast, check_precision};
 use crate::distributed::Distributed;
 use crate::error::{Error, Result};
 use crate::gradients::ScaledGradients;
 use crate::optim::any::AmpOptimizer;
+use crate::params::{Values, walk};
 use crate::precision::{Change, MixedPrecision, forward_module};
 use crate::scale::AmpLearningRate;
-use crate::settings::checked;
+use crate::settings::{Listed, checked};
 use crate::world::World;
 use replica::WorkingCopy;
-use threads::Failure;
+use threads::{Failure, Manner};
 
 /// Trains a model on several devices of this process. The model is a [`MixedPrecision`], or a [`Distributed`] one if other
 /// processes take part too. It dereferences to the model, and is a Burn module as that is.
@@ -82,6 +86,10 @@ struct Copied<M> {
     home: Device,
     /// What a step can change.
     changing: HashSet<ParamId>,
+    /// The running states among those. There are none without copies.
+    states: Vec<ParamId>,
+    /// The module has a layer that draws random numbers.
+    is_random: bool,
     /// They have the model's weights and scale.
     is_current: bool,
 }
@@ -124,17 +132,28 @@ impl<M: Module> DataParallel<M> {
         samples: usize,
         work: impl Fn(&mut Replica<M>) -> Result<T, Failure> + Sync,
     ) -> Result<(ScaledGradients, Vec<T>)> {
-        let Copied { copies, home, .. } = self.refresh()?.clone();
+        let Copied {
+            copies,
+            home,
+            states,
+            is_random,
+            ..
+        } = self.refresh()?.clone();
         let divisor = self.model.divisor(samples)?;
-        let own = WorkingCopy::at_home(&self.model, home);
-        let all = std::iter::once(own).chain(copies).enumerate();
-        let count = self.devices.len();
-        let replicas =
-            all.map(|(rank, copy)| Replica::new(rank, count, copy, &self.model, divisor));
-        let syncs_norms = self.model.world.syncs_norms();
-        let finished = threads::run(replicas.collect(), &self.streams, syncs_norms, work);
+        let all: Vec<_> = std::iter::once(WorkingCopy::at_home(&self.model, home))
+            .chain(copies)
+            .collect();
+        let before: Vec<_> = all.iter().map(|copy| copy.states(&states)).collect();
+        let replica = |(rank, copy)| Replica::new(rank, all.len(), copy, &self.model, divisor);
+        let replicas = all.iter().cloned().enumerate().map(replica).collect();
+        let manner = Manner {
+            syncs_norms: self.model.world.syncs_norms(),
+            takes_turns: is_random && all.len() > 1,
+        };
+        let finished = threads::run(replicas, &self.streams, manner, work);
         let result = finished.and_then(|(parts, outputs)| {
-            let counted: usize = parts.iter().map(ScaledGradients::samples).sum();
+            let counts: Vec<_> = parts.iter().map(ScaledGradients::samples).collect();
+            let counted: usize = counts.iter().sum();
             if counted != samples {
                 return Err(Error::Count(format!(
                     "the step was to have {samples} samples, but the replicas passed {counted} to `backward`"
@@ -142,14 +161,51 @@ impl<M: Module> DataParallel<M> {
             }
             let mut sum = ScaledGradients::sum_over(parts, &self.devices, &*self.collective)?;
             sum.count.iter_mut().for_each(|it| it.safe_divisor = divisor);
+            let with_samples = all.iter().zip(&before).zip(counts).map(|(copy, count)| (count > 0).then_some(copy));
+            self.adopt_states(&states, with_samples.collect())?;
             Ok((self.model.with_ranks(sum), outputs))
         });
         if result.is_err() {
-            // No step follows, which would mend what a failed pass has done to the running statistics.
-            self.model.scaler().restore_statistics(&**self.model);
+            // No step follows, which would take the batches out of the running statistics.
+            let before = states.iter().copied().zip(before[0].clone()).collect();
+            let (weights, stepper) = self.model.model.parts_mut();
+            stepper
+                .statistics
+                .undo_to(weights.module, before, &self.devices[0]);
+            weights.masters.restore(weights.module, &self.devices[0]);
             self.outdate();
         }
         result
+    }
+
+    /// Gives the model each running state from the first replica whose samples have changed it. Each of those that had
+    /// samples comes with its states before them. Waits for the device, unless only the first had any.
+    fn adopt_states(
+        &self,
+        ids: &[ParamId],
+        replicas: Vec<Option<(&WorkingCopy<M>, &Tensors)>>,
+    ) -> Result<()> {
+        if replicas[1..].iter().all(Option::is_none) {
+            return Ok(());
+        }
+        let (mut open, mut adopted) = (vec![true; ids.len()], Values::new());
+        for (rank, replica) in replicas.into_iter().enumerate() {
+            let Some((copy, before)) = replica.filter(|_| open.contains(&true)) else {
+                continue;
+            };
+            let now = copy.states(ids);
+            for (at, has_changed) in changed(before, &now)?.into_iter().enumerate() {
+                if has_changed && std::mem::take(&mut open[at]) && rank > 0 {
+                    let value = transfer(reshaped(now[at].clone()), &self.devices[0])?;
+                    adopted.insert(ids[at], unflatten(value, now[at].shape()));
+                }
+            }
+        }
+        if !adopted.is_empty() {
+            // Clones share their running states.
+            walk::replace(M::clone(&self.model), &adopted);
+        }
+        Ok(())
     }
 
     /// Steps the model, and sends its weights to the other devices.
@@ -233,10 +289,23 @@ impl<M: Module> Copied<M> {
 
         let home = model.training_device();
         let copies = WorkingCopy::place(model, &home, &Copies(devices.to_vec()))?;
+        let (changing, survey) = (model.changing_ids(), model.survey());
+        let states = survey
+            .found
+            .iter()
+            .filter(|it| it.is_running_state && !copies.is_empty());
+        let mut states: Vec<_> = states
+            .map(|it| it.id)
+            .filter(|id| changing.contains(id))
+            .collect();
+        states.sort_unstable_by_key(ParamId::val);
+        states.dedup();
         Ok(Self {
+            is_random: survey.draws_random_numbers(),
             copies,
             home,
-            changing: model.changing_ids(),
+            changing,
+            states,
             is_current: true,
         })
     }
@@ -253,8 +322,16 @@ impl<M: Module> CheckpointPart for DataParallel<M> {
         self.model.world()
     }
 
-    fn to_part(&self, writes: bool) -> Result<Part, Problem> {
-        self.model.to_part(writes)
+    fn settings(&self) -> Listed {
+        self.model.settings()
+    }
+
+    fn to_part(&self) -> Result<Part, Problem> {
+        self.model.to_part()
+    }
+
+    fn role(&mut self) -> Role<'_> {
+        self.model.role()
     }
 
     fn with_part(&self, part: Part) -> Result<Self, Problem> {

@@ -4,9 +4,12 @@ use std::ops::Deref;
 
 use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Device, Tensor};
+use burn_amp_core::extension::Tensors;
+use burn_amp_core::norms::out_of_turn;
 
 use crate::buckets::{self, Collective, Copies};
 use crate::device::ordered;
+use crate::device::queue::verify;
 use crate::error::Result;
 use crate::gradients::{Count, ScaledGradients, ScaledLoss};
 use crate::params::walk::Leaves;
@@ -51,6 +54,24 @@ impl<M: Module> WorkingCopy<M> {
             ..copy
         };
         Ok(copies.into_iter().map(fork).collect())
+    }
+
+    /// Waits until Burn has launched what this thread has queued for the device, and not for the device.
+    fn flush(&self) {
+        _ = verify(
+            vec![self.scale.clone().into_dispatch()],
+            &self.scale.device(),
+        );
+    }
+
+    /// Its running states with these ids, as its latest batches have left them.
+    pub fn states(&self, ids: &[ParamId]) -> Tensors {
+        if ids.is_empty() {
+            return Vec::new();
+        }
+        // `valid` takes in the updates that are still pending.
+        let mut values = walk::values(&self.module.valid());
+        ids.iter().filter_map(|id| values.remove(id)).collect()
     }
 
     /// Gives `copies` the model's scale, and its `wanted` float parameters.
@@ -135,19 +156,21 @@ impl<M: Module> Replica<M> {
     }
 
     /// Runs the backward pass for `loss`, which is the mean over `samples` samples. Call it once for
-    /// each micro-batch. With no samples the loss is ignored.
+    /// each micro-batch. With no samples the loss is ignored, but the other replicas' gradients still flow through any shared norm.
     ///
     /// # Errors
     ///
     /// As [`ScaledGradients::accumulate`].
     pub fn backward<const D: usize>(&mut self, loss: Tensor<D>, samples: usize) -> Result<()> {
-        if samples == 0 {
-            return Ok(());
-        }
-        let loss = ScaledLoss::new(loss, self.copy.scale.clone())?;
-        let loss = loss.counted(Count::new(samples, self.divisor.max(1)));
+        let (copy, count) = (&self.copy, Count::new(samples, self.divisor));
+        let backward =
+            || ScaledLoss::gradients(loss, copy.scale.clone(), count, &copy.module, &self.masters);
         self.grads
-            .accumulate(loss.gradients(&self.copy.module, &self.masters))
+            .accumulate(out_of_turn(|| copy.flush(), backward))
+    }
+
+    pub(super) fn flush(&self) {
+        self.copy.flush();
     }
 }
 

@@ -13,6 +13,14 @@ use crate::gradients::ScaledGradients;
 
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 
+/// How the replicas run beside each other.
+#[derive(Clone, Copy)]
+pub struct Manner {
+    pub syncs_norms: bool,
+    /// Their forward passes draw random numbers, and so must come in a fixed order.
+    pub takes_turns: bool,
+}
+
 /// A panic, or else the first error, is more likely the cause of the others than their effect. So they sort in that order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Failed {
@@ -27,11 +35,14 @@ struct Failed {
 pub fn run<M: Module, T: Send>(
     replicas: Vec<Replica<M>>,
     streams: &[Option<StreamId>],
-    syncs_norms: bool,
+    Manner {
+        syncs_norms,
+        takes_turns,
+    }: Manner,
     work: impl Fn(&mut Replica<M>) -> Result<T, Failure> + Sync,
 ) -> Result<(Vec<ScaledGradients>, Vec<T>)> {
     // Each stream has a memory pool of its own, so the new threads work on this one's.
-    let (current, team) = (StreamId::current(), Team::of(replicas.len()));
+    let (current, team) = (StreamId::current(), Team::of(replicas.len(), takes_turns));
     let barrier = (syncs_norms && replicas.len() > 1).then(|| Barrier::new(replicas.len()));
     let in_group = |replica: &mut Replica<M>| -> Result<T, Failure> {
         let explain = |Fault { rank, problem }| {
@@ -40,6 +51,9 @@ pub fn run<M: Module, T: Send>(
         let enter = |barrier| Membership::enter(barrier, replica.rank(), Barrier::TIME_LIMIT);
         let member = barrier.as_ref().map(enter).transpose().map_err(explain)?;
         let output = work(replica)?;
+        if takes_turns {
+            replica.flush();
+        }
         let fault = member.and_then(|member| member.participant.failure());
         fault.map_or(Ok(output), |fault| Err(explain(fault).into()))
     };
@@ -51,7 +65,7 @@ pub fn run<M: Module, T: Send>(
             rank,
             message,
         };
-        let (output, place) = team.clone().run(|| {
+        let (output, place) = team.clone().run(rank, || {
             let stream = streams[rank].unwrap_or(current);
             let work = AssertUnwindSafe(|| stream.executes(|| in_group(&mut replica)));
             let panicked = |panic: Box<_>| format!("it panicked: {}", panic_text(&*panic));

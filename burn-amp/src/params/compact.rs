@@ -12,6 +12,9 @@
 #[cfg(feature = "kernels")]
 use cubecl::prelude::*;
 
+use super::Source;
+use crate::error;
+
 /// Values that share a scale.
 pub const GROUP: usize = 16;
 
@@ -25,11 +28,13 @@ const F16_NORMAL: f32 = f32::from_bits(F16_NORMAL_BITS);
 /// From f16's exponents to f32's.
 const F16_REBIAS: u32 = 112 << 23;
 
-/// The steps between codes go from 2^16 patterns to 2^20, which is 128 to 8 codes for each power of two.
+/// The steps between codes go from 2^16 patterns to 2^21, which is 128 to 4 codes for each power of two. The coarsest reach
+/// a neighbour whose gradients are 2^31 times smaller.
 const FINEST: u32 = 16;
-const COARSEST: u32 = 20;
+/// A scale has the largest pattern without so many of its lowest bits.
+const DROPPED: u32 = 20;
 /// The largest finite pattern that a scale can name.
-const LARGEST_MOMENT: u32 = 0x7f70_0000;
+const LARGEST_MOMENT: u32 = 0x7f60_0000;
 
 #[cfg(not(feature = "kernels"))]
 fn select<T>(condition: bool, then: T, otherwise: T) -> T {
@@ -100,14 +105,17 @@ fn highest(moment: u32) -> u32 {
 #[cfg_attr(feature = "kernels", cube)]
 #[inline(always)]
 pub fn scale_of(least: u32, most: u32, moment: u32) -> u32 {
-    let top = (most + (1u32 << COARSEST) - 1) >> COARSEST;
-    let span = (top << COARSEST) - least.min(most);
+    let top = (most + (1u32 << DROPPED) - 1) >> DROPPED;
+    let span = (top << DROPPED) - least.min(most);
     let reach = (highest(moment) - 1) << FINEST;
+    let coarsest = select(span > 16 * reach, 1u32, 0u32);
     let coarser = select(span > reach, 1u32, 0u32)
         + select(span > 2 * reach, 1u32, 0u32)
         + select(span > 4 * reach, 1u32, 0u32)
-        + select(span > 8 * reach, 1u32, 0u32);
-    top | (coarser << 11)
+        + select(span > 8 * reach, 1u32, 0u32)
+        + coarsest;
+    // The top is a whole number of steps, so that a code keeps its value when the top moves.
+    (top + (top & coarsest)) | (coarser << 11)
 }
 
 /// A number below 2^16 that decides which way a value rounds. Rounding to the nearest would freeze a moment that
@@ -118,14 +126,14 @@ pub fn dither(step: u32, group: u32, moment: u32) -> u32 {
     (((step & 0xffff) * 40_503) & 0xffff) + (((group & 0xffff) * 48_013) & 0xffff) + moment * 21_845
 }
 
-/// Far below its neighbours a first moment becomes zero, and the others rise to the lowest code. An optimizer
+/// Out of the coarsest codes' reach, a first moment becomes zero, and the others rise to the lowest code. An optimizer
 /// divides by those, so both errors shorten its step. `dither` is that of the group, and `lane` the place in it.
 #[cfg_attr(feature = "kernels", cube)]
 #[inline(always)]
 pub fn encode(value: f32, scale: u32, moment: u32, dither: u32, lane: u32) -> u32 {
     let (size, coarser) = (size_of_moment(value), (scale >> 11) & 7);
     let noise = ((dither + lane * 27_145) & 0xffff) << coarser;
-    let below = (((scale & 0x7ff) << COARSEST) - size + noise) >> (FINEST + coarser);
+    let below = (((scale & 0x7ff) << DROPPED) - size + noise) >> (FINEST + coarser);
     let code = highest(moment) - below.min(select(moment == 0, 127u32, 254u32));
     select(size == 0, 0u32, code) | select(moment == 0, (value.to_bits() & SIGN) >> 24, 0u32)
 }
@@ -134,7 +142,7 @@ pub fn encode(value: f32, scale: u32, moment: u32, dither: u32, lane: u32) -> u3
 #[cfg_attr(feature = "kernels", cube)]
 #[inline(always)]
 pub fn decode(code: u32, scale: u32, moment: u32) -> f32 {
-    let (level, top) = (code & highest(moment), (scale & 0x7ff) << COARSEST);
+    let (level, top) = (code & highest(moment), (scale & 0x7ff) << DROPPED);
     let below = (highest(moment) - level) << (FINEST + ((scale >> 11) & 7));
     let sign = select(moment == 0, (code & 0x80) << 24, 0u32);
     f32::from_bits(select(level == 0, 0u32, top - below.min(top)) | sign)
@@ -175,16 +183,15 @@ pub fn encode_group(
     scale as u16
 }
 
-/// The codes and the scales of one parameter. Each group has the codes of all its `moments` in turn.
-pub fn encode_moments(moments: &[Vec<f32>]) -> [Vec<u32>; 2] {
-    let count = moments.len();
-    let groups = moments.first().map_or(0, |it| it.len().div_ceil(GROUP));
+/// The codes and the scales of a parameter of `len` values. Each group has the codes of all its `moments` in turn.
+pub fn encode_moments(moments: &[Source], len: usize) -> error::Result<[Vec<u32>; 2]> {
+    let (count, groups) = (moments.len(), len.div_ceil(GROUP));
     let mut codes = vec![0; groups * count * GROUP / 4];
     let mut scales = vec![0; groups * scale_words(count)];
     let all_codes: &mut [[u8; GROUP]] = bytemuck::cast_slice_mut(&mut codes);
     let all_scales: &mut [u16] = bytemuck::cast_slice_mut(&mut scales);
-    for (moment, values) in moments.iter().enumerate() {
-        for (group, values) in values.chunks(GROUP).enumerate() {
+    for (moment, source) in moments.iter().enumerate() {
+        for (group, values) in source.read()?.chunks(GROUP).enumerate() {
             let mut padded = [0.0; GROUP];
             padded[..values.len()].copy_from_slice(values);
             let dither = dither(0, group as u32, moment as u32);
@@ -193,20 +200,19 @@ pub fn encode_moments(moments: &[Vec<f32>]) -> [Vec<u32>; 2] {
                 encode_group(&padded, moment as u32, dither, codes);
         }
     }
-    [codes, scales]
+    Ok([codes, scales])
 }
 
-/// The first `len` values of each moment.
-pub fn decode_moments(codes: &[u32], scales: &[u32], len: usize) -> Vec<Vec<f32>> {
+/// The `len` values of one moment.
+pub fn decode_moment(codes: &[u32], scales: &[u32], moment: usize, len: usize) -> Vec<f32> {
     let (codes, scales): (&[u8], &[u16]) =
         (bytemuck::cast_slice(codes), bytemuck::cast_slice(scales));
     let count = codes.len() / len.next_multiple_of(GROUP);
-    let value = |moment: usize, at: usize| {
+    let value = |at: usize| {
         let (group, lane) = (at / GROUP, at % GROUP);
         let scale = scales[2 * scale_words(count) * group + moment];
         let code = codes[(group * count + moment) * GROUP + lane];
         decode(code.into(), scale.into(), moment as u32)
     };
-    let values = |moment| (0..len).map(|at| value(moment, at)).collect();
-    (0..count).map(values).collect()
+    (0..len).map(value).collect()
 }

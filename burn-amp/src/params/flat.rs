@@ -7,18 +7,19 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use burn::backend::{DispatchTensor, StreamId, TensorMetadata};
+use burn::backend::{DispatchTensor, StreamId};
 use burn::module::ParamId;
-use burn::tensor::{DType, Device, Int, Tensor};
+use burn::tensor::{Device, Int, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::plane::Plane;
-use super::{Parameter, Values};
+use super::{Parameter, Params, Values};
 use crate::device::queue::verify;
 use crate::device::tensor::{
-    bytes_of, cast, device_of, flatten, read_floats, read_words, unflatten, unshared,
+    bytes_of, device_of, flatten, read_floats, read_words, unflatten, unshared,
 };
 use crate::device::{is_cpu, ordered};
+use crate::error::Result;
 
 /// An arena of this size is 64 MiB, which every device can bind. A larger parameter has its own.
 const ARENA_ELEMENTS: usize = 1 << 24;
@@ -131,20 +132,21 @@ impl Flat {
         self.stream.unwrap_or_else(StreamId::current).executes(work)
     }
 
-    /// Gives each parameter a place if it has none, and these values: one for each of the `planes`, or none for
-    /// zeros. Newcomers join the last arena while that has room. After an error the store is as it was.
+    /// Gives each parameter a place if it has none, and its `values`: one for each of the `planes`, or none for zeros. They are
+    /// asked for in turn. Newcomers join the last arena while that has room. After an error the store is as it was.
     pub fn fill(
         &mut self,
-        params: Vec<(Arc<Parameter>, Tensors)>,
+        params: &Params,
         planes: &[Plane],
         device: &Device,
-    ) -> Fallible<()> {
+        mut values: impl FnMut(&Parameter) -> Result<Tensors>,
+    ) -> Result<()> {
         let mut next = self.clone();
         next.planes = planes.to_vec();
         let mut lens: Vec<_> = self.arenas.iter().map(|arena| lock(arena).len).collect();
         let mut writes: HashMap<usize, Vec<_>> = HashMap::new();
-        for (param, values) in params {
-            let (places, room) = (Arc::make_mut(&mut next.places), room(&param));
+        for param in params {
+            let (places, room) = (Arc::make_mut(&mut next.places), room(param));
             let index = places.len();
             let (place, _) = places.entry(param.id).or_insert_with(|| {
                 if lens.last().is_none_or(|len| len + room > ARENA_ELEMENTS) {
@@ -157,10 +159,10 @@ impl Flat {
                     arena,
                     offset,
                 };
-                (place, param)
+                (place, param.clone())
             });
             let in_arena = writes.entry(place.arena).or_default();
-            in_arena.push((place.offset, values));
+            in_arena.push((place.offset, param));
         }
 
         next.arenas.resize_with(lens.len(), Arc::default);
@@ -169,14 +171,19 @@ impl Flat {
             let Some(writes) = writes.remove(&at) else {
                 continue;
             };
-            let earlier = (0, lock(arena).lend());
-            let plane = |(at, plane): (usize, &Plane)| {
-                let all = std::iter::once(&earlier).chain(&writes);
-                let parts =
-                    all.filter_map(|(offset, values)| Some((*offset, values.get(at)?.clone())));
-                plane.filled(len, parts, device)
+            let write = |buffers: Tensors, first: usize, parts: Tensors| -> Tensors {
+                let (mut parts, pairs) = (parts.into_iter(), buffers.into_iter().zip(planes));
+                let written = pairs.map(|(buffer, plane)| match parts.next() {
+                    Some(part) => plane.write(buffer, first, part),
+                    None => buffer,
+                });
+                written.collect()
             };
-            let planes: Tensors = planes.iter().enumerate().map(plane).collect();
+            let zeros = planes.iter().map(|plane| plane.zeros(len, device));
+            let mut planes = write(zeros.collect(), 0, lock(arena).lend());
+            for (offset, param) in writes {
+                planes = write(planes, offset, values(param)?);
+            }
             written.extend(planes.iter().cloned());
             *arena = shared(Arena {
                 planes,
@@ -249,32 +256,25 @@ impl Flat {
         places.into_iter().map(view).collect()
     }
 
-    /// A parameter's part of the first plane as it is now, in a `half` type.
-    pub fn narrowed(&self, id: ParamId, half: DType) -> Option<DispatchTensor> {
-        let (place, param) = self.get(id)?;
-        let arena = lock(&self.arenas[place.arena]).planes[0].clone();
-        Some(cast(part(arena, Plane::FLOATS, place, param), half))
+    /// Lets `read` see a parameter's part of a plane as it is now. The next step overwrites that, so `read` must not keep it.
+    pub fn peek<T>(&self, id: ParamId, plane: usize, read: impl FnOnce(DispatchTensor) -> T) -> T {
+        let (place, param) = &self.places[&id];
+        self.on_its_stream(|| {
+            let arena = lock(&self.arenas[place.arena]).planes[plane].clone();
+            read(part(arena, self.planes[plane], place, param))
+        })
     }
 
-    /// The bits of each parameter's part of every plane. Waits for the device.
-    pub fn download(&self) -> Fallible<impl Iterator<Item = (Place, &Parameter, Vec<Vec<u32>>)>> {
-        let bits = |plane: DispatchTensor| match plane.dtype().is_float() {
-            true => read_floats(flatten(plane)).map(bytemuck::cast_vec),
-            false => read_words(plane),
-        };
-        let read = |arena: &Arc<Mutex<Arena>>| {
-            let planes = lock(arena).planes.clone();
-            planes.into_iter().map(bits).collect()
-        };
-        let arenas: Vec<Vec<_>> =
-            self.on_its_stream(|| self.arenas.iter().map(read).collect::<Fallible<_>>())?;
-        Ok(self.places.values().map(move |(place, param)| {
-            let part = |(bits, plane): (&Vec<u32>, &Plane)| {
-                bits[plane.len(place.offset)..][..plane.len(param.elements())].to_vec()
-            };
-            let planes = arenas[place.arena].iter().zip(&self.planes);
-            (*place, &**param, planes.map(part).collect())
-        }))
+    /// A parameter's part of a plane of floats. Waits for the device.
+    pub fn floats(&self, id: ParamId, plane: usize) -> Result<Vec<f32>> {
+        Ok(self.peek(id, plane, |part| read_floats(flatten(part)))?)
+    }
+
+    /// A parameter's part of a plane of words. Waits for the device.
+    pub fn words(&self, id: ParamId, plane: usize) -> Result<Vec<u32>> {
+        let mut words = self.peek(id, plane, read_words)?;
+        words.truncate(self.planes[plane].len(self.places[&id].1.elements()));
+        Ok(words)
     }
 
     /// After an error the store is where it was.

@@ -4,20 +4,19 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use burn::backend::ops::FloatTensorOps;
-use burn::backend::{Dispatch, DispatchDevice, DispatchTensor, TensorMetadata, read_sync};
+use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ParamId};
-use burn::tensor::{DType, Device, TensorData};
+use burn::tensor::{DType, Device, Shape};
 use burn_amp_core::extension::{Fallible, pass};
 
 use super::flat::Flat;
 use super::plane::Plane;
 use super::widen::Widen;
-use super::{Parameter, Values, compact, walk};
-use crate::device::queue::release;
-use crate::device::tensor::{bytes_of, flatten, from_words, read_floats};
+use super::{Parameter, Source, Values, compact, walk};
+use crate::device::queue::{release, verify};
+use crate::device::tensor::{bytes_of, cast, device_of, flatten, from_words, read_floats};
 use crate::error::{Error, Result};
-use crate::notice::warn_once;
+use crate::notice::warn;
 
 /// Steps in a row that fetch the masters from the host, before a warning says what that costs.
 const FETCHING_STEPS: u32 = 10;
@@ -33,34 +32,40 @@ pub struct Masters {
     corrections: Flat,
     /// Parameters whose master is the half weight plus a correction.
     corrected: HashSet<ParamId>,
-    /// Masters that wait on the host. They are in none of the other fields.
+    /// Masters that wait on the host, or in a file. They are in none of the other fields.
     offloaded: HashMap<ParamId, Arc<Offloaded>>,
     fetching_steps: u32,
+    has_warned: bool,
     /// The masters that are spread over several ranks.
     pub sharded: Option<Arc<dyn ShardedMasters>>,
 }
 
 pub trait ShardedMasters: std::fmt::Debug + Send + Sync {
-    /// Fetches them from all ranks.
-    ///
-    /// # Panics
-    ///
-    /// If a rank cannot give its part. Burn's `Module` has no way to return an error.
-    fn fetch(&self) -> Values;
+    /// In the same order on every rank.
+    fn ids(&self) -> Vec<ParamId>;
+
+    /// Fetches one from all ranks, if it is among those.
+    fn fetch(&self, id: ParamId) -> Option<Result<DispatchTensor>>;
 }
 
-#[derive(Debug)]
+/// Brings a master to its device.
+pub trait Upload: Fn() -> Result<DispatchTensor> + Send + Sync + 'static {}
+impl<F: Fn() -> Result<DispatchTensor> + Send + Sync + 'static> Upload for F {}
+
 struct Offloaded {
-    values: TensorData,
-    device: DispatchDevice,
+    upload: Box<dyn Upload>,
+    /// It is still in the checkpoint that is being loaded.
+    is_in_file: bool,
     /// It has been copied to the device since the latest step.
     fetched: AtomicBool,
 }
 
+burn_amp_core::debug_as_name!(Offloaded);
+
 impl Offloaded {
-    fn fetch(&self) -> DispatchTensor {
+    fn fetch(&self) -> Result<DispatchTensor> {
         self.fetched.store(true, Ordering::Relaxed);
-        Dispatch::float_from_data(self.values.clone(), &self.device)
+        (self.upload)()
     }
 }
 
@@ -78,31 +83,52 @@ impl Masters {
         let Some(master) = self.unpacked.get(&id).filter(has_values) else {
             return;
         };
-        if let Ok(read) = read_sync(Dispatch::float_into_data(master.clone())) {
+        let (shape, device) = (master.shape(), device_of(master));
+        if let Ok(values) = read_floats(flatten(master.clone())) {
             // What Burn reads may hold on to the device's buffer, or to pinned memory.
-            let values = TensorData::new(read.iter::<f32>().collect(), master.shape());
-            self.set_offloaded(id, values, master.device());
+            self.set_on_host(id, values.to_vec(), shape, device);
         }
     }
 
     /// For a parameter that has no place in a store.
-    pub fn set_offloaded(&mut self, id: ParamId, values: TensorData, device: DispatchDevice) {
-        let fetched = AtomicBool::new(false);
+    pub fn set_on_host(&mut self, id: ParamId, values: Vec<f32>, shape: Shape, device: Device) {
+        let values = Source::Held(Arc::new(values));
+        self.set_offloaded(id, false, move || values.upload(&shape, &device));
+    }
+
+    /// The same for a master that stays in a file until [`settle`](Self::settle), unless a store or a shard takes it before.
+    pub fn set_in_file(&mut self, id: ParamId, upload: impl Upload) {
+        self.set_offloaded(id, true, upload);
+    }
+
+    fn set_offloaded(&mut self, id: ParamId, is_in_file: bool, upload: impl Upload) {
         let offloaded = Offloaded {
-            values,
-            device,
-            fetched,
+            upload: Box::new(upload),
+            is_in_file,
+            fetched: AtomicBool::new(false),
         };
         self.offloaded.insert(id, Arc::new(offloaded));
         self.unpacked.remove(&id);
     }
 
+    /// Reads the masters that are still in a file. Those that belong `on_host` go there.
+    pub fn settle(&mut self, on_host: impl Fn(ParamId) -> bool) -> Result<()> {
+        let in_file = self.offloaded.iter().filter(|(_, it)| it.is_in_file);
+        for id in Vec::from_iter(in_file.map(|(id, _)| *id)) {
+            let master = self.offloaded[&id].fetch()?;
+            verify(vec![master.clone()], &device_of(&master))?;
+            self.set(id, master);
+            if on_host(id) {
+                self.offload(id);
+            }
+        }
+        Ok(())
+    }
+
     /// Gives up a master that has no place in a store.
-    pub fn take(&mut self, id: ParamId) -> Option<DispatchTensor> {
-        let master = self.unpacked(id);
+    pub fn remove(&mut self, id: ParamId) {
         self.unpacked.remove(&id);
         self.offloaded.remove(&id);
-        master
     }
 
     pub fn store(&self, compact: bool) -> &Flat {
@@ -129,11 +155,10 @@ impl Masters {
             0 => 0,
             _ => self.fetching_steps.saturating_add(1),
         };
-        if self.fetching_steps == FETCHING_STEPS {
-            warn_once(
+        if self.fetching_steps == FETCHING_STEPS && !std::mem::replace(&mut self.has_warned, true) {
+            warn(
                 "the frozen weights are being copied from the host at every step, since `masters` or a visitor is \
-                 called that often, as by `Learner` or for a weight penalty. Turn `with_frozen_on_host` off"
-                    .to_owned(),
+                 called that often, as by `Learner` or for a weight penalty. Turn `with_frozen_on_host` off",
             );
         }
     }
@@ -145,6 +170,11 @@ impl Masters {
             || self.offloaded.contains_key(&id)
     }
 
+    /// Whether [`values`](Self::values) needs no new memory for this master.
+    pub fn is_at_hand(&self, id: ParamId) -> bool {
+        self.unpacked.contains_key(&id) || self.is_in(false, id)
+    }
+
     /// Whether that store has the master as it is now.
     fn is_in(&self, compact: bool, id: ParamId) -> bool {
         self.store(compact).get(id).is_some()
@@ -153,7 +183,23 @@ impl Masters {
     }
 
     /// The masters of the `working` copy. No later step changes them.
-    pub fn values(&self, working: &impl Module, wanted: impl Fn(ParamId) -> bool) -> Values {
+    pub fn values(
+        &self,
+        working: &impl Module,
+        wanted: impl Fn(ParamId) -> bool,
+    ) -> Result<Values> {
+        let mut values = self.on_device(working, &wanted);
+        let sharded = self.sharded.iter().flat_map(|it| it.ids());
+        for id in sharded
+            .chain(self.offloaded.keys().copied())
+            .filter(|id| wanted(*id))
+        {
+            values.extend(self.unpacked(id)?.map(|master| (id, master)));
+        }
+        Ok(values)
+    }
+
+    fn on_device(&self, working: &impl Module, wanted: impl Fn(ParamId) -> bool) -> Values {
         let of_store = |compact| {
             self.store(compact)
                 .views(|id| wanted(id) && self.is_in(compact, id))
@@ -169,16 +215,58 @@ impl Masters {
         }
         let unpacked = self.unpacked.iter().filter(|(id, _)| wanted(**id));
         values.extend(unpacked.map(|(id, master)| (*id, master.clone())));
-        let sharded = self.sharded.iter().flat_map(|it| it.fetch());
-        values.extend(sharded.filter(|(id, _)| wanted(*id)));
-        let offloaded = self.offloaded.iter().filter(|(id, _)| wanted(**id));
-        values.extend(offloaded.map(|(id, it)| (*id, it.fetch())));
         values
     }
 
-    pub fn unpacked(&self, id: ParamId) -> Option<DispatchTensor> {
+    /// A master that is in no store, from wherever it is.
+    pub fn unpacked(&self, id: ParamId) -> Result<Option<DispatchTensor>> {
         let offloaded = || Some(self.offloaded.get(&id)?.fetch());
-        self.unpacked.get(&id).cloned().or_else(offloaded)
+        let sharded = || self.sharded.as_ref()?.fetch(id);
+        let here = self.unpacked.get(&id).cloned().map(Ok);
+        here.or_else(offloaded).or_else(sharded).transpose()
+    }
+
+    /// Lets `read` see one parameter in f32, given its `working` copy. As with [`Flat::peek`], it must not keep that.
+    pub fn peek<T>(
+        &self,
+        id: ParamId,
+        working: DispatchTensor,
+        read: impl FnOnce(DispatchTensor) -> T,
+    ) -> Result<T> {
+        Ok(if self.is_in(false, id) {
+            self.flat.peek(id, 0, read)
+        } else if self.is_in(true, id) {
+            self.corrections.peek(id, 0, |corrections| {
+                let [master] = pass(Widen, vec![working, corrections]);
+                read(master)
+            })
+        } else {
+            read(
+                self.unpacked(id)?
+                    .unwrap_or_else(|| cast(working, DType::F32)),
+            )
+        })
+    }
+
+    /// A working copy that is made anew, unless that is a part of its master.
+    pub fn narrowed(&self, id: ParamId, half: DType) -> Option<DispatchTensor> {
+        match self.is_in(false, id) {
+            true => Some(self.flat.peek(id, 0, |master| cast(master, half))),
+            false => Some(cast(self.unpacked(id).ok()??, half)),
+        }
+    }
+
+    /// Makes the weights of `working` again that the device has had no memory for.
+    pub fn restore<M: Module>(&self, working: &mut M, device: &Device) {
+        let mut weights = walk::values(working);
+        weights.retain(|id, _| self.contains(*id));
+        if verify(weights.values().cloned().collect(), device).is_err() {
+            weights.retain(|_, weight| verify(vec![weight.clone()], device).is_err());
+            let again =
+                |(id, lost): (_, DispatchTensor)| Some((id, self.narrowed(id, lost.dtype())?));
+            let again = weights.into_iter().filter_map(again).collect();
+            *working = walk::replace(working.clone(), &again);
+        }
     }
 
     /// Returns the tensor that it replaces, if that was unpacked.
@@ -201,24 +289,25 @@ impl Masters {
         device: &Device,
     ) -> Result<()> {
         let elsewhere = |it: &&Arc<Parameter>| self.contains(it.id) && !self.is_in(compact, it.id);
-        let params: Vec<_> = params.iter().filter(elsewhere).collect();
+        let params: Vec<_> = params.iter().filter(elsewhere).cloned().collect();
         if params.is_empty() {
             return Ok(());
         }
         let ids: HashSet<_> = params.iter().map(|it| it.id).collect();
-        let mut values = self.values(working, |id| ids.contains(&id));
-        if compact {
-            let halves = walk::values(working);
-            for param in &params {
-                let corrections =
-                    corrections_of(param, [&values, &halves].map(|it| it[&param.id].clone()))?;
-                values.insert(param.id, from_words(&corrections, device));
-            }
-        }
-        let part = |it: &&Arc<Parameter>| ((*it).clone(), Vec::from_iter(values.remove(&it.id)));
-        let (parts, planes) = (params.iter().map(part), [Plane::of_masters(compact)]);
-        self.store_mut(compact)
-            .fill(parts.collect(), &planes, device)?;
+        let mut values = self.on_device(working, |id| ids.contains(&id));
+        let (halves, mut store) = (walk::values(working), self.store(compact).clone());
+        store.fill(&params, &[Plane::of_masters(compact)], device, |param| {
+            let master = values.remove(&param.id).map(Ok);
+            let master = master.unwrap_or_else(|| self.offloaded[&param.id].fetch())?;
+            Ok(vec![match compact {
+                true => from_words(
+                    &corrections_of(param, [master, halves[&param.id].clone()])?,
+                    device,
+                ),
+                false => master,
+            }])
+        })?;
+        *self.store_mut(compact) = store;
 
         self.offloaded.retain(|id, _| !ids.contains(id));
         let replaced = params.iter().filter_map(|it| self.unpacked.remove(&it.id));

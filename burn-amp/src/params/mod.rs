@@ -5,6 +5,7 @@ pub mod flat;
 pub mod groups;
 mod masters;
 pub mod plane;
+mod source;
 pub mod statistics;
 pub mod survey;
 mod table;
@@ -17,7 +18,8 @@ use std::collections::HashMap;
 use burn::backend::DispatchTensor;
 use burn::module::ParamId;
 
-pub use masters::{Masters, ShardedMasters};
+pub use masters::{Masters, ShardedMasters, Upload};
+pub use source::Source;
 pub use table::{Parameter, Params, Table};
 
 /// Values of parameters, without autodiff.

@@ -1,6 +1,6 @@
 //! The kinds of buffer that a flat store has.
 
-use burn::backend::DispatchTensor;
+use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device, Int, Tensor};
 
 use super::compact::{GROUP, scale_words};
@@ -51,28 +51,28 @@ impl Plane {
         }
     }
 
-    /// A buffer for `weights` that has each of `parts` from that weight on, and zeros elsewhere.
-    pub fn filled(
-        self,
-        weights: usize,
-        parts: impl Iterator<Item = (usize, DispatchTensor)>,
-        device: &Device,
-    ) -> DispatchTensor {
+    /// A buffer of zeros for so many weights.
+    pub fn zeros(self, weights: usize, device: &Device) -> DispatchTensor {
         let (len, options) = ([self.len(weights)], (device, self.dtype));
-        let parts = parts.map(|(first, part)| (self.len(first), part));
-        if self.dtype == DType::F32 {
-            let parts = parts.map(|(at, part)| (at, flatten(part)));
-            let write = |whole: Tensor<1>, (at, part): (usize, Tensor<1>)| {
-                whole.slice_assign(at..at + part.dims()[0], part)
-            };
-            let whole = parts.fold(Tensor::zeros(len, options), write);
-            return whole.into_dispatch();
+        match self.dtype {
+            DType::F32 => Tensor::<1>::zeros(len, options).into_dispatch(),
+            _ => Tensor::<1, Int>::zeros(len, options).into_dispatch(),
         }
-        let parts = parts.map(|(at, part)| (at, Tensor::from_dispatch(part)));
-        let write = |whole: Tensor<1, Int>, (at, part): (usize, Tensor<1, Int>)| {
-            whole.slice_assign(at..at + part.dims()[0], part)
-        };
-        let whole = parts.fold(Tensor::zeros(len, options), write);
-        whole.into_dispatch()
+    }
+
+    /// Puts `part` into the buffer `whole`, from the weight `first` on.
+    pub fn write(
+        self,
+        whole: DispatchTensor,
+        first: usize,
+        part: DispatchTensor,
+    ) -> DispatchTensor {
+        let range = self.len(first)..self.len(first) + part.shape().num_elements();
+        if self.dtype == DType::F32 {
+            let whole = Tensor::<1>::from_dispatch(whole);
+            return whole.slice_assign(range, flatten(part)).into_dispatch();
+        }
+        let [whole, part] = [whole, part].map(Tensor::<1, Int>::from_dispatch);
+        whole.slice_assign(range, part).into_dispatch()
     }
 }

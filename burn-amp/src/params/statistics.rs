@@ -3,11 +3,13 @@
 //! Neither repair needs a read.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Device, Tensor};
-use burn_amp_core::norms::{Request, request};
+use burn_amp_core::norms::{Request, request, take_back_batches};
 
 use super::Values;
 use super::walk::{self, KEEP_F32, Path};
@@ -23,6 +25,17 @@ pub fn is_statistic(path: &str) -> bool {
     STATISTICS.iter().any(|(field, _)| name == Some(field))
 }
 
+/// The statistics of `module` that are on `device`.
+pub fn values(module: &impl Module, device: &Device) -> Values {
+    let mut values = Values::new();
+    walk::visit(module, &mut |id, path: &str, value: DispatchTensor| {
+        if is_statistic(path) && value.device() == *device.as_dispatch() {
+            values.insert(id, value);
+        }
+    });
+    values
+}
+
 /// By the id of their running state.
 #[derive(Clone, Debug, Default)]
 pub struct Statistics {
@@ -30,17 +43,28 @@ pub struct Statistics {
     finite: HashMap<ParamId, Tensor<1>>,
     /// The latest that the device is known to have.
     written: Values,
+    /// What the first `backward` of the step that is under way has found. Burn's layers have not taken that batch in by then.
+    before: Values,
+    /// One of the model's norms has warned that it always falls back.
+    has_warned: Arc<AtomicBool>,
 }
 
 impl Statistics {
     /// Takes the statistics that `module` has now as those to go back to.
     pub fn remember(&mut self, module: &impl Module, device: &Device) {
-        self.written.clear();
-        walk::visit(module, &mut |id, path: &str, value: DispatchTensor| {
-            if is_statistic(path) && value.device() == *device.as_dispatch() {
-                self.written.insert(id, value);
-            }
-        });
+        self.written = values(module, device);
+        self.keep(module);
+    }
+
+    /// Ends a step, whose batches stay in the statistics.
+    pub fn keep(&mut self, module: &impl Module) {
+        self.before.clear();
+        if !self.written.is_empty() {
+            request(
+                module.clone(),
+                Request::KeepBatches(self.has_warned.clone()),
+            );
+        }
     }
 
     /// Does both repairs before a step. `earlier` has each statistic as the step's first batch found it.
@@ -56,22 +80,41 @@ impl Statistics {
         let all_written =
             verify(ordered.into_iter().map(|it| it.1.clone()).collect(), device).is_ok();
         here.retain(|_, value| all_written || verify(vec![value.clone()], device).is_ok());
-        self.written.extend(here);
+        self.written.extend(here.clone());
+        self.before = here;
         if !all_written {
             // The failure may be that of an earlier batch, which never came to a step.
-            self.recover(module, device);
+            self.finite.clear();
+            self.restore(module, device);
             earlier = self.written.clone();
         }
         self.mend(module, earlier);
     }
 
-    /// As [`restore`](Self::restore), after a failure that may have reached what was mended too.
-    pub fn recover(&mut self, module: &impl Module, device: &Device) {
-        self.finite.clear();
-        self.restore(module, device);
+    /// Ends a step that has failed: takes its batches out of the statistics of `module`, and of its clones.
+    pub fn undo(&mut self, module: &impl Module, device: &Device) {
+        let before = std::mem::take(&mut self.before);
+        self.undo_to(module, before, device);
     }
 
-    /// Undoes what a failed forward pass has done to the statistics of `module`, and of its clones.
+    /// The same, with the statistics as they were `before` the step. burn-safe-norm's layers know theirs.
+    pub fn undo_to(&mut self, module: &impl Module, mut before: Values, device: &Device) {
+        // The failure may have reached what was mended too.
+        self.finite.clear();
+        self.restore(module, device);
+        let mut of_layers = take_back_batches(module);
+        walk::visit(module, &mut |id, path: &str, _: DispatchTensor| {
+            let value = of_layers
+                .remove(path)
+                .map(|it| ordered::to_device(it, device));
+            before.extend(value.map(|it| (id, it.into_dispatch())));
+        });
+        before.retain(|_, value| verify(vec![value.clone()], device).is_ok());
+        walk::replace(module.clone(), &before);
+        self.written.extend(before);
+    }
+
+    /// Replaces the statistics of `module`, and of its clones, that a failed forward pass has lost.
     pub fn restore(&self, module: &impl Module, device: &Device) {
         if self.written.is_empty() {
             return;

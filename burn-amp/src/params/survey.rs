@@ -7,6 +7,7 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ModuleVisitor, Param, ParamGroup, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
+use crate::device::queue::verify;
 use crate::device::tensor::{flatten, read_floats};
 use crate::dtype::Precision;
 use crate::error::{Error, Result};
@@ -14,17 +15,35 @@ use crate::params::groups;
 use crate::params::walk::{HALF_FROZEN, KEEP_F32, OTHER_SHAPE, Path};
 use crate::settings::checked;
 
-/// Burn's layers that make or hold tensors of the device's default type, which no mapper reaches.
-const USE_DEFAULT_TYPE: [&str; 9] = [
-    "Lstm",
-    "BiLstm",
-    "Gru",
-    "BiGru",
-    "Rnn",
-    "BiRnn",
-    "RotaryEncoding",
-    "PositionalEncoding",
-    "GaussianNoise",
+/// Burn's layers that make or hold tensors of the device's default type, which no mapper reaches. A visitor sees only a struct's bare
+/// name and its fields, so these have the fields that tell them from a user's own. One in two directions goes by its `forward`.
+const USE_DEFAULT_TYPE: [(&str, &[&str]); 6] = [
+    (
+        "Lstm",
+        &[
+            "input_gate",
+            "forget_gate",
+            "output_gate",
+            "cell_gate",
+            "gate_activation",
+            "cell_activation",
+            "hidden_activation",
+        ],
+    ),
+    (
+        "Gru",
+        &[
+            "update_gate",
+            "reset_gate",
+            "new_gate",
+            "gate_activation",
+            "hidden_activation",
+        ],
+    ),
+    ("Rnn", &["gate", "hidden_activation"]),
+    ("RotaryEncoding", &["freq_complex", "theta"]),
+    ("PositionalEncoding", &["sinusoids"]),
+    ("GaussianNoise", &["training"]),
 ];
 
 /// One place of a float parameter or running state.
@@ -62,6 +81,7 @@ impl Visited {
 struct Layer {
     name: String,
     path: String,
+    fields: Vec<String>,
 }
 
 #[derive(Default)]
@@ -84,12 +104,14 @@ impl ModuleVisitor for Survey {
             self.kept.insert(path.to_owned());
         }
         let mut owner = self.owners.last().copied().flatten();
-        if let Some(name) = container.strip_prefix("Struct:") {
-            owner = Some(*self.layer_at.entry(path.to_owned()).or_insert_with(|| {
-                let (name, path) = (name.to_owned(), path.to_owned());
-                self.layers.push(Layer { name, path });
+        if let Some(layer) = container.strip_prefix("Struct:") {
+            let at = *self.layer_at.entry(path.to_owned()).or_insert_with(|| {
+                let (name, path, fields) = (layer.to_owned(), path.to_owned(), Vec::new());
+                self.layers.push(Layer { name, path, fields });
                 self.layers.len() - 1
-            }));
+            });
+            self.layers[at].fields.push(name.to_owned());
+            owner = Some(at);
         }
         self.owners.push(owner);
         self.path.enter(name);
@@ -194,6 +216,16 @@ impl Survey {
         Ok(Device::new(device))
     }
 
+    /// Whether it has Burn's or this crate's dropout, or another layer with such a name.
+    pub fn draws_random_numbers(&self) -> bool {
+        let is_random = |name: &str| {
+            ["Drop", "Noise", "Stochastic"]
+                .iter()
+                .any(|it| name.contains(it))
+        };
+        self.layers.iter().any(|layer| is_random(&layer.name))
+    }
+
     pub fn has_autodiff(&self) -> bool {
         self.found.iter().any(|found| found.autodiff)
     }
@@ -245,6 +277,29 @@ impl Survey {
         Ok(())
     }
 
+    /// The places of tied parameters whose values are not those of the first place. Waits for the device if there are ties.
+    pub fn parted_ties(&self) -> Result<Vec<String>> {
+        let (mut firsts, mut parted) = (HashMap::new(), Vec::new());
+        for found in self.found.iter().filter(|found| !found.is_running_state) {
+            let first: &Visited = firsts.entry(found.id).or_insert(found);
+            if !std::ptr::eq(first, found) && first.differs_from(found)? {
+                parted.push(found.path.clone());
+            }
+        }
+        Ok(parted)
+    }
+
+    /// Fails if the device has had no memory for a parameter.
+    pub fn verify(&self) -> Result<()> {
+        let Ok(device) = self.device() else {
+            return Ok(());
+        };
+        let params = self.found.iter().filter(|it| !it.is_running_state);
+        let values = params.map(|found| found.value.clone());
+        let floats = values.filter(|it| it.dtype().is_float() && it.shape().num_elements() > 0);
+        Ok(verify(floats.collect(), &device)?)
+    }
+
     /// Waits for the device. A skipped step spares the weights, but not what its forward pass changed.
     pub fn check_running_states(&self) -> Result<()> {
         let states = self.found.iter().filter(|found| found.is_running_state);
@@ -259,13 +314,26 @@ impl Survey {
         Ok(())
     }
 
+    fn uses_default_type(&self, at: usize) -> bool {
+        let is_burns = |layer: &Layer| {
+            USE_DEFAULT_TYPE
+                .iter()
+                .any(|(name, fields)| layer.name == *name && layer.fields == *fields)
+        };
+        let (layer, first_inside) = (&self.layers[at], self.layers.get(at + 1));
+        let is_both_ways =
+            |inner: &Layer| layer.name.strip_prefix("Bi") == Some(&inner.name) && is_burns(inner);
+        is_burns(layer)
+            || layer.fields == ["forward", "reverse"] && first_inside.is_some_and(is_both_ways)
+    }
+
     /// `default` is the device's default float type.
     fn check_layers(&self, precision: Precision, default: DType) -> Result<()> {
         let states = self.found.iter().filter(|found| found.is_running_state);
         let stateful: HashSet<_> = states.filter_map(|found| found.owner).collect();
 
         for (at, layer) in self.layers.iter().enumerate() {
-            let uses_default = USE_DEFAULT_TYPE.contains(&layer.name.as_str());
+            let uses_default = self.uses_default_type(at);
             if !uses_default && !stateful.contains(&at) {
                 continue;
             }

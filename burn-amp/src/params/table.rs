@@ -12,6 +12,7 @@ use burn::tensor::{DType, Device, Shape, Tensor};
 use super::statistics::is_statistic;
 use super::walk::{self, EachParam};
 use crate::error::{Error, Result};
+use crate::notice::Said;
 
 /// A float parameter or running state.
 #[derive(Clone, Debug)]
@@ -26,7 +27,7 @@ pub struct Parameter {
     /// It should have a gradient, if the loss depends on it.
     pub trainable: bool,
     pub is_statistic: bool,
-    tracked: bool,
+    pub tracked: bool,
 }
 
 pub type Params = [Arc<Parameter>];
@@ -64,6 +65,7 @@ pub struct Table {
     pub bad_tie: Option<Error>,
     /// The module is, or holds, a `MixedPrecision`.
     pub has_wrapper: bool,
+    pub warnings: Said,
 }
 
 impl Table {

@@ -207,6 +207,30 @@ pub fn loadable<M: Module>(module: M) -> M {
     module.map(&mut AsIfUnused)
 }
 
+/// Gives the parameters at these `paths` ids of their own.
+pub fn untie<M: Module>(module: M, paths: &[String]) -> M {
+    struct Untie<'a>(Path, &'a [String]);
+
+    impl ModuleMapper for Untie<'_> {
+        fn enter_module(&mut self, name: &str, _: &str) {
+            self.0.enter(name);
+        }
+
+        fn exit_module(&mut self, _: &str, _: &str) {
+            self.0.exit();
+        }
+
+        fn map_float<const D: usize>(&mut self, mut param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            if self.1.iter().any(|path| path == self.0.as_str()) {
+                param.id = ParamId::new();
+            }
+            param
+        }
+    }
+
+    module.map(&mut Untie(Path::default(), paths))
+}
+
 /// A clone that has running states of its own, which a bare clone would share.
 pub fn with_own_states<M: Module>(module: &M) -> M {
     // `train` makes new states, but it also undoes a `valid` on any part.

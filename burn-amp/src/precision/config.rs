@@ -72,7 +72,9 @@ impl MixedPrecisionConfig {
             half_on_cpu: self.half_on_cpu,
             inference: !survey.has_autodiff(),
             refusal: None,
+            untied: None,
             is_replay: false,
+            warnings: Default::default(),
         };
         policy.settle_on(&device, &survey)?;
 

@@ -8,10 +8,12 @@ mod shared;
 use std::collections::HashSet;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Device, Tensor};
+use burn_amp_core::or_panic;
 
 pub use config::MixedPrecisionConfig;
 pub use module::Change;
@@ -19,8 +21,8 @@ pub(crate) use module::forward_module;
 use policy::Policy;
 pub use shared::{Wrapped, backward_shared};
 
-use crate::device::queue::end_segment;
-use crate::device::tensor::cast;
+use crate::device::queue::{end_segment, verify};
+use crate::device::tensor::{cast, for_half_module};
 use crate::diagnose::Warning;
 use crate::dtype::Precision;
 use crate::error::{Error, Result};
@@ -47,6 +49,10 @@ pub struct MixedPrecision<M> {
     pub(crate) leaves: Leaves,
     scaler: LossScaler,
     policy: Arc<Policy>,
+    /// Why the latest mapper has had no effect, until a call has returned that.
+    failed_mapper: Option<Error>,
+    /// Burn's own loop has been tried on it since its latest step.
+    is_bypassed: Arc<AtomicBool>,
 }
 
 impl<M: Module> MixedPrecision<M> {
@@ -54,16 +60,24 @@ impl<M: Module> MixedPrecision<M> {
         let (mut masters, mut working) = (Values::new(), Values::new());
         let stored = policy.stored.dtype();
         for found in &survey.found {
-            // Quantized weights stay as they are.
-            if working.contains_key(&found.id) || !found.value.dtype().is_float() {
+            if working.contains_key(&found.id) {
                 continue;
             }
             let wide = stored == DType::F32 || survey.is_kept(&found.path);
-            let dtype = found.value.dtype();
+            let value = if wide {
+                found.value.clone()
+            } else {
+                for_half_module(found.value.clone())
+            };
+            let dtype = value.dtype();
+            // Quantized matrices stay as they are.
+            if !dtype.is_float() {
+                continue;
+            }
             if found.is_running_state && !(wide && dtype.size() < DType::F32.size()) {
                 continue;
             }
-            let master = cast(found.value.clone(), DType::F32);
+            let master = cast(value, DType::F32);
             if wide {
                 working.insert(found.id, master);
             } else {
@@ -93,7 +107,55 @@ impl<M: Module> MixedPrecision<M> {
                 kept: survey.kept,
                 ..policy
             }),
+            failed_mapper: None,
+            is_bypassed: Arc::default(),
         }
+    }
+
+    /// The same wrapper around other weights. `load` gets the working copy with running states of its own, and tells from a path
+    /// which half type a weight is to have, if any. It returns the new working copy, and its masters.
+    pub(crate) fn reloaded<E>(
+        &self,
+        load: impl FnOnce(M, &dyn Fn(&str) -> Option<DType>) -> Result<(M, Masters), E>,
+    ) -> Result<Self, E> {
+        let (survey, stored) = (self.survey(), self.stored_dtype());
+        let half = |path: &str| (stored != DType::F32 && !survey.is_kept(path)).then_some(stored);
+        let (working, masters) = load(walk::with_own_states(&self.working), &half)?;
+        let mut scaler = self.scaler.clone();
+        scaler
+            .stepper
+            .statistics
+            .remember(&working, self.scaler.device());
+        Ok(Self {
+            masters: if self.policy.inference {
+                Masters::default()
+            } else {
+                masters
+            },
+            working,
+            leaves: Leaves::default(),
+            scaler,
+            policy: self.policy.clone(),
+            failed_mapper: None,
+            is_bypassed: Arc::default(),
+        })
+    }
+
+    /// Reads the masters that [`reloaded`](Self::reloaded) has left in their file.
+    pub(crate) fn settle(&mut self) -> Result<()> {
+        let mut frozen = self.survey().found;
+        frozen.retain(|it| self.policy.frozen_on_host && it.trained_on.is_none());
+        let on_host: HashSet<_> = frozen.iter().map(|it| it.id).collect();
+        self.masters.settle(|id| on_host.contains(&id))
+    }
+
+    pub(crate) fn survey(&self) -> Survey {
+        Survey::of(&self.working, &self.policy.groups, &self.policy.kept)
+    }
+
+    /// The store of the masters, or the reason why the model is not what its user takes it for.
+    pub(crate) fn master_store(&self) -> Result<&Masters> {
+        self.failed_mapper.clone().map_or(Ok(&self.masters), Err)
     }
 
     /// The f32 `module` in a wrapper like this one.
@@ -141,14 +203,14 @@ impl<M: Module> MixedPrecision<M> {
 
     /// The device, with the module's kind of autodiff.
     pub(crate) fn training_device(&self) -> Device {
-        let survey = Survey::of(&self.working, &[], &HashSet::new());
+        let survey = self.survey();
         let trained = survey.found.iter().find_map(|it| it.trained_on.clone());
         trained.unwrap_or_else(|| self.scaler.device().clone().autodiff())
     }
 
     /// What a step can change: the trainable parameters and the running states.
     pub(crate) fn changing_ids(&self) -> HashSet<ParamId> {
-        let mut found = Survey::of(&self.working, &[], &HashSet::new()).found;
+        let mut found = self.survey().found;
         found.retain(|it| it.is_running_state || it.trained_on.is_some());
         found.retain(|it| it.value.shape().num_elements() > 0);
         found.iter().map(|it| it.id).collect()
@@ -157,6 +219,7 @@ impl<M: Module> MixedPrecision<M> {
     /// What a step changes.
     pub(crate) fn parts_mut(&mut self) -> (Weights<'_, M>, &mut Stepper) {
         self.leaves = Leaves::default();
+        self.is_bypassed = Arc::default();
         let (module, masters) = (&mut self.working, &mut self.masters);
         (Weights { module, masters }, &mut self.scaler.stepper)
     }
@@ -169,7 +232,14 @@ impl<M: Module> MixedPrecision<M> {
         if self.policy.inference {
             return Err(Error::NoAutodiff);
         }
+        self.policy.untied.clone().map_or(Ok(()), Err)?;
         self.check_device()
+    }
+
+    /// Before a step.
+    pub(crate) fn check_ready(&mut self) -> Result<()> {
+        self.failed_mapper.take().map_or(Ok(()), Err)?;
+        self.check_trainable()
     }
 
     /// Scales `loss` and runs the backward pass. A term that is computed from the
@@ -206,14 +276,14 @@ impl<M: Module> MixedPrecision<M> {
     /// # Errors
     ///
     /// As [`LossScaler::step`], or if the module was wrapped without autodiff or moved to a device that
-    /// `init` would refuse.
+    /// `init` would refuse, or a mapper has untied a parameter or found no memory.
     pub fn step(
         &mut self,
         optim: &mut (impl AmpOptimizer + ?Sized),
         lr: impl AmpLearningRate,
         grads: impl Into<ScaledGradients>,
     ) -> Result<()> {
-        self.check_trainable()?;
+        self.check_ready()?;
         self.masters.note_step();
         let (weights, stepper) = self.parts_mut();
         stepper.step(optim.parts(), lr.into_rate(), weights, grads.into(), None)
@@ -244,16 +314,45 @@ impl<M: Module> MixedPrecision<M> {
     /// snapshot, keep `masters().valid()`. That also keeps a loss from sending gradients to this model.
     ///
     /// A module that was wrapped without autodiff has no masters, and gives its half weights widened.
+    ///
+    /// # Panics
+    ///
+    /// If the masters are sharded, and a rank cannot give its part. If the device has no memory for them, reading them fails.
     pub fn masters(&self) -> M {
+        or_panic(self.fetch_masters()).0
+    }
+
+    /// The f32 module, and whether the device has had the memory for it.
+    fn fetch_masters(&self) -> Result<(M, Result<()>)> {
         if !self.policy.inference {
-            let masters = self.masters.values(&self.working, |_| true);
-            return self.leaves.replace(self.working.clone(), &masters);
+            let masters = self.masters.values(&self.working, |_| true)?;
+            let made = masters
+                .iter()
+                .filter(|(id, _)| !self.masters.is_at_hand(**id));
+            let written = verify(made.map(|it| it.1.clone()).collect(), self.scaler.device());
+            // Leaves are kept until the next step, and lost ones would fail every later call.
+            let leaves = written
+                .as_ref()
+                .map_or_else(|_| Leaves::default(), |()| self.leaves.clone());
+            return Ok((
+                leaves.replace(self.working.clone(), &masters),
+                written.map_err(Error::from),
+            ));
         }
         let (mut widened, half) = (Values::new(), self.stored_dtype());
         walk::visit(&self.working, &mut |id, _: &str, value: DispatchTensor| {
             widened.extend((value.dtype() == half).then(|| (id, cast(value, DType::F32))));
         });
-        walk::replace(self.working.clone(), &widened)
+        let written = verify(widened.values().cloned().collect(), self.scaler.device());
+        Ok((
+            walk::replace(self.working.clone(), &widened),
+            written.map_err(Error::from),
+        ))
+    }
+
+    fn try_masters(&self) -> Result<M> {
+        let (module, written) = self.fetch_masters()?;
+        written.map(|()| module)
     }
 
     /// The size of the masters' buffers on the device. A weight that is in f32 anyway has none.
@@ -265,19 +364,21 @@ impl<M: Module> MixedPrecision<M> {
     ///
     /// # Errors
     ///
-    /// As [`report`](Self::report) and [`LossScaler::check`], [`Error::BypassedStep`] if only Burn's own loop
-    /// was tried on it, and [`Error::Parameter`] if a running statistic is not finite.
+    /// As [`report`](Self::report) and [`LossScaler::check`], [`Error::BypassedStep`] if Burn's own loop
+    /// was tried on it after its latest step, and [`Error::Parameter`] if a running statistic is not finite. After
+    /// [`Error::Execution`] for lack of memory, free some and call it again.
     /// [`masters`](Self::masters) still has the weights.
     pub fn finish(&self) -> Result<M> {
-        let report = self.report()?;
+        self.report()?;
         self.scaler.check()?;
-        if report.outcome().is_none() && report.warnings().contains(&Warning::BypassedStep) {
+        self.master_store()?;
+        if self.is_bypassed.load(Ordering::Relaxed) {
             return Err(Error::BypassedStep(Warning::BypassedStep.to_string()));
         }
         self.scaler.restore_statistics(&self.working);
         // `valid` takes in the updates that are still pending.
         Survey::of(&self.working.valid(), &[], &HashSet::new()).check_running_states()?;
-        Ok(self.masters())
+        self.try_masters()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::any::type_name;
 use std::fmt;
+use std::sync::atomic::Ordering;
 
 use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor};
 use burn::tensor::Device;
@@ -10,11 +11,22 @@ use super::MixedPrecision;
 use super::policy::Policy;
 use crate::device::ordered;
 use crate::diagnose::Warning;
+use crate::error::Error;
 use crate::params::survey::Survey;
 use crate::params::walk::{self, Leaves, WRAPPER};
 
+/// Parts of the names of Burn's mappers that change no value.
+const FLAG_SETTERS: [&str; 3] = [
+    "::Module::freeze",
+    "::Module::unfreeze",
+    "::Module::set_require_grad",
+];
+
+const UNTIED: &str = "was tied to another parameter, and a mapper has given the two different values. Each has kept its own, which \
+    `finish` and records give. To train them apart, wrap `masters()` anew. To keep them tied, give both places the same values";
+
 /// Visitors, mappers and records see the f32 masters, exactly as in the module that was wrapped.
-/// After a mapper the working copy is made again. Two of Burn's own need more, and only their names tell them.
+/// After a mapper the working copy is made again. Some of Burn's own need more, and only their names tell them.
 impl<M: Module> Module for MixedPrecision<M> {
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
         let masters = self.masters();
@@ -22,6 +34,7 @@ impl<M: Module> Module for MixedPrecision<M> {
         if type_name::<V>().contains("::GradientsParamsConverter<") && !self.leaves.is_empty() {
             let warnings = &self.scaler.stepper.scaler.warnings;
             warnings.raise(Warning::BypassedStep, Warning::BypassedStep.to_string());
+            self.is_bypassed.store(true, Ordering::Relaxed);
         }
         visitor.enter_module("", WRAPPER);
         visitor.exit_module("", WRAPPER);
@@ -29,13 +42,18 @@ impl<M: Module> Module for MixedPrecision<M> {
     }
 
     fn map<Mapper: ModuleMapper>(self, mapper: &mut Mapper) -> Self {
-        self.through_masters(|mut masters| {
+        let mapped = self.through_masters(|mut masters| {
             // Loading a record must not reach the running statistics of clones.
             if type_name::<Mapper>().ends_with("::ModuleRecordMapper") {
                 masters = walk::loadable(walk::with_own_states(&masters));
             }
             masters.map(mapper)
-        })
+        });
+        let sets_flags = |name: &&str| type_name::<Mapper>().contains(name);
+        match mapped.failed_mapper.is_some() && FLAG_SETTERS.iter().any(sets_flags) {
+            true => mapped.with_flags(mapper),
+            false => mapped,
+        }
     }
 
     fn materialize(self) -> Self {
@@ -77,13 +95,48 @@ impl<M: Module> Module for MixedPrecision<M> {
 }
 
 impl<M: Module> MixedPrecision<M> {
-    fn through_masters(self, change: impl FnOnce(M) -> M) -> Self {
-        let masters = self.masters();
+    /// Runs one of [`FLAG_SETTERS`] on the working copy, which takes no memory.
+    fn with_flags(self, mapper: &mut impl ModuleMapper) -> Self {
+        let working = self.working.map(mapper);
+        Self {
+            // The places of a tied parameter get one leaf again.
+            working: walk::replace(working.clone(), &walk::values(&working)),
+            leaves: Leaves::default(),
+            failed_mapper: None,
+            ..self
+        }
+    }
+
+    /// If the device has no memory for the change, the model stays as it is, and its next step says so.
+    fn through_masters(mut self, change: impl FnOnce(M) -> M) -> Self {
+        let masters = match self.try_masters() {
+            Ok(masters) => masters,
+            Err(error) => {
+                self.failed_mapper = Some(unmapped(error));
+                return self;
+            }
+        };
         // The old working copy need not meet the new one in memory.
         drop((self.working, self.masters, self.leaves));
-        let module = change(masters);
-        let survey = Survey::of(&module, &self.policy.groups, &self.policy.kept);
-        let mut policy = Policy::clone(&self.policy);
+        let (mut module, mut policy) = (change(masters.clone()), Policy::clone(&self.policy));
+        let mut survey = Survey::of(&module, &policy.groups, &policy.kept);
+        let (parted, failed_mapper) = match survey.verify().and_then(|()| survey.parted_ties()) {
+            Ok(parted) => (parted, None),
+            Err(error) => (Vec::new(), Some(unmapped(error))),
+        };
+        if failed_mapper.is_some() || !parted.is_empty() {
+            module = if parted.is_empty() {
+                masters
+            } else {
+                walk::untie(module, &parted)
+            };
+            survey = Survey::of(&module, &policy.groups, &policy.kept);
+        } else {
+            drop(masters);
+        }
+        policy.untied = policy
+            .untied
+            .or(parted.first().map(|path| Error::parameter(path, UNTIED)));
         if let Ok(to) = survey.device()
             && to != *self.scaler.device()
         {
@@ -95,8 +148,23 @@ impl<M: Module> MixedPrecision<M> {
         if let Ok(moved) = survey.device().and_then(follow) {
             scaler.stepper.scaler = moved;
         }
-        Self::narrow(module, survey, policy, scaler)
+        Self {
+            failed_mapper,
+            is_bypassed: self.is_bypassed,
+            ..Self::narrow(module, survey, policy, scaler)
+        }
     }
+}
+
+fn unmapped(cause: Error) -> Error {
+    let cause = match cause {
+        Error::Execution { message } => message,
+        other => other.to_string(),
+    };
+    let message = format!(
+        "the latest mapper, load or move has had no effect. Free some memory and repeat it: {cause}"
+    );
+    Error::Execution { message }
 }
 
 pub trait Change<T>: FnOnce(T) -> T {}

@@ -8,7 +8,7 @@ use burn::tensor::Device;
 use crate::device::{Obstacle, opmath::obstacle};
 use crate::dtype::Precision;
 use crate::error::{Error, Result};
-use crate::notice::warn_once;
+use crate::notice::Said;
 use crate::params::survey::Survey;
 
 #[derive(Clone, Debug)]
@@ -26,8 +26,12 @@ pub struct Policy {
     pub inference: bool,
     /// Why the module cannot run on the device that it was moved to. It waits there in f32.
     pub refusal: Option<Error>,
+    /// A mapper has given the places of a tied parameter different values. Each has kept its own, so training would not be that of the
+    /// tied model.
+    pub untied: Option<Error>,
     /// It is the copy that a replay runs, to which `cast` also brings inputs from the original's device.
     pub is_replay: bool,
+    pub warnings: Said,
 }
 
 impl Policy {
@@ -54,7 +58,8 @@ impl Policy {
             && crate::device::autocast(device).is_none()
             && let Some(obstacle) = self.obstacle_on(device)
         {
-            warn_once(format!("computing in f32, not {precision}: {obstacle}"));
+            self.warnings
+                .once(format!("computing in f32, not {precision}: {obstacle}"));
         }
         Ok(())
     }

@@ -26,7 +26,8 @@ impl<M: Module> Wrapped for MixedPrecision<M> {
     }
 
     fn collect(&self, loss: &ScaledLoss, grads: &mut Option<Gradients>) -> ScaledGradients {
-        loss.collect(&self.working, &mut WithMasters(grads, &self.leaves))
+        let grads = loss.collect(&self.working, &mut WithMasters(grads, &self.leaves));
+        grads.meant_for(&self.scaler.stepper.scaler)
     }
 }
 

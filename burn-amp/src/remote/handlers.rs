@@ -15,7 +15,7 @@ use super::connect::{DESCRIBE, DESCRIPTION_BYTES, PROTOCOL};
 use crate::autocast::failure::Slot::Failed;
 use crate::autocast::failure::{Failure, Slot, attempt, contain_on_this_thread};
 use crate::autocast::handle::Handle;
-use crate::autocast::tensor::{Carried, Form, Mark};
+use crate::autocast::tensor::{Carried, Descent, Form, Mark};
 use crate::autocast::watch::{self, Kept, Repeatable, Swap, Watch};
 use crate::autocast::{Amp, AmpDevice, AmpTensor};
 use crate::device::host::{CROSS, Command, Crossing, Host, VERIFY, WATCH};
@@ -26,6 +26,7 @@ use crate::diagnose::note::SUMMARY_WORDS;
 use crate::dtype::Precision;
 use crate::layers::{Loss, LossGrad, Mask, TableGrad};
 use crate::ops::{Assign, Check, Mean, Pack, Summarize, Unpack, Unscale, Update};
+use crate::optim::average::blend::Blend;
 use crate::params::widen::Widen;
 
 pub type RemoteOp =
@@ -92,7 +93,7 @@ pub fn server<B: Hostable>(
         ($($op:ty),+) => { [$((<$op>::NAME, Arc::new(handle::<$op>) as RemoteOp)),+] };
     }
     let steps = named!(
-        Unscale, Check, Assign, Update, Widen, Summarize, Pack, Unpack, Mean
+        Unscale, Check, Assign, Update, Widen, Blend, Summarize, Pack, Unpack, Mean
     );
     let layers = named!(Loss, LossGrad, Mask, TableGrad).into_iter();
     let mut ops = steps.map(|op| (op, false)).to_vec();
@@ -149,7 +150,10 @@ pub fn server<B: Hostable>(
     });
     let server = server.with_custom_op(VERIFY, |handles, ir, _| {
         answer::<B>(handles, ir, |inputs| {
-            let tensors: Vec<_> = inputs.into_iter().map(|it| stored::<B>(it, 0)).collect();
+            let tensors: Vec<_> = inputs
+                .into_iter()
+                .map(|it| stored::<B>(it, false))
+                .collect();
             let device = tensors.first().map(device_of);
             match device.map(|device| verify(tensors, &device)) {
                 Some(Err(error)) => without_values::<B>(Slot::Failed(error.reason().into())),
@@ -169,7 +173,11 @@ pub fn server<B: Hostable>(
             };
             let depth = Crossing::apply(word.elem(), tensor.mark.depth);
             let trace = tensor.trace.clone();
-            let mark = Mark::new(device.precision, Form::Plain, depth);
+            let mut mark = Mark::new(device.precision, Form::Plain, depth);
+            mark.descent = match word.elem::<u64>() == Crossing::Scale as u64 {
+                true => Descent::Scaled,
+                false => tensor.mark.descent,
+            };
             let mut crossed = AmpTensor::new(tensor.into_inner(), mark);
             crossed.trace = trace;
             vec![HandleKind::Float(crossed)]
@@ -260,10 +268,10 @@ fn expect_count(ir: &CustomOpIr, returned: usize) {
     );
 }
 
-/// As the inner backend holds it, unless the operation is inside an f32 region.
-fn stored<B: Hostable>(operand: Operand<B>, depth: u8) -> DispatchTensor {
+/// As the inner backend holds it, unless the operation is to run `in_f32`.
+fn stored<B: Hostable>(operand: Operand<B>, in_f32: bool) -> DispatchTensor {
     B::lift(match operand {
-        HandleKind::Float(tensor) if depth > 0 => BackendTensor::Float(tensor.into_inner()),
+        HandleKind::Float(tensor) if in_f32 => BackendTensor::Float(tensor.into_inner()),
         HandleKind::Float(tensor) => BackendTensor::Float(tensor.stored.take()),
         HandleKind::Int(tensor) => BackendTensor::Int(tensor.inner.take()),
         HandleKind::Bool(tensor) => BackendTensor::Bool(tensor.inner.take()),
@@ -280,13 +288,18 @@ fn run<B: Hostable>(
     inputs: Vec<Operand<B>>,
     precision: Precision,
 ) -> Vec<Operand<B>> {
-    let depths = inputs.iter().filter_map(|input| match input {
-        HandleKind::Float(tensor) if follows_region => Some(tensor.mark.depth),
+    let marks = inputs.iter().filter_map(|input| match input {
+        HandleKind::Float(tensor) if follows_region => Some(tensor.mark),
         _ => None,
     });
-    let depth = depths.max().unwrap_or(0);
+    let depth = marks.clone().map(|mark| mark.depth).max().unwrap_or(0);
+    let descent = marks
+        .map(|mark| mark.descent)
+        .max()
+        .unwrap_or(Descent::Other);
+    let in_f32 = depth > 0 || descent == Descent::Unscaled;
     let scalars: Vec<Scalar> = ir.scalars.iter().map(|it| (*it).into()).collect();
-    let inputs = inputs.into_iter().map(|input| stored::<B>(input, depth));
+    let inputs = inputs.into_iter().map(|input| stored::<B>(input, in_f32));
     let outputs = op(&scalars, inputs.collect());
     expect_count(ir, outputs.len());
 
@@ -308,7 +321,11 @@ fn run<B: Hostable>(
                         (dtype, _) => stored = B::float_cast(stored, dtype.into()),
                     }
                 }
-                HandleKind::Float(AmpTensor::new(stored, Mark::new(precision, form, depth)))
+                let mark = Mark {
+                    descent,
+                    ..Mark::new(precision, form, depth)
+                };
+                HandleKind::Float(AmpTensor::new(stored, mark))
             }
         }
     };

@@ -13,17 +13,17 @@ use crate::settings::{checked, positive};
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum ScaleRule {
-    /// After `growth_interval` applied steps without an overflow, as in PyTorch.
-    #[default]
+    /// After `growth_interval` applied steps without an overflow, as in PyTorch. Each overflow costs range for that long.
     Classic,
     /// Only while the largest gradient leaves room. It then returns at every step towards the scale that has worked, and
-    /// tries a higher one after a tenth of `growth_interval`. So neither a burst nor an occasional NaN costs range for long.
+    /// tries a higher one after `growth_interval` steps. So neither a burst nor an occasional NaN costs range for long.
+    #[default]
     Headroom,
 }
 
 config! {
     /// Settings of a [`LossScaler`](crate::LossScaler).
-    LossScalerConfig() version 2 {
+    LossScalerConfig() version 3 {
         /// The scale of the first step, within the bounds. Default: 2^16.
         init_scale: f32 = 65_536.0 => with_init_scale,
         /// The floor of the scale, which may be below 1. Default: 1.
@@ -43,11 +43,14 @@ config! {
         patience: Option<u32> = Some(50) => with_patience,
         /// Clips the global norm of the unscaled gradients. Default: `None`.
         max_grad_norm: Option<f32> = None => with_max_grad_norm,
-        /// How the scale grows. Default: [`ScaleRule::Classic`].
-        scale_rule: ScaleRule = ScaleRule::Classic => with_scale_rule; since 2,
+        /// How the scale grows. Default: [`ScaleRule::Headroom`].
+        scale_rule: ScaleRule = ScaleRule::Headroom => with_scale_rule; since 2,
         /// Skips a step whose gradient norm is more than this many standard deviations above the mean of the latest
         /// 128 applied steps. 6 is usual. A lasting rise is accepted after 8 skips. Default: `None`.
         spike_threshold: Option<f32> = None => with_spike_threshold; since 2,
+        /// Skips a step whose gradient norm is more than this many times the largest of the latest 128 applied steps.
+        /// A lasting rise is accepted after 8 skips. Default: 1000.
+        spike_factor: Option<f32> = Some(1000.0) => with_spike_factor; since 3,
     }
 }
 
@@ -64,25 +67,24 @@ impl LossScalerConfig {
         let mut settings = self.settings()?;
         let is_within = |scale| (settings.min_scale..=settings.max_scale).contains(&scale);
         let expected = "between `min_scale` and `max_scale`";
-        let mut init_scale = checked("init_scale", self.init_scale, expected, is_within)?;
+        checked("init_scale", self.init_scale, expected, is_within)?;
         if precision == Precision::F16 {
             crate::device::warn_if_f16_saturates(device);
         } else {
-            (init_scale, settings.min_scale, settings.max_scale) = (1.0, 1.0, 1.0);
+            (settings.init_scale, settings.min_scale, settings.max_scale) = (1.0, 1.0, 1.0);
         }
         #[cfg(feature = "kernels")]
         crate::device::speed::warn_if_slow(device, precision);
         let device = device.clone().without_autodiff();
         let state = State {
-            scale: init_scale,
-            aim: init_scale,
-            worked: init_scale,
+            scale: settings.init_scale,
+            aim: settings.init_scale,
+            worked: settings.init_scale,
             hysteresis_tracker: settings.hysteresis,
             ..State::default()
         };
         Ok(Scaler {
             settings,
-            init_scale,
             precision,
             run: Run::starting_at(&state, &device),
             device,
@@ -103,6 +105,7 @@ impl LossScalerConfig {
         let or_zero = |field, value: Option<f32>| value.map_or(Ok(0.0), |it| positive(field, it));
         let above_floor = "finite and at least `min_scale`";
         Ok(Settings {
+            init_scale: self.init_scale,
             min_scale: checked("min_scale", min, "between 2^-126 and 2^126", is_invertible)?,
             max_scale: checked("max_scale", max, above_floor, is_ceiling)?,
             growth_factor: checked("growth_factor", growth, "finite and above 1", grows)?,
@@ -113,6 +116,9 @@ impl LossScalerConfig {
             max_grad_norm: or_zero("max_grad_norm", self.max_grad_norm)?,
             headroom: (self.scale_rule == ScaleRule::Headroom).into(),
             spike_threshold: or_zero("spike_threshold", self.spike_threshold)?,
+            spike_factor: self.spike_factor.map_or(Ok(0.0), |it| {
+                checked("spike_factor", it, "finite and above 1", grows)
+            })?,
         })
     }
 }

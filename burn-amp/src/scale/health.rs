@@ -96,7 +96,7 @@ impl Health {
             return None;
         }
         let advice = if spikes > losses.max(gradients) {
-            "Look for a kind of batch whose gradients are much larger than the others', or raise `spike_threshold`"
+            "Look for a kind of batch whose gradients are much larger than the others', or raise `spike_factor` or `spike_threshold`"
         } else if losses >= gradients {
             "Check the batches for bad values, and compute the loss in f32"
         } else {

@@ -34,7 +34,6 @@ use rule::{Settings, State};
 #[derive(Clone, Debug)]
 pub struct Scaler {
     pub settings: Settings,
-    init_scale: f32,
     pub precision: Precision,
     /// Without autodiff.
     pub device: Device,
@@ -59,6 +58,8 @@ struct Run {
     parts: Vec<Portion>,
     /// A divergence that came with a record, and so has no step to diagnose.
     divergence: Option<Divergence>,
+    /// The ranks whose own losses or gradients were not finite in the latest step.
+    culprits: Vec<usize>,
 }
 
 impl Run {
@@ -74,6 +75,7 @@ impl Run {
             health: Health::starting_at(state),
             parts: Vec::new(),
             divergence: None,
+            culprits: Vec::new(),
         }
     }
 }
@@ -89,6 +91,10 @@ pub struct Portion {
 impl Scaler {
     pub fn scale(&self) -> Tensor<1> {
         self.run.scale.clone()
+    }
+
+    pub fn clips(&self) -> bool {
+        self.settings.max_grad_norm != 0.0
     }
 
     pub fn latest(&self) -> &Arc<StepRecord> {
@@ -185,11 +191,29 @@ impl Scaler {
         report
     }
 
-    fn divergence(&self, state: &State) -> Result<Option<Divergence>> {
-        match &self.run.divergence {
-            None if state.diverged != 0 => self.run.monitor.divergence(),
-            loaded => Ok(loaded.clone()),
+    /// Whether the next step could end the run by being skipped. Waits for the device.
+    pub fn may_give_up(&self) -> Result<bool> {
+        let mut stalled = 0;
+        for step in self.run.optimizers.values() {
+            stalled = stalled.max(step.decided_state()?.stalled);
         }
+        Ok(stalled + 1 == self.settings.patience)
+    }
+
+    /// Names the `ranks` in the message, if the next step ends the run.
+    pub fn blame(&mut self, ranks: Vec<usize>) {
+        self.run.culprits = ranks;
+    }
+
+    fn divergence(&self, state: &State) -> Result<Option<Divergence>> {
+        if self.run.divergence.is_some() || state.diverged == 0 {
+            return Ok(self.run.divergence.clone());
+        }
+        let mut found = self.run.monitor.divergence()?;
+        for divergence in found.iter_mut() {
+            divergence.history.ranks.clone_from(&self.run.culprits);
+        }
+        Ok(found)
     }
 
     fn fail_if_diverged(&self, state: &State) -> Result<()> {

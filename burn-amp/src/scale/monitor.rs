@@ -95,6 +95,7 @@ impl StepRecord {
             history: History {
                 losses,
                 largest_gradient,
+                ranks: Vec::new(),
             },
         })
     }

@@ -14,7 +14,7 @@ use crate::error::{Divergence, Error, Result};
 /// as JSON through Burn's [`Config`](burn::config::Config) trait.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LossScalerRecord {
-    version: Version<2>,
+    version: Version<3>,
     precision: Precision,
     scale: f32,
     #[serde(rename = "clean")]
@@ -35,6 +35,8 @@ pub struct LossScalerRecord {
     aim: f32,
     #[serde(default, deserialize_with = "since::<2, _, _>")]
     worked: f32,
+    #[serde(default, deserialize_with = "since::<3, _, _>")]
+    tight: u32,
 }
 
 saved_as_json!(LossScalerRecord);
@@ -102,6 +104,7 @@ impl Scaler {
             last_applied: state.last_applied,
             aim: state.aim,
             worked: rule::worked(&state),
+            tight: state.tight,
         })
     }
 
@@ -145,6 +148,7 @@ impl Scaler {
             last_applied: record.last_applied,
             aim: record.aim.max(scale).min(settings.max_scale),
             worked: Some(record.worked).filter(|it| *it > 0.0).unwrap_or(scale),
+            tight: record.tight,
             ..State::default()
         };
         let mut run = Run::starting_at(&state, &self.device);
@@ -187,8 +191,8 @@ impl Scaler {
     }
 
     fn restart_scale(&self, record: &mut LossScalerRecord) {
-        [record.scale, record.aim, record.worked] = [self.init_scale; 3];
-        record.growth_tracker = 0;
+        [record.scale, record.aim, record.worked] = [self.settings.init_scale; 3];
+        (record.growth_tracker, record.tight) = (0, 0);
         record.hysteresis_tracker = self.settings.hysteresis;
         record.floor = floor::NOT_REACHED;
     }

@@ -3,9 +3,12 @@
 //! ```text
 //! loss not finite:      skip; stalled += 1
 //! gradient not finite:  skip; scale = max(scale * backoff, min_scale); at min_scale, stalled += 1
+//! norm is a spike:      skip
 //! otherwise:            apply; stalled -= 1; after growth_interval of these, scale *= growth
 //! stalled >= patience:  diverged
 //! ```
+//!
+//! The headroom rule also returns at once to the scale before a backoff, unless the gradients show that it was too high.
 //!
 //! This is ordinary Rust. `#[cube]` also compiles it into the deciding kernel, so the CPU and the
 //! GPU run the same text. That is why it has integer codes where one would expect enums.
@@ -44,8 +47,12 @@ pub const SQUARABLE_BITS: u32 = 0x5f00_0000;
 
 /// The headroom rule grows the scale while the largest gradient would stay below this, which is three bits under f16's end.
 const ROOMY: f32 = 8188.0;
-/// It tries a scale that has never worked this many times as often as the classic rule.
-const PROBES: u32 = 10;
+/// For this many applied steps after one whose largest gradient was above that, an overflow is blamed on the scale.
+const TIGHT_STEPS: u32 = 500;
+/// Ten bits further down. No overflow of a gradient that we do not see is likely there.
+const AMPLE: f32 = 8.0;
+/// A step with that much room counts as this many towards a higher aim, so that NaNs in a row do not sink the scale.
+const AMPLE_STEPS: u32 = 5;
 
 /// Gradient norms that are kept, to tell a [spike](super::spikes).
 const KEPT_NORMS: usize = 128;
@@ -56,6 +63,7 @@ const SPIKE_PATIENCE: u32 = 8;
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 #[cfg_attr(feature = "kernels", derive(CubeType, CubeLaunch))]
 pub struct Settings {
+    pub init_scale: f32,
     pub min_scale: f32,
     pub max_scale: f32,
     pub growth_factor: f32,
@@ -68,8 +76,10 @@ pub struct Settings {
     pub max_grad_norm: f32,
     /// Zero for the classic rule.
     pub headroom: u32,
-    /// Zero skips no spikes.
+    /// In deviations above the mean. Zero is no limit.
     pub spike_threshold: f32,
+    /// Over the largest norm. Zero is no limit.
+    pub spike_factor: f32,
 }
 
 /// What one step's losses and unscaled gradients look like.
@@ -109,6 +119,8 @@ pub struct State {
     pub aim: f32,
     /// The scale of the latest backward pass that was applied whole, not counting this one.
     pub worked: f32,
+    /// Counts down from [`TIGHT_STEPS`].
+    pub tight: u32,
 
     // The scale moves once per backward pass, however many optimizers share its gradients.
     /// The scale before the first of them stepped.
@@ -223,10 +235,11 @@ fn back_off(state: &mut State, settings: &Settings) {
                 state.floor = floor::REACHED;
             }
             // A scale that fails as soon as it is reached is too high, whatever the gradients had shown. So is one
-            // that has worked only for other optimizers since this one's trouble began.
+            // that has worked only for other optimizers since this one's trouble began, or has had little room lately.
             let is_starved = state.trouble_began != 0 && state.last_applied > state.trouble_began;
-            if state.pass_scale > state.worked || is_starved {
+            if state.pass_scale > state.worked || is_starved || state.tight != 0 {
                 state.aim = state.scale;
+                state.tight = 0;
                 state.growth_tracker = 0;
             }
         }
@@ -270,8 +283,12 @@ fn grow(state: &mut State, settings: &Settings) {
 #[cfg_attr(feature = "kernels", cube)]
 fn use_headroom(state: &mut State, settings: &Settings, found: &Observed) {
     let grown = (state.pass_scale * settings.growth_factor).min(settings.max_scale);
-    let has_room = f32::from_bits(found.grad_peak) * grown <= ROOMY;
-    if !has_room {
+    let largest = f32::from_bits(found.grad_peak);
+    state.tight = state.tight.max(1) - 1;
+    if state.pass_scale >= state.aim && largest * state.pass_scale > ROOMY {
+        state.tight = TIGHT_STEPS;
+    }
+    if largest * grown > ROOMY {
         // Where sizes are noisy, most steps have room at a scale that many overflow. So a new aim takes room in every one.
         state.growth_tracker = 0;
         // An earlier part of the same backward pass may have had room.
@@ -279,7 +296,10 @@ fn use_headroom(state: &mut State, settings: &Settings, found: &Observed) {
     } else if !found.same_pass {
         if state.scale >= state.aim {
             state.growth_tracker += 1;
-            if state.growth_tracker >= settings.growth_interval / PROBES {
+            if state.aim < settings.init_scale && largest * grown <= AMPLE {
+                state.growth_tracker += AMPLE_STEPS - 1;
+            }
+            if state.growth_tracker >= settings.growth_interval {
                 state.growth_tracker = 0;
                 state.hysteresis_tracker = settings.hysteresis;
                 state.aim = grown;
@@ -324,7 +344,7 @@ pub const OUTCOME_WORD: usize = 11;
 pub const CLIP_WORD: usize = 14;
 pub const POSITION_WORD: usize = 23;
 /// From here on, the number and the loss of each of the optimizer's latest applied steps, newest first.
-pub const HISTORY_WORD: usize = 24;
+pub const HISTORY_WORD: usize = 25;
 /// From here on, its latest gradient norms.
 pub const NORMS_WORD: usize = HISTORY_WORD + 2 * 32;
 /// Words in a stored [`State`] and its history. A step's record continues with two words per gradient
@@ -360,6 +380,7 @@ pub fn load(shared: &[u32], own: &[u32]) -> State {
         worked: f32::from_bits(shared[21]),
         spike_tracker: own[22],
         position: own[POSITION_WORD],
+        tight: shared[24],
     }
 }
 
@@ -389,6 +410,7 @@ pub fn store(state: &State, words: &mut [u32]) {
     words[21] = state.worked.to_bits();
     words[22] = state.spike_tracker;
     words[POSITION_WORD] = state.position;
+    words[24] = state.tight;
 }
 
 /// Carries the history of `own` over to `words`, with this step in it if it was applied.

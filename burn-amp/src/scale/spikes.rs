@@ -5,39 +5,53 @@
 #[cfg(feature = "kernels")]
 use cubecl::prelude::*;
 
-use super::rule::{NORMS_WORD, STATE_WORDS, State, outcome};
+use super::rule::{NORMS_WORD, STATE_WORDS, Settings, State, outcome};
 
 /// With fewer, nothing is a spike.
 const FEWEST: usize = 8;
 /// A deviation counts as at least this share of the mean. Otherwise a very calm run would skip a rise of a few percent.
 const LEAST_DEVIATION: f32 = 0.1;
 
-/// Whether `norm` is more than `threshold` deviations above the mean of those in `own`.
+/// Whether `norm` is too far above the largest of those in `own`, or too many deviations above their mean.
 #[cfg_attr(feature = "kernels", cube)]
 #[allow(clippy::needless_range_loop, reason = "a kernel has no iterators")]
-pub fn is_spike(norm: f32, own: &[u32], threshold: f32) -> bool {
-    let mut count = 0.0f32;
-    let mut mean = 0.0f32;
+pub fn is_spike(norm: f32, own: &[u32], settings: &Settings) -> bool {
     let mut found = false;
-    if threshold != 0.0 && own[NORMS_WORD + FEWEST - 1] != 0 {
-        // Neither sum can overflow, however large the norms are.
+    if own[NORMS_WORD + FEWEST - 1] != 0 {
+        let mut largest = 0u32;
         for word in NORMS_WORD..STATE_WORDS {
-            if own[word] != 0 {
-                count += 1.0;
-                mean += (f32::from_bits(own[word]) - mean) / count;
-            }
+            largest = largest.max(own[word]);
         }
-        let mut squares = 0.0f32;
-        for word in NORMS_WORD..STATE_WORDS {
-            if own[word] != 0 {
-                let off = f32::from_bits(own[word]) / mean - 1.0;
-                squares += off * off;
-            }
+        if settings.spike_factor != 0.0 && norm / settings.spike_factor > f32::from_bits(largest) {
+            found = true;
+        } else if settings.spike_threshold != 0.0 {
+            found = deviates(norm, own, settings.spike_threshold);
         }
-        let deviation = (squares / count).sqrt().max(LEAST_DEVIATION);
-        found = norm / (1.0 + threshold * deviation) > mean;
     }
     found
+}
+
+#[cfg_attr(feature = "kernels", cube)]
+#[allow(clippy::needless_range_loop, reason = "a kernel has no iterators")]
+fn deviates(norm: f32, own: &[u32], threshold: f32) -> bool {
+    let mut count = 0.0f32;
+    let mut mean = 0.0f32;
+    // Neither sum can overflow, however large the norms are.
+    for word in NORMS_WORD..STATE_WORDS {
+        if own[word] != 0 {
+            count += 1.0;
+            mean += (f32::from_bits(own[word]) - mean) / count;
+        }
+    }
+    let mut squares = 0.0f32;
+    for word in NORMS_WORD..STATE_WORDS {
+        if own[word] != 0 {
+            let off = f32::from_bits(own[word]) / mean - 1.0;
+            squares += off * off;
+        }
+    }
+    let deviation = (squares / count).sqrt().max(LEAST_DEVIATION);
+    norm / (1.0 + threshold * deviation) > mean
 }
 
 /// Carries the norms of `own` over to `words`, with this step's if it was applied.

@@ -110,7 +110,7 @@ impl LossScaler {
         let mut grads = loss.backward();
         let of_inputs = inputs.map(|input| loss.unscaled(input, grads.as_ref()));
         let grads = loss.collect(module, &mut WithMasters(&mut grads, masters));
-        (grads, of_inputs)
+        (grads.meant_for(&self.stepper.scaler), of_inputs)
     }
 
     /// As [`backward`](Self::backward), for a backward pass of your own: `differentiate` gets the
@@ -122,7 +122,10 @@ impl LossScaler {
         differentiate: impl FnOnce(Tensor<1>) -> GradientsParams,
     ) -> ScaledGradients {
         match ScaledLoss::new(loss, self.scale()) {
-            Ok(loss) => loss.collect(module, &mut differentiate(loss.value())),
+            Ok(loss) => {
+                let grads = loss.collect(module, &mut differentiate(loss.value()));
+                grads.meant_for(&self.stepper.scaler)
+            }
             Err(error) => ScaledGradients::failed(error),
         }
     }
@@ -197,7 +200,7 @@ impl LossScaler {
         self.stepper.scaler.clear_divergence()
     }
 
-    /// Undoes what a failed forward pass has done to the statistics of `module`, and of its clones.
+    /// Replaces the statistics of `module`, and of its clones, that a failed forward pass has lost.
     pub(crate) fn restore_statistics(&self, module: &impl Module) {
         self.stepper.statistics.restore(module, self.device());
     }

@@ -52,7 +52,7 @@ impl LossScaler {
         let (precision, mut gradients) = (self.stepper.scaler.precision, Vec::new());
         // Under autocast every parameter is f32, and its gradient may still have been in half.
         let has_halves = grads.entries.iter().any(|it| it.param.dtype != DType::F32);
-        for entry in &grads.entries {
+        for entry in grads.own() {
             let is_kept = has_halves && entry.param.dtype == DType::F32;
             let own = if is_kept { Precision::F32 } else { precision };
             if let Some(grad) = entry.grad.clone() {

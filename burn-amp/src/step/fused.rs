@@ -12,7 +12,7 @@ use crate::device::tensor::device_of;
 use crate::error::Result;
 use crate::ops::{self, Decision, Target, Update};
 use crate::optim::FusedOptimizer;
-use crate::optim::average::Average;
+use crate::optim::average::{Average, Counter};
 use crate::params::taken::TakenWeights;
 
 /// One operation does it all, and the host does not learn what it has decided. It writes to the masters and the
@@ -44,7 +44,7 @@ pub fn update<M: Module>(
     };
     let state = &mut optim.state;
     let planes = state.moments.planes.len();
-    warn_if_no_kernels(&update, &inputs[0]);
+    warn_if_no_kernels(&update, &inputs[0], &plan);
 
     let mut stores = masters.store_mut(compact).check_out(&device);
     let mut moments = state.moments.check_out(&device).into_iter();
@@ -52,6 +52,13 @@ pub fn update<M: Module>(
         stores.extend(moments.by_ref().take(planes).chain([averages]));
     }
     stores.extend(moments.chain(state.steps.clone()));
+    if let Some(average) = &average {
+        stores.extend(
+            [average.steps.on(&device)]
+                .into_iter()
+                .chain(average.since.clone()),
+        );
+    }
 
     let (taken, weights) = TakenWeights::take(module, &plan.order, &inputs[0]);
     let can_fail = !crate::device::is_cpu(&device);
@@ -83,12 +90,16 @@ pub fn update<M: Module>(
     });
     if result.is_err() && !consumes_weights {
         let weights = spares.iter().cloned().zip(&*plan.params);
-        let narrowed = |id, dtype| masters.store(false).narrowed(id, dtype);
+        let narrowed = |id, dtype| masters.narrowed(id, dtype);
         let old = weights.filter_map(|(spare, it)| spare.or_else(|| narrowed(it.id, it.dtype)));
         taken.refill(module, old);
     }
     let (record, scale, mut outputs) = result?;
     masters.store_mut(compact).commit(&mut outputs);
+    if let Some(average) = &mut average {
+        let [since, steps] = ops::next(&mut outputs.by_ref().rev());
+        (average.since, average.steps) = (Some(since), Counter::OnDevice(steps));
+    }
     state.steps = outputs.next_back();
     let mut moments = Vec::new();
     if let Some(average) = average {

@@ -4,6 +4,7 @@
 //! prepare ─► scan ─► decide ─► update ─► hand the new weights to the module
 //! ```
 
+mod average;
 mod fused;
 mod plan;
 mod prepared;
@@ -24,7 +25,9 @@ use crate::error::{Error, Result};
 use crate::gradients::{Entry, ScaledGradients};
 use crate::ops::Check;
 use crate::optim::any::{OptimizerMut, Rule};
-use crate::params::statistics::Statistics;
+use crate::params::Parameter;
+use crate::params::statistics::{self, Statistics};
+use crate::scale::rule::outcome;
 use crate::scale::{Coverage, Rate, Scaler};
 use plan::StepPlan;
 use prepared::{Prepared, grad_limit, is_queued};
@@ -59,16 +62,69 @@ impl Stepper {
     pub fn step<M: Module>(
         &mut self,
         mut optim: OptimizerMut,
+        rate: Rate,
+        Weights { module, masters }: Weights<M>,
+        mut grads: ScaledGradients,
+        mut shards: Option<Shards>,
+    ) -> Result<()> {
+        let device = self.scaler.device.clone();
+        self.statistics
+            .repair(module, grads.take_statistics(), &device);
+        let counted = optim.average.as_ref().map(|average| average.steps.clone());
+        let followed = grads
+            .params()
+            .filter(|it| it.is_statistic && counted.is_some());
+        let followed: Vec<_> = followed.cloned().collect();
+        let whole = shards.as_mut().map(|it| std::mem::take(&mut it.statistics));
+
+        let stepped = self.update(
+            optim.reborrow(),
+            rate,
+            Weights { module, masters },
+            grads,
+            shards,
+        );
+        if let Err(Error::Execution { .. }) = stepped {
+            self.recover(Weights { module, masters });
+            return stepped;
+        }
+        self.statistics.keep(module);
+        if let Some((average, counted)) =
+            optim.average.zip(counted).filter(|_| !followed.is_empty())
+        {
+            let values = whole.unwrap_or_else(|| statistics::values(module, &device));
+            let pair =
+                |param: Arc<Parameter>| Some((param.clone(), values.get(&param.id)?.clone()));
+            let statistics: Vec<_> = followed.into_iter().filter_map(pair).collect();
+            if !statistics.is_empty() {
+                // The weights have been updated. Without the memory for this, the statistics' average only misses one step.
+                _ = average::follow_statistics(average, statistics, &counted, &device);
+            }
+        }
+        stepped
+    }
+
+    /// After a failure on the device, puts back what the step's passes have changed or lost.
+    pub fn recover<M: Module>(&mut self, Weights { module, masters }: Weights<M>) {
+        self.statistics.undo(module, &self.scaler.device);
+        masters.restore(module, &self.scaler.device);
+    }
+
+    fn update<M: Module>(
+        &mut self,
+        mut optim: OptimizerMut,
         mut rate: Rate,
         mut weights: Weights<M>,
         mut grads: ScaledGradients,
         shards: Option<Shards>,
     ) -> Result<()> {
-        let (scaler, statistics, plans) = (&mut self.scaler, &mut self.statistics, &mut self.plans);
+        let (scaler, plans) = (&mut self.scaler, &mut self.plans);
         let device = scaler.device.clone();
-        statistics.repair(weights.module, grads.take_statistics(), &device);
         scaler.poll()?;
         grads.check_fault()?;
+        if grads.count.is_some_and(|count| count.samples == 0) {
+            grads.entries.clear();
+        }
         if shards.is_none() && (optim.is_sharded() || weights.masters.sharded.is_some()) {
             return Err(Error::Sharded(SHARDED.into()));
         }
@@ -76,6 +132,7 @@ impl Stepper {
             param: entry.param.clone(),
             has_gradient: entry.grad.is_some(),
         };
+        let mut foreign = grads.take_foreign();
         let own: Vec<_> = grads.entries.iter().map(of_entry).collect();
         let coverage = shards.as_ref().map_or(&own[..], |shards| shards.coverage);
         if !coverage.iter().any(|it| it.has_gradient) {
@@ -89,30 +146,35 @@ impl Stepper {
             settings: scaler.settings,
             grads: 0,
             counted: 0,
+            foreign: 0,
             grad_limit: grad_limit(&optim.rule, &scaler.settings)?,
             same_pass: scaler.continues_pass(portion),
             position: upcoming.position,
         };
+        let scale = || grads.scale_times(grads.excess(), &device).into_dispatch();
+        let foreign_pieces = shards
+            .as_ref()
+            .map(|_| (std::mem::take(&mut foreign), scale()));
         // Most steps find the plan of the one before. A rank may have no piece of any parameter with a gradient, and so no plan.
         let earlier = plans.get(&portion.optimizer).cloned();
         let prepared = own.iter().any(|it| it.has_gradient).then(|| {
             let plan = StepPlan::reuse(earlier.clone(), &grads, &mut weights, &mut optim, scaler)?;
-            Prepared::new(plan, upcoming, check, &mut grads, scaler)
+            Prepared::new(plan, upcoming, check, &mut grads, foreign, scaler)
         });
         let prepared = prepared.transpose();
         let ready = prepared.as_ref().ok().and_then(Option::as_ref);
         let plan = ready.map(|it| it.plan.clone());
         let has_run = ready.is_some_and(|it| !is_queued(&it.check, &it.inputs[0]));
 
-        let OptimizerMut { rule, average } = optim;
+        let OptimizerMut { rule, average } = optim.reborrow();
         let (module, masters) = (&mut *weights.module, &mut *weights.masters);
         let lent = Weights { module, masters };
-        let stepped = match (rule, shards) {
-            (Rule::Fused(optim), Some(shards)) => {
+        let stepped = match (rule, shards.zip(foreign_pieces)) {
+            (Rule::Fused(optim), Some((shards, foreign))) => {
                 let update = |prepared, decision| {
                     fused::update(optim, average, lent, prepared, Some(decision))
                 };
-                shards.update(prepared, check, scaler.records(portion), update)
+                shards.update(prepared, foreign, check, scaler.records(portion), update)
             }
             (rule, _) => {
                 let prepared = prepared?.expect("a parameter has a gradient");
@@ -122,8 +184,11 @@ impl Stepper {
                 }
             }
         };
-        let stepped = stepped.inspect_err(|_| statistics.recover(weights.module, &device))?;
+        let stepped = stepped?;
 
+        if plan.is_none() && stepped.record.state()?.outcome == outcome::APPLIED {
+            optim.average.iter_mut().for_each(|it| it.steps.add_one());
+        }
         if let Some(plan) = plan {
             if let Some(earlier) = earlier.filter(|it| !Arc::ptr_eq(it, &plan)) {
                 plan.set_apart_idle(&earlier, weights);

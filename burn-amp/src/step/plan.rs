@@ -6,7 +6,7 @@ use std::sync::Arc;
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::module::{Module, ParamId};
-use burn::tensor::DType;
+use burn::tensor::{DType, Device};
 
 use crate::device::queue::verify;
 use crate::device::tensor::unshared;
@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::gradients::ScaledGradients;
 use crate::ops::{LaunchCache, Target};
 use crate::optim::any::{OptimizerMut, Rule};
-use crate::params::{Masters, Parameter, Table, Values, walk};
+use crate::params::{Masters, Parameter, Params, Table, Values, walk};
 use crate::scale::Scaler;
 use crate::settings::checked;
 
@@ -25,10 +25,48 @@ pub struct Weights<'a, M> {
     pub masters: &'a mut Masters,
 }
 
+impl<M: Module> Weights<'_, M> {
+    /// Under a fused optimizer, puts the masters, the moments and the averages of `params` into their stores. An error loses nothing.
+    pub fn admit(
+        &mut self,
+        params: &Params,
+        optim: &mut OptimizerMut,
+        device: &Device,
+    ) -> Result<()> {
+        let (Rule::Fused(fused), average) = (&mut optim.rule, &mut optim.average) else {
+            return Ok(());
+        };
+        let recipe = fused.recipe.as_ref().map_err(Error::clone)?;
+        // In this order, the two copies of the masters never meet the moments in memory.
+        self.masters
+            .pack(self.module, params, recipe.compact, device)?;
+        fused.state.admit(params, recipe, device)?;
+        average
+            .iter_mut()
+            .try_for_each(|it| it.admit(&fused.state.moments, device))
+    }
+
+    /// The same for all that is trained, and for which `optim` has just loaded something.
+    pub fn admit_loaded(
+        &mut self,
+        optim: &mut OptimizerMut,
+        is_trained: impl Fn(&Parameter) -> bool,
+    ) -> Result<()> {
+        let mut params = Table::of(self.module).params.clone();
+        params.retain(|it| is_trained(it) && it.elements() > 0 && optim.has_waiting(it.id));
+        match params.first() {
+            Some(first) if params.iter().all(|it| it.device == first.device) => {
+                self.admit(&params, optim, &first.device)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 /// A plan is kept between steps, and holds no tensors.
 #[derive(Debug)]
 pub struct StepPlan {
-    table: Arc<Table>,
+    pub table: Arc<Table>,
     /// The parameters that have a gradient.
     pub params: Arc<[Arc<Parameter>]>,
     /// Each one's place in that list.
@@ -85,7 +123,7 @@ impl StepPlan {
     fn new(
         table: Arc<Table>,
         grads: &ScaledGradients,
-        Weights { module, masters }: &mut Weights<impl Module>,
+        weights: &mut Weights<impl Module>,
         optim: &mut OptimizerMut,
         scaler: &Scaler,
     ) -> Result<Self> {
@@ -98,10 +136,12 @@ impl StepPlan {
                          `backward` was given, or use `split_off`"
                         .to_owned()
                 }
-                Some(param) if param.dtype != DType::F32 && !masters.contains(param.id) => format!(
-                    "is {}, but updates need f32 weights. Wrap the module in `MixedPrecision`",
-                    param.dtype.name()
-                ),
+                Some(param) if param.dtype != DType::F32 && !weights.masters.contains(param.id) => {
+                    format!(
+                        "is {}, but updates need f32 weights. Wrap the module in `MixedPrecision`",
+                        param.dtype.name()
+                    )
+                }
                 Some(param) if param.device != *device => format!(
                     "is on {:?}, but the loss scaler is on {device:?}",
                     param.device
@@ -113,28 +153,19 @@ impl StepPlan {
         let params: Arc<[_]> = grads.reached().map(matched).collect::<Result<_>>()?;
 
         let mut targets = Arc::default();
-        let module = &**module;
-        if let (Rule::Fused(optim), average) = (&mut optim.rule, &mut optim.average) {
-            let recipe = optim.recipe.as_ref().map_err(Error::clone)?;
-            let state = &mut optim.state;
-            if state.steps.is_none() {
-                state.check_owner(&table)?;
-                for message in recipe.unmatched_groups(&table) {
-                    scaler.warnings.raise(Warning::UnmatchedGroup, message);
-                }
+        if let Rule::Fused(optim) = &optim.rule
+            && !optim.state.has_stepped
+        {
+            optim.state.check_owner(&table)?;
+            for message in optim.recipe()?.unmatched_groups(&table) {
+                scaler.warnings.raise(Warning::UnmatchedGroup, message);
             }
-            // In this order, the two copies of the masters never meet the moments in memory.
-            masters.pack(module, &params, recipe.compact, &scaler.device)?;
-            state.admit(&params, recipe, &scaler.device)?;
-            if let Some(average) = average {
-                let weights = || {
-                    let mut weights = walk::values(module);
-                    let stepped: HashSet<_> = params.iter().map(|it| it.id).collect();
-                    weights.extend(masters.values(module, |id| stepped.contains(&id)));
-                    weights
-                };
-                average.admit(&params, &state.moments, weights, &scaler.device)?;
-            }
+        }
+        weights.admit(&params, optim, device)?;
+        let masters = &*weights.masters;
+        if let Rule::Fused(optim) = &mut optim.rule {
+            optim.state.has_stepped = true;
+            let (recipe, state) = (optim.recipe()?, &optim.state);
             let store = masters.store(recipe.compact);
             let target = |param: &Arc<Parameter>| Target {
                 master: store.place_of(param.id).map(|place| (place, param.dtype)),
@@ -170,7 +201,8 @@ impl StepPlan {
                 && value.device() == *device.as_dispatch()
             {
                 apart.insert(id, unshared(value));
-                wide.extend(masters.unpacked(id).map(|master| (id, unshared(master))));
+                let master = masters.unpacked(id).ok().flatten();
+                wide.extend(master.map(|master| (id, unshared(master))));
             }
         });
         // Without the memory for that, they stay.

@@ -11,7 +11,7 @@ use crate::device::readback::Readback;
 use crate::device::tensor::device_of;
 use crate::error::{Error, Result};
 use crate::gradients::ScaledGradients;
-use crate::notice::{LIBRARY, warn_once};
+use crate::notice::LIBRARY;
 use crate::ops::Check;
 use crate::optim::any::Rule;
 use crate::optim::recipe::Clipping;
@@ -25,9 +25,9 @@ pub struct Prepared {
     /// Each parameter's rate, for each of the `upcoming` positions.
     pub lrs: Vec<f32>,
     pub check: Check,
-    /// The inputs of the check. The gradients that count come first, then those that the user replaced.
+    /// The inputs of the check. The step's own gradients come first, then those that the user replaced, and then the foreign ones.
     pub inputs: Tensors,
-    /// The parameter of each of those gradients.
+    /// The parameter of each gradient but the foreign ones.
     pub scanned: Arc<[Arc<Parameter>]>,
 }
 
@@ -54,6 +54,7 @@ impl Prepared {
         upcoming: Upcoming,
         mut check: Check,
         grads: &mut ScaledGradients,
+        foreign: Tensors,
         scaler: &Scaler,
     ) -> Result<Self> {
         let lrs = learning_rates(&plan.params, &upcoming.rates, &scaler.warnings)?;
@@ -81,7 +82,9 @@ impl Prepared {
             true => plan.params.clone(),
             false => plan.params.iter().cloned().chain(replaced).collect(),
         };
-        (check.grads, check.counted) = (scanned.len(), plan.params.len());
+        (check.counted, check.foreign) = (plan.params.len(), foreign.len());
+        check.grads = scanned.len() + foreign.len();
+        inputs.extend(foreign);
         Ok(Self {
             plan,
             upcoming,
@@ -111,12 +114,12 @@ pub fn is_queued(op: &impl Op, first: &DispatchTensor) -> bool {
     matches!(extension::route(op, first), Route::Kernels | Route::Server)
 }
 
-pub fn warn_if_no_kernels(op: &impl Op, first: &DispatchTensor) {
+pub fn warn_if_no_kernels(op: &impl Op, first: &DispatchTensor, plan: &StepPlan) {
     let device = device_of(first);
     if extension::route(op, first) == Route::Fallback
         && let Some(reason) = extension::why_no_kernels(&device, LIBRARY)
     {
-        warn_once(format!(
+        plan.table.warnings.once(format!(
             "{device:?} steps without the fused kernels, which is much slower, since gradients and weights \
              pass through the host: {reason}"
         ));

@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use burn::backend::DispatchTensor;
+use burn_amp_core::extension::Tensors;
 use serde::{Deserialize, Serialize};
 
 use super::prepared::{Prepared, Stepped};
@@ -14,13 +15,14 @@ use crate::device::tensor::{device_of, from_floats, from_words, read_words};
 use crate::error::Result;
 use crate::ops::decision::{Summary, decide, root};
 use crate::ops::{Check, Decision};
+use crate::params::Values;
 use crate::scale::Coverage;
 use crate::scale::rule::{DIVERGED_WORD, STATE_WORDS, outcome};
 
 /// What a rank has found in its piece of a gradient.
 #[derive(Serialize, Deserialize)]
 pub struct Scanned {
-    /// The parameter's place among those that have a gradient.
+    /// The parameter's place among those that have a gradient. The foreign gradients share the place after those.
     place: usize,
     summary: Summary,
 }
@@ -37,14 +39,17 @@ pub struct Shards<'a> {
     /// The whole parameters of the step.
     pub coverage: &'a [Coverage],
     pub loss: f32,
+    /// The running statistics, which no shard has.
+    pub statistics: Values,
     pub exchange: &'a mut dyn ShardExchange,
 }
 
 impl Shards<'_> {
-    /// `records` are those of the scaler's latest step and of the optimizer's.
+    /// `foreign` has the pieces of other optimizers' gradients, and their scale. `records` are those of the scaler's latest step and of the optimizer's.
     pub(super) fn update(
         self,
         prepared: Result<Option<Prepared>>,
+        (foreign, scale): (Tensors, DispatchTensor),
         mut check: Check,
         records: [DispatchTensor; 2],
         update: impl FnOnce(Prepared, Decision) -> Result<Stepped>,
@@ -59,19 +64,18 @@ impl Shards<'_> {
         let [shared, latest] = records.map(read_words);
         let scan = || {
             shared.clone().and(latest.clone())?;
-            let Some(Prepared { inputs, .. }) = prepared.as_ref().map_err(Clone::clone)? else {
-                return Ok(Vec::new());
-            };
-            let found =
-                Summary::of_each(inputs[Check::FIXED_INPUTS..].to_vec(), inputs[0].clone())?;
+            let prepared = prepared.as_ref().map_err(Clone::clone)?.iter();
+            let pieces = prepared.flat_map(|it| &it.inputs[Check::FIXED_INPUTS..]);
+            let found = Summary::of_each(pieces.cloned().chain(foreign).collect(), scale)?;
+            let places = own.iter().copied().chain(std::iter::repeat(params.len()));
             let scanned = |(place, summary)| Scanned { place, summary };
-            Ok(own.iter().copied().zip(found).map(scanned).collect())
+            Ok(places.zip(found).map(scanned).collect())
         };
-        let mut summaries = vec![Summary::default(); params.len()];
+        let mut summaries = vec![Summary::default(); params.len() + 1];
         for Scanned { place, summary } in self.exchange.scans(scan())? {
             summaries[place].absorb(summary);
         }
-        (check.grads, check.counted) = (params.len(), params.len());
+        (check.grads, check.counted, check.foreign) = (summaries.len(), params.len(), 1);
         let (state, mut record) = decide(&check, &summaries, &[self.loss], [&shared?, &latest?]);
 
         if state.outcome == outcome::APPLIED {

@@ -30,7 +30,7 @@ pub fn update<M: Module>(
 ) -> Result<Stepped> {
     let (plan, Upcoming { rates, first, .. }) = (&*prepared.plan, &prepared.upcoming);
     let (check, inputs, params) = (prepared.check, prepared.inputs, prepared.scanned);
-    warn_if_no_kernels(&check, &inputs[0]);
+    warn_if_no_kernels(&check, &inputs[0], plan);
     let mut checked = extension::run(check, inputs)?.into_iter();
     let [record, scale] = next(&mut checked);
     let (record, device) = (Readback::new(record), device_of(&scale));
@@ -43,7 +43,7 @@ pub fn update<M: Module>(
     let ids = plan.params.iter().map(|param| param.id);
     let grads = checked.map(|grad| in_f32(times(grad, state.clip)));
     let grads = ranked(ids.zip(grads).collect(), module);
-    let wide = masters.values(&*module, |id| plan.order.contains_key(&id));
+    let wide = masters.values(&*module, |id| plan.order.contains_key(&id))?;
     let before = walk::replace(module.clone(), &wide);
     let old = weights_of(&before, plan);
     let rates = &rates[rule::rate_index(state.position, *first, rates.len() as u32) as usize];
@@ -63,11 +63,11 @@ pub fn update<M: Module>(
     let record = weights.remove(0);
     let moved = match average.as_ref().zip(start) {
         Some((average, old)) => average.moved(&plan.params, [&old, &weights])?,
-        None => Values::new(),
+        None => Vec::new(),
     };
-    succeeded(moved.values().chain([&record]).cloned().collect(), &device)?;
+    succeeded(moved.iter().chain([&record]).cloned().collect(), &device)?;
     if let Some(average) = average {
-        average.commit(moved);
+        average.commit(&plan.params, moved)?;
     }
 
     let (taken, mut old) = TakenWeights::take(module, &plan.order, &scale);

@@ -65,14 +65,6 @@ impl Mpi {
         }
     }
 
-    /// As [`Collective::join_slices`], for values that are on the host, and stay there.
-    pub fn join_floats(&self, values: &[f32]) -> Result<Array> {
-        let own = Array::zeros(Shape::new([values.len()]), DType::F32);
-        let mut own = self.ranks.when_ready(Ok(own))?;
-        own.floats_mut().copy_from_slice(values);
-        self.outward(own)
-    }
-
     fn download(&self, own: Result<Tensor<1>>) -> Result<(Array, Device)> {
         let read = |vector: Tensor<1>| Ok((vector.device(), Array::of(vector.into_dispatch())?));
         let (device, values) = self.ranks.when_ready(own.and_then(read))?;

@@ -9,16 +9,16 @@ use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use burn_amp_core::lock;
+use burn_amp_core::{Stopwatch, lock};
 
 use super::mpi::{Handle, Mpi, SUCCESS, THREAD_SERIALIZED};
 use crate::device::route::{Leg, Route};
 
 /// A rank that has been silent for this long is taken to be gone.
 const SILENCE: Duration = Duration::from_secs(30);
-/// Silence is counted in these and not by the clock, so that a job which is suspended as a whole can go on.
+/// The longest sleep between two looks at a collective.
 const TICK: Duration = Duration::from_millis(20);
 /// After a failure, how long a call may still block. NCCL's collectives give up by themselves before that.
 const GRACE: Duration = Duration::from_secs(65);
@@ -37,7 +37,7 @@ struct Session {
 #[derive(Clone, Copy)]
 struct Blocked {
     what: &'static str,
-    since: Instant,
+    waited: Stopwatch,
     limit: Duration,
 }
 
@@ -118,14 +118,13 @@ impl Shared {
     /// Meets the other ranks' hearts once a second, until any of them says that the job ends.
     fn beat(&self) {
         loop {
-            let mut silent = Duration::ZERO;
+            let mut silent = Stopwatch::start();
             let pause = || {
                 thread::sleep(TICK);
-                silent += TICK;
                 let seconds = SILENCE.as_secs();
                 let why = "It has been stopped or killed, or its machine cannot be reached";
                 let gone = || format!("a rank has not answered for {seconds} seconds. {why}");
-                (silent < SILENCE).then_some(()).ok_or_else(gone)
+                (silent.elapsed() < SILENCE).then_some(()).ok_or_else(gone)
             };
             let ending = self.ending.load(Ordering::SeqCst);
             if self.max(|it| it.heartbeats, [ending.into()], pause) != Ok([0]) {
@@ -138,19 +137,28 @@ impl Shared {
     }
 
     fn blocking<T>(&self, what: &'static str, limit: Duration, call: impl FnOnce() -> T) -> T {
-        let since = Instant::now();
-        *lock(&self.blocked) = Some(Blocked { what, since, limit });
+        let waited = Stopwatch::start();
+        *lock(&self.blocked) = Some(Blocked {
+            what,
+            waited,
+            limit,
+        });
         let result = call();
         *lock(&self.blocked) = None;
         result
     }
 
     fn watch(&self) {
-        if let Some(Blocked { what, since, limit }) = *lock(&self.blocked) {
-            let failure = self.failure.get();
-            if since.elapsed() > failure.map_or(limit, |_| GRACE.min(limit)) {
+        if let Some(Blocked {
+            what,
+            waited,
+            limit,
+        }) = &mut *lock(&self.blocked)
+        {
+            let (failure, waited) = (self.failure.get(), waited.elapsed());
+            if waited > failure.map_or(*limit, |_| GRACE.min(*limit)) {
                 let usual = "not every rank takes part, or they cannot reach each other";
-                let (cause, seconds) = (failure.map_or(usual, |it| it), since.elapsed().as_secs());
+                let (cause, seconds) = (failure.map_or(usual, |it| it), waited.as_secs());
                 let message = format!("{what} has not returned in {seconds} seconds: {cause}");
                 _ = writeln!(std::io::stderr(), "burn-amp: error: {message}");
                 std::process::exit(1);
@@ -165,7 +173,7 @@ impl Link {
         let watched = Arc::downgrade(&shared);
         let watchdog = move || {
             while watched.upgrade().map(|it| it.watch()).is_some() {
-                thread::sleep(Duration::from_secs(1));
+                thread::sleep(Stopwatch::LONGEST_GAP / 2);
             }
         };
         thread::spawn(watchdog);
@@ -230,23 +238,27 @@ impl Link {
         result.map_err(|problem| self.shared.failure.get_or_init(|| problem).clone())
     }
 
-    fn within_limit(&self, started: Instant) -> Linked<()> {
+    fn within_limit(&self, waited: Duration) -> Linked<()> {
         let limit = self.time_limit;
         let late =
             || format!("a rank is alive, but has not come within the time limit of {limit:?}");
-        (started.elapsed() < limit).then_some(()).ok_or_else(late)
+        (waited < limit).then_some(()).ok_or_else(late)
     }
 
     /// The largest of each word. It is where a rank waits for the others, without a time limit if it is `patient`.
     pub fn max<const N: usize>(&self, own: [u32; N], patient: bool) -> Linked<[u32; N]> {
-        let started = Instant::now();
+        let mut waited = Stopwatch::start();
         let pause = || {
             // A short wait must stay short, and a long one leave the processor to others.
-            match started.elapsed() {
+            match waited.elapsed() {
                 waited if waited < Duration::from_millis(1) => thread::yield_now(),
                 waited => thread::sleep((waited / 100).min(TICK)),
             }
-            self.within_limit(if patient { Instant::now() } else { started })
+            self.within_limit(if patient {
+                Duration::ZERO
+            } else {
+                waited.elapsed()
+            })
         };
         self.shared.max(|it| it.data, own, pause)
     }
@@ -259,10 +271,10 @@ impl Link {
         start: impl FnOnce(&Session, &mut B, &mut Handle) -> c_int,
     ) -> Linked<B> {
         log::trace!("sending {sent} bytes");
-        let started = Instant::now();
+        let mut waited = Stopwatch::start();
         let pause = || {
             thread::yield_now();
-            self.within_limit(started)
+            self.within_limit(waited.elapsed())
         };
         self.shared.run(buffers, start, pause)
     }

@@ -1,8 +1,10 @@
 //! The processes of a job.
 
 mod collectives;
+mod farewell;
 mod launcher;
 mod link;
+mod loans;
 mod mpi;
 #[cfg(feature = "cuda")]
 mod nccl;
@@ -12,6 +14,7 @@ mod ranks;
 mod rendezvous;
 mod routes;
 
+pub use loans::{Lender, Piece};
 pub use process::{World, WorldConfig, share_of};
-pub use ranks::{MastersService, Ranks};
-pub use rendezvous::Call;
+pub use ranks::Ranks;
+pub use rendezvous::{Call, Wanted};

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use burn::module::ParamId;
 use burn::tensor::Tensor;
 use burn_amp_core::lock;
-use burn_amp_core::norms::{self, Exchange, Layer, Shared};
+use burn_amp_core::norms::{self, Exchange, Layer, Shared, Size};
 
 use super::ranks::Ranks;
 use super::rendezvous::{Call, Pass};
@@ -28,23 +28,23 @@ impl Ranks {
         }
     }
 
-    /// The totals of all ranks, and each one's count in `pass`. After a failure there are no more exchanges until the step.
-    fn gather_totals(&self, pass: Pass, own: Tensor<1>) -> Option<(Tensor<1>, Vec<usize>)> {
+    /// The totals of all ranks, and each one's size in `pass`. After a failure there are no more exchanges until the step.
+    fn gather_totals(&self, pass: Pass, own: Tensor<1>) -> Option<(Tensor<1>, Vec<Size>)> {
         let gather = || -> Result<_> {
             let arrivals = self.meet(Call::Norm(pass), &())?;
             if arrivals.calls.contains(&Call::Leave) {
                 arrivals.expect_one_call()?;
             }
-            let count = |call: &Call| match call {
-                Call::Norm(theirs) if call.joins(Call::Norm(pass)) => theirs.count,
-                _ => 0,
+            let size = |call: &Call| match call {
+                Call::Norm(theirs) if call.joins(Call::Norm(pass)) => theirs.size,
+                _ => Size::default(),
             };
             let own = match computes_on(&own.device(), &self.device) {
                 true => Ok(own),
                 false => transfer(own, &self.device).map_err(Error::from),
             };
-            let counts = arrivals.calls.iter().map(count).collect();
-            Ok((self.exchange_totals(pass, own)?, counts))
+            let sizes = arrivals.calls.iter().map(size).collect();
+            Ok((self.exchange_totals(pass, own)?, sizes))
         };
         lock(&self.norm_failure).is_none().then_some(())?;
         let keep = |error| *lock(&self.norm_failure) = Some(error);
@@ -53,27 +53,29 @@ impl Ranks {
 }
 
 impl Exchange for Ranks {
-    fn forward(self: Arc<Self>, layer: Layer, values: usize, totals: Tensor<1>) -> Option<Shared> {
+    fn forward(self: Arc<Self>, layer: Layer, size: Size, totals: Tensor<1>) -> Option<Shared> {
         let (layer, [len]) = (lock(&self.paths)[&layer.id].into(), totals.dims());
         let forward = Pass {
             layer,
             is_backward: false,
             len,
-            count: values,
+            ranks: 0,
+            size,
         };
-        let (totals, counts) = self.gather_totals(forward, totals)?;
+        let (totals, sizes) = self.gather_totals(forward, totals)?;
         let backward = Pass {
             layer: self.exchanges.load(Ordering::Relaxed),
             is_backward: true,
-            count: counts.iter().filter(|count| **count > 0).count(),
+            ranks: sizes.iter().filter(|size| size.values > 0).count(),
+            size: Size::default(),
             len,
         };
         // Burn may keep a graph, and this with it, until the process ends.
         let ranks = Arc::downgrade(&self);
         Some(Shared {
             totals,
-            values: counts.iter().sum(),
-            leads: counts.iter().position(|count| *count > 0) == Some(self.rank),
+            size: sizes.iter().copied().sum(),
+            leads: sizes.iter().position(|size| size.values > 0) == Some(self.rank),
             backward: Arc::new(move |own| Some(ranks.upgrade()?.gather_totals(backward, own)?.0)),
         })
     }

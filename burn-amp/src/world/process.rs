@@ -14,6 +14,7 @@ use super::launcher;
 use super::ranks::Ranks;
 use super::rendezvous::{Call, Message, Rendezvous};
 use crate::device::BackendChoice;
+use crate::device::random::draw_seed;
 use crate::error::Result;
 use crate::settings::checked;
 
@@ -34,7 +35,7 @@ config! {
 }
 
 impl WorldConfig {
-    /// Opens this process's devices. Under a launcher it also loads MPI, and connects to the other processes.
+    /// Opens this process's devices. Under a launcher it also loads MPI, connects to the other processes, and seeds all their devices alike.
     ///
     /// # Errors
     ///
@@ -48,8 +49,15 @@ impl WorldConfig {
         let (ranks, count) = (rendezvous.as_ref(), self.devices);
         let taken = launcher::take_devices(ranks, self.backend, count, self.shared_gpus)?;
         let ranks = rendezvous.map(|it| Ranks::connect(it, &taken));
+        let ranks = ranks.transpose()?;
+        if let Some(ranks) = &ranks {
+            // No visitor sees a module's plain tensors, so only this makes random ones the same on all ranks.
+            ranks
+                .device
+                .seed(ranks.agree(Call::Start, draw_seed(&ranks.device))?[0]);
+        }
         Ok(World {
-            ranks: ranks.transpose()?,
+            ranks,
             devices: taken.devices,
             backend: taken.backend,
             syncs_norms: Arc::default(),
@@ -60,7 +68,8 @@ impl WorldConfig {
 /// This process's place in a job that `mpirun` or `srun` has started. Without a launcher it is the only rank, and needs no MPI.
 /// Several ranks need the feature `mpi`. [`Distributed`](crate::Distributed) has a whole program.
 ///
-/// Clones are the same world. Dropping the last one, and the last model, waits for the other ranks and ends MPI.
+/// Clones are the same world. Dropping the last one, and the last model, leaves the job. The process waits for the other ranks as it
+/// exits, and only briefly if it has failed.
 #[derive(Clone)]
 #[doc(alias = "init_process_group")]
 pub struct World {

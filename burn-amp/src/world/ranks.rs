@@ -4,6 +4,7 @@
 //! a rank *stands by* in those from wherever it is waiting. It takes part with zeros or with its shard, and then waits again.
 
 use std::collections::{BTreeMap, HashMap};
+use std::mem::take;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -14,17 +15,14 @@ use burn_amp_core::lock;
 use serde::{Deserialize, Serialize};
 
 use super::collectives::Mpi;
+use super::farewell::leave_in_background;
 use super::launcher::Taken;
+use super::loans::Lenders;
 use super::rendezvous::{Arrivals, Call, Message, Pass, Rendezvous};
 use super::routes::Routes;
 use crate::buckets::{Collective, Member, Sparse, Sum};
+use crate::device::tensor::times;
 use crate::error::{Error, Result};
-
-/// Gives this rank's shard of some masters to whoever fetches them.
-pub trait MastersService: Send + Sync {
-    fn revision(&self) -> u64;
-    fn serve(&self, ranks: &Ranks);
-}
 
 pub struct Ranks {
     pub rank: usize,
@@ -34,10 +32,7 @@ pub struct Ranks {
     pub device: Device,
     /// For tensors on the device.
     pub collective: Arc<dyn Collective>,
-    /// For values on the host.
-    pub host: Arc<Mpi>,
-    /// The latest shard of each sharded model. It outlives the model, since another rank may still want its masters.
-    pub shards: Mutex<HashMap<u64, Arc<dyn MastersService>>>,
+    pub lenders: Mutex<Lenders>,
     /// For each model, whether this rank has gradients that no step has taken yet.
     awaiting_step: Mutex<HashMap<u64, bool>>,
     /// The checksum of each parameter's path, since a parameter has another id in each process.
@@ -47,13 +42,17 @@ pub struct Ranks {
     /// The first failure in a shared norm since the latest step.
     pub norm_failure: Mutex<Option<Error>>,
     numbers: AtomicU64,
-    rendezvous: Arc<Rendezvous>,
+    pub(super) rendezvous: Arc<Rendezvous>,
+    /// The program has dropped it, and it only stands by until the others leave too.
+    is_leaving: bool,
 }
 
 /// What a rank brings to a mean in f32.
 #[derive(Serialize, Deserialize)]
 struct Offer {
     samples: usize,
+    /// Its tensors are a sum that has been divided by this.
+    divisor: usize,
     /// By index.
     shapes: BTreeMap<usize, Shape>,
 }
@@ -69,10 +68,11 @@ impl Ranks {
             collective: match taken.backend {
                 #[cfg(feature = "cuda")]
                 crate::device::BackendChoice::Cuda => super::nccl::best(&host, taken)?,
-                _ => host.clone(),
+                _ => host,
             },
             device: taken.devices[0].clone(),
-            shards: Mutex::default(),
+            lenders: Mutex::default(),
+            is_leaving: false,
             awaiting_step: Mutex::default(),
             paths: Mutex::default(),
             exchanges: AtomicU64::new(0),
@@ -81,7 +81,6 @@ impl Ranks {
             rank,
             size,
             slice,
-            host,
             rendezvous,
         }))
     }
@@ -125,13 +124,7 @@ impl Ranks {
                 let zeros = Tensor::zeros([pass.len], (&self.device, DType::F32));
                 _ = self.exchange_totals(pass, Ok(zeros));
             }
-            Call::Masters { model, revision } => {
-                let shard = lock(&self.shards).get(&model).cloned();
-                match shard.filter(|it| it.revision() == revision) {
-                    Some(shard) => shard.serve(self),
-                    None => _ = self.agree::<()>(Call::Gather, Err(Error::job(OLD_SHARD))),
-                }
-            }
+            Call::Fetch(wanted) => _ = self.serve(wanted),
             Call::Unscale { model } => {
                 let (device, tensors) = (self.device.clone(), Vec::new());
                 let own = match lock(&self.awaiting_step).get(&model) {
@@ -160,35 +153,46 @@ impl Ranks {
         Ok(calls.into_iter().map(count).fold(samples, usize::max))
     }
 
-    /// The mean of the ranks' f32 tensors, weighted by their `samples`. All come from [`Call::Unscale`].
+    /// The mean of the ranks' f32 tensors, weighted by their `samples`. A rank without any may bring a term of the sum. All
+    /// come from [`Call::Unscale`].
     pub fn mean_in_f32(&self, own: Result<Member>, samples: usize) -> Result<Sparse> {
         let offer = own.as_ref().map_err(Error::clone).map(|own| {
             let tensors = own.tensors.iter().enumerate();
             let shapes = tensors.filter_map(|(at, it)| Some((at, it.as_ref()?.shape())));
             let shapes = shapes.collect();
-            Offer { samples, shapes }
+            let divisor = samples.max(usize::from(!own.tensors.is_empty()));
+            Offer {
+                samples,
+                divisor,
+                shapes,
+            }
         });
         let (offers, mut own) = (self.rendezvous.agree(Call::Transfer, offer)?, own?);
-        let weights: Vec<_> = offers.iter().map(|it| it.samples as f32).collect();
+        let weights: Vec<_> = offers.iter().map(|it| it.divisor as f32).collect();
+        let all: usize = offers.iter().map(|it| it.samples).sum();
+        let factor = weights.iter().sum::<f32>() / all.max(1) as f32;
         let mut specs = vec![None; own.tensors.len()];
         for (at, shape) in offers.into_iter().flat_map(|it| it.shapes) {
             specs.resize(specs.len().max(at + 1), None);
             specs[at] = Some((shape, DType::F32));
         }
         own.tensors.resize(specs.len(), None);
-        Sum::of_all(specs, self.size, &weights, &*self.collective, &mut [own])
+        let means = Sum::of_all(specs, self.size, &weights, &*self.collective, &mut [own])?;
+        Ok(means
+            .into_iter()
+            .map(|mean| Some(times(mean?, factor)))
+            .collect())
     }
 }
 
-const OLD_SHARD: &str = "it has not kept its shard from that step. Every rank must ask for the masters of an older copy";
 const NO_UNSCALE: &str =
     "it has gradients too, and has not called `unscale`. Every rank with samples must";
 
 /// The call in which all others stand by now, if there is one. Those that come earlier in a step go first.
 fn next_turn(calls: &[Call]) -> Result<Option<Call>> {
     let first = |wanted: fn(&Call) -> bool| calls.iter().copied().find(wanted);
-    if let Some(masters) = first(|it| matches!(it, Call::Masters { .. })) {
-        return Ok(Some(masters));
+    if let Some(fetch) = first(|it| matches!(it, Call::Fetch(_))) {
+        return Ok(Some(fetch));
     }
     let backward = first(|it| matches!(it, Call::Backward { .. }));
     let unscale = first(|it| matches!(it, Call::Unscale { .. }));
@@ -201,7 +205,7 @@ fn next_norm(calls: &[Call]) -> Result<Option<Call>> {
     // A rank whose batch was empty has no backward pass, and may be in its next micro-batch already.
     let is_complete = |call: &&Call| {
         let present = calls.iter().filter(|it| it.joins(**call)).count();
-        matches!(call, Call::Norm(pass) if pass.is_backward && pass.count == present)
+        matches!(call, Call::Norm(pass) if pass.is_backward && pass.ranks == present)
     };
     let Some((rank, first)) = norms.next().filter(|_| !calls.contains(&Call::Leave)) else {
         return Ok(None);
@@ -218,7 +222,22 @@ fn next_norm(calls: &[Call]) -> Result<Option<Call>> {
 
 impl Drop for Ranks {
     fn drop(&mut self) {
-        self.rendezvous.leave(|| self.meet(Call::Leave, &()));
+        if self.is_leaving {
+            return self.rendezvous.leave(|| self.meet(Call::Leave, &()));
+        }
+        leave_in_background(Self {
+            device: self.device.clone(),
+            collective: self.collective.clone(),
+            lenders: take(&mut self.lenders),
+            awaiting_step: take(&mut self.awaiting_step),
+            paths: take(&mut self.paths),
+            exchanges: take(&mut self.exchanges),
+            norm_failure: take(&mut self.norm_failure),
+            numbers: take(&mut self.numbers),
+            rendezvous: self.rendezvous.clone(),
+            is_leaving: true,
+            ..*self
+        });
     }
 }
 

@@ -4,6 +4,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use burn_amp_core::norms::Size;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +15,7 @@ use crate::error::{Error, Result};
 pub trait Message: Serialize + DeserializeOwned {}
 impl<T: Serialize + DeserializeOwned> Message for T {}
 
-/// Models are numbered in the order in which they were wrapped. Sharded masters are asked for as they were at a `revision`.
+/// Models are numbered in the order in which they were wrapped.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Call {
     Start,
@@ -22,12 +23,25 @@ pub enum Call {
     Backward { samples: usize },
     Unscale { model: u64 },
     Step { model: u64 },
-    Masters { model: u64, revision: u64 },
+    Fetch(Wanted),
+    Load,
     Transfer,
     Gather,
     Values,
     Norm(Pass),
     Leave,
+}
+
+/// A tensor of which each rank has a piece.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wanted {
+    /// The number of the model whose master it is, or of the loan of an optimizer's state.
+    pub lender: u64,
+    /// A shard's changes with each step.
+    pub revision: u64,
+    /// The parameter's place in its table.
+    pub index: usize,
+    pub plane: usize,
 }
 
 /// One rank's pass through a shared norm.
@@ -38,8 +52,10 @@ pub struct Pass {
     pub is_backward: bool,
     /// The length of the totals.
     pub len: usize,
-    /// Forward, the rank's values per channel. Backward, the ranks that had any.
-    pub count: usize,
+    /// Backward, the ranks that had values.
+    pub ranks: usize,
+    /// Forward, the rank's part of the batch.
+    pub size: Size,
 }
 
 impl Call {
@@ -48,8 +64,8 @@ impl Call {
         match (self, other) {
             (Self::Backward { .. }, Self::Backward { .. }) => true,
             (Self::Norm(ours), Self::Norm(theirs)) => {
-                let count = ours.count;
-                ours == Pass { count, ..theirs }
+                let size = ours.size;
+                ours == Pass { size, ..theirs }
             }
             _ => self == other,
         }
@@ -58,11 +74,12 @@ impl Call {
     fn doing(self) -> String {
         let place = match self {
             Self::Start => "is starting",
-            Self::Wrap => "is in `Distributed::new`, or has changed or loaded its model",
+            Self::Wrap => "is in `Distributed::new`, or has changed its model",
             Self::Backward { .. } => "is in `backward`",
             Self::Unscale { .. } => "is in `unscale`",
             Self::Step { model } => return format!("is in `step` of model {model}"),
-            Self::Masters { .. } => "is fetching the masters",
+            Self::Fetch(_) => "is fetching sharded state",
+            Self::Load => "is loading a checkpoint",
             Self::Transfer => "is sending tensors",
             Self::Gather => "is in `gather`, `finish`, `to_record` or a checkpoint",
             Self::Values => "is in `all_gather`",

@@ -16,7 +16,8 @@ mod types;
 use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Device, Tensor};
 use burn_amp_core::extension::autodiff::attach;
-use burn_amp_core::extension::{self, Route, Tensors, counted, pass, plain};
+use burn_amp_core::extension::{self, Route, Tensors, counted, pass, plain, without_nan};
+use burn_amp_core::norms::is_weightless;
 
 pub use portable::with_statistics;
 pub use types::{Forward, Running};
@@ -102,7 +103,10 @@ pub fn normalize<const D: usize>(
     let inputs = [plain(&input), plain(&gamma), plain(&beta)];
     let [output] = pass(types::Normalize, [&inputs[..], &statistics].concat());
 
-    let backward = move |kept: Tensors, upstream: DispatchTensor| {
+    let backward = move |kept: Tensors, mut upstream: DispatchTensor| {
+        if is_weightless() {
+            upstream = without_nan(upstream);
+        }
         let ([input, gamma], [mean, inv_std]) = (counted(kept), statistics.clone());
         let summed = vec![input.clone(), upstream.clone(), mean.clone()];
         let [own] = pass(types::Totals, summed);

@@ -14,7 +14,7 @@ use super::portable;
 use super::types::{Backward, Forward, Running};
 
 // The number in a name changes whenever the operation's settings or tensors do.
-operation!(Forward, "burn_safe_norm::forward_2", |op, inputs| {
+operation!(Forward, "burn_safe_norm::forward_3", |op, inputs| {
     outputs: like_input(&inputs[0], 1, 5),
     portable: {
         let [input, gamma, beta, running @ ..] = counted::<_, 6>(inputs);
@@ -29,7 +29,7 @@ operation!(Forward, "burn_safe_norm::forward_2", |op, inputs| {
     accept: conform(inputs, 1, 5),
 });
 
-operation!(Backward, "burn_safe_norm::backward_2", |_, inputs| {
+operation!(Backward, "burn_safe_norm::backward_3", |_, inputs| {
     outputs: like_input(&inputs[0], 1, 2),
     portable: {
         let [input, upstream, vectors @ ..] = counted::<_, 5>(inputs);

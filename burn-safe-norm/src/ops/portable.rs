@@ -4,6 +4,7 @@ use burn::tensor::{DType, Tensor};
 use burn_amp_core::extension::sum_along;
 
 use super::types::{Forward, Running};
+use crate::module::joining;
 
 /// Elementwise, so that Fusion can join it with the activation that follows.
 pub fn with_statistics<const D: usize>(
@@ -50,18 +51,23 @@ pub fn forward<const D: usize>(
     let (shape, dtype) = (input.shape(), input.dtype());
     let (centred, [rough, missed, variance]) = centre(input);
     let mean = rough + missed;
-    let (inv_std, running) = absorb(op, mean.clone(), variance, running);
-    let output = centred * spread(gamma * inv_std.clone()) + spread(beta);
-    (output.cast(dtype).reshape(shape), [mean, inv_std], running)
+    let ([used, inv_std], running) = absorb(op, mean.clone(), variance, running);
+    let (mut scale, mut offset) = (gamma * inv_std.clone(), beta);
+    if op.constant_within >= 0.0 {
+        scale = scale * inv_std.clone().detach().sign();
+        offset = offset + (mean - used.clone()) * scale.clone();
+    }
+    let output = centred * spread(scale) + spread(offset);
+    (output.cast(dtype).reshape(shape), [used, inv_std], running)
 }
 
-/// Returns the inverse deviation, which is NaN where a channel is rejected, and the new running state.
+/// Returns the mean and the inverse deviation as [`Forward`] gives them, and the new running state.
 pub fn absorb(
     op: Forward,
-    mean: Tensor<1>,
+    mut mean: Tensor<1>,
     variance: Tensor<1>,
     running: Running,
-) -> (Tensor<1>, Running) {
+) -> ([Tensor<1>; 2], Running) {
     let blend = |old: &Tensor<1>, new: &Tensor<1>, gain: f32| {
         old.clone() * (1.0 - op.momentum) + new.clone().without_autodiff() * gain
     };
@@ -70,14 +76,23 @@ pub fn absorb(
     // A mean that is not finite makes the variance NaN too.
     let corrected = variance.clone().without_autodiff() * op.correction;
     let bad = corrected.lower_equal_scalar(f32::MAX).bool_not();
+    let inverse = |variance: Tensor<1>| (variance + op.epsilon).sqrt().recip();
+    let (mut inv_std, mut kept) = (inverse(variance.clone()), bad.clone());
+    if op.constant_within >= 0.0 {
+        let limit = mean.clone().without_autodiff().abs() * op.constant_within;
+        let constant = variance.without_autodiff().sqrt().lower_equal(limit);
+        let beside = |it: Tensor<1>| joining(it, &inv_std);
+        mean = mean.mask_where(constant.clone(), beside(running.mean.clone()));
+        let of_running = beside(-inverse(running.variance.clone()));
+        inv_std = inv_std.mask_where(constant.clone(), of_running);
+        kept = kept.bool_or(constant);
+    }
     let running = Running {
-        mean: new_mean.mask_where(bad.clone(), running.mean),
-        variance: new_variance.mask_where(bad.clone(), running.variance),
+        mean: new_mean.mask_where(kept.clone(), running.mean),
+        variance: new_variance.mask_where(kept, running.variance),
         rejected: (running.rejected.clone()).mask_where(bad.clone(), running.rejected + 1.0),
     };
-
-    let inv_std = (variance + op.epsilon).sqrt().recip();
-    (inv_std.mask_fill(bad, f32::NAN), running)
+    ([mean, inv_std.mask_fill(bad, f32::NAN)], running)
 }
 
 /// The sums of the output's gradient, and of that times the centred input.
@@ -107,8 +122,11 @@ fn from_centred(
     [plain, weighted]: [Tensor<1>; 2],
     count: f32,
 ) -> Tensor<3> {
+    // Running statistics do not depend on the input.
+    let constant = inv_std.clone().lower_scalar(0.0);
+    let [plain, weighted] = [plain, weighted].map(|sum| sum.mask_fill(constant.clone(), 0.0));
     let slope = weighted * inv_std.clone() * inv_std.clone() / -count;
-    (centred * spread(slope) + upstream - spread(plain / count)) * spread(gamma * inv_std)
+    (centred * spread(slope) + upstream - spread(plain / count)) * spread(gamma * inv_std.abs())
 }
 
 /// Returns the gradients of the input, and of γ and β.
@@ -120,7 +138,7 @@ pub fn backward(
     let ((input, count), (upstream, _)) = (rows(input), rows(upstream));
     let centred = input - spread(mean);
     let sums = [upstream.clone(), upstream.clone() * centred.clone()].map(sum);
-    let grads = [sums[1].clone() * inv_std.clone(), sums[0].clone()];
+    let grads = [sums[1].clone() * inv_std.clone().abs(), sums[0].clone()];
     let input_grad = from_centred(centred, upstream, [gamma, inv_std], sums, count);
     (input_grad.cast(dtype), grads)
 }

@@ -62,8 +62,8 @@ fn merge(op: &Merge, inputs: Tensors) -> Tensors {
 
     let [mean, variance] = [rough + missed, variance].map(|it| it.flatten::<1>(0, 1));
     let running = Running::from_tensors(running);
-    let (inv_std, running) = portable::absorb(op.settings, mean.clone(), variance, running);
-    let saved = [mean, inv_std].map(Tensor::into_dispatch);
+    let (saved, running) = portable::absorb(op.settings, mean, variance, running);
+    let saved = saved.map(Tensor::into_dispatch);
     saved.into_iter().chain(running.into_tensors()).collect()
 }
 
@@ -71,7 +71,7 @@ fn normalize(_: &Normalize, inputs: Tensors) -> Tensors {
     let [input, vectors @ ..] = counted::<_, 5>(inputs);
     let shape = input.shape();
     let [gamma, beta, mean, inv_std] = vectors.map(Tensor::<1>::from_dispatch);
-    let output = portable::affine(rank_3(input), mean, gamma * inv_std, beta);
+    let output = portable::affine(rank_3(input), mean, gamma * inv_std.abs(), beta);
     vec![reshaped(output, shape)]
 }
 
@@ -83,7 +83,7 @@ fn gradients(op: &Gradients, inputs: Tensors) -> Tensors {
         let [plain, weighted, ..] = columns(totals, shape[1]);
         [plain, weighted].map(|it| it.sum_dim(0).flatten::<1>(0, 1))
     });
-    let gamma_grad = weighted * vectors[2].clone();
+    let gamma_grad = weighted * vectors[2].clone().abs();
     let input_grad = portable::input_grad([input, upstream].map(rank_3), vectors, all, op.values);
     let [gamma_grad, beta_grad] = [gamma_grad, beta_grad].map(Tensor::into_dispatch);
     vec![reshaped(input_grad, shape), gamma_grad, beta_grad]
@@ -100,7 +100,7 @@ fn of_replicas(totals: Option<&DispatchTensor>, channels: usize) -> Spec {
 /// Declares each operation by its outputs, and by the inputs that a server expects if the first is of this rank.
 macro_rules! operations {
     ($($type:ident, $name:ident, $rank:literal, |$inputs:ident| $outputs:expr, $expected:expr;)+) => {$(
-        burn_amp_core::operation!($type, concat!("burn_safe_norm::", stringify!($name), "_1"), |op, $inputs| {
+        burn_amp_core::operation!($type, concat!("burn_safe_norm::", stringify!($name), "_2"), |op, $inputs| {
             outputs: $outputs,
             portable: $name(op, $inputs),
             fits: |hardware, first| burn_amp_core::extension::launch::fits(hardware, first),

@@ -7,13 +7,17 @@ use serde::{Deserialize, Serialize};
 /// Normalizes with the batch's statistics, and updates the running ones where they stay finite.
 ///
 /// - In: input, γ, β, then [`Running`].
-/// - Out: output, mean, inverse deviation (NaN where rejected), then [`Running`].
+/// - Out: output, mean, inverse deviation, then [`Running`].
+///
+/// The inverse deviation is NaN where a channel is rejected. It is negative where a channel is constant, and so both are the running ones.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Forward {
     pub epsilon: f32,
     pub momentum: f32,
     /// Multiplies the batch's variance on its way into the running one.
     pub correction: f32,
+    /// A channel is constant if its deviation is at most this share of its mean. Negative if none is to be.
+    pub constant_within: f32,
 }
 
 /// - In: input, the output's gradient, γ, mean, inverse deviation.

@@ -61,6 +61,16 @@ pub fn reshaped<const D: usize>(tensor: Tensor<D>, shape: Shape) -> DispatchTens
     Dispatch::float_reshape(tensor.into_dispatch(), shape)
 }
 
+/// With zeros in place of its NaNs.
+pub fn without_nan(tensor: DispatchTensor) -> DispatchTensor {
+    let shape = tensor.shape();
+    let values = Tensor::<1>::from_dispatch(Dispatch::float_reshape(
+        tensor,
+        [shape.num_elements()].into(),
+    ));
+    reshaped(values.clone().mask_fill(values.is_nan(), 0.0), shape)
+}
+
 /// In pieces, since Burn's GPU reduction may give a whole axis to one thread, and Mesa's software
 /// adapter silently ends a loop after 65,535 turns.
 pub fn sum_along<const D: usize>(rows: Tensor<D>, axis: usize) -> Tensor<D> {

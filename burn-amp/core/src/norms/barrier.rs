@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use burn::module::ParamId;
 
-use super::exchange::Shared;
+use super::exchange::{Shared, Size};
 use super::team::{TEAM, Team};
-use crate::lock;
+use crate::{Stopwatch, lock};
 
-/// How often a waiting replica looks at its team, which wakes nobody.
+/// How often a waiting replica looks at the time, and at its team, which wakes nobody.
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
 /// One pass through one layer.
@@ -26,8 +26,7 @@ pub struct Tag {
 /// What a replica brings.
 #[derive(Clone, Debug)]
 pub struct Message {
-    /// Per channel.
-    pub values: usize,
+    pub size: Size,
     /// The address of its γ, which clones share.
     pub address: usize,
     pub totals: Vec<f32>,
@@ -232,7 +231,7 @@ impl Participant {
         own: Message,
     ) -> Option<Gathered> {
         let step = self.step;
-        let (key, started) = (Key { step, tag }, Instant::now());
+        let (key, mut waited) = (Key { step, tag }, Stopwatch::start());
         let mut state = lock(&self.barrier.state);
         if state.ranks[self.rank].ended > self.step {
             let what = "ran its backward pass after dropping its guard, so its gradients are NaN";
@@ -252,12 +251,14 @@ impl Participant {
         self.barrier.changed.notify_all();
 
         let outcome = loop {
-            let left = self.time_limit.saturating_sub(started.elapsed());
+            let left = self.time_limit.saturating_sub(waited.elapsed());
             if let Some(outcome) = self.outcome(&state, &key, left.is_zero()) {
                 break outcome;
             }
-            let nap = state.team.as_ref().map_or(left, |_| left.min(LOOK_EVERY));
-            let woken = self.barrier.changed.wait_timeout(state, nap);
+            let woken = self
+                .barrier
+                .changed
+                .wait_timeout(state, left.min(LOOK_EVERY));
             state = woken.unwrap_or_else(PoisonError::into_inner).0;
         };
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use burn::module::ParamId;
 use burn::tensor::Tensor;
+use serde::{Deserialize, Serialize};
 
 use crate::lock;
 
@@ -17,13 +18,29 @@ pub struct Layer {
     pub address: usize,
 }
 
+/// How much of a batch a layer has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Size {
+    /// Per channel.
+    pub values: usize,
+    pub samples: usize,
+}
+
+impl std::iter::Sum for Size {
+    fn sum<I: Iterator<Item = Self>>(sizes: I) -> Self {
+        sizes.fold(Self::default(), |sum, size| Self {
+            values: sum.values + size.values,
+            samples: sum.samples + size.samples,
+        })
+    }
+}
+
 /// The batch of all replicas in one layer.
 #[derive(Clone)]
 pub struct Shared {
     /// The replicas' totals, one after another.
     pub totals: Tensor<1>,
-    /// Per channel, over all replicas.
-    pub values: usize,
+    pub size: Size,
     /// This is the first replica that has values, which counts the batch for all.
     pub leads: bool,
     /// From this replica's totals of the backward pass to those of all. `None` if the step has failed.
@@ -31,8 +48,8 @@ pub struct Shared {
 }
 
 pub trait Exchange: Send + Sync {
-    /// Waits for the other replicas. `values` is per channel. `None` if the step has failed, which is reported at its end.
-    fn forward(self: Arc<Self>, layer: Layer, values: usize, totals: Tensor<1>) -> Option<Shared>;
+    /// Waits for the other replicas. `None` if the step has failed, which is reported at its end.
+    fn forward(self: Arc<Self>, layer: Layer, size: Size, totals: Tensor<1>) -> Option<Shared>;
 
     /// Fails the step for a `problem` of this replica's.
     fn fail(&self, problem: &str);

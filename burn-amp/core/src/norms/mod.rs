@@ -5,9 +5,12 @@ mod exchange;
 mod requests;
 mod team;
 mod threads;
+mod turns;
+mod weightless;
 
 pub use barrier::{Barrier, Fault, Participant};
-pub use exchange::{Exchange, Layer, Shared, across_processes, exchange_for, unshared};
-pub use requests::{Request, pending_request, request};
-pub use team::Team;
+pub use exchange::{Exchange, Layer, Shared, Size, across_processes, exchange_for, unshared};
+pub use requests::{Request, request, take_back_batches, with_request};
+pub use team::{Team, out_of_turn};
 pub use threads::Membership;
+pub use weightless::{has_shared_values, is_weightless, note_shared_values, weightless};

@@ -1,24 +1,62 @@
 //! Requests to all the norms in a module. Only a mapper reaches a layer, and it can carry no message, so the thread holds that.
 
-use std::cell::Cell;
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use burn::module::{Module, ModuleMapper};
+use burn::tensor::Tensor;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum Request {
     /// A forward pass has failed on the device, so counts that it was to write may be lost.
     DropLostCounts,
     /// The module is a copy whose batches its clones should not count.
     SeparateCounts,
+    /// A step has ended. The flag is set by the first of the model's layers that warns.
+    KeepBatches(Arc<AtomicBool>),
+    /// A step has failed. The layer answers with the statistics that it had before that step's batches.
+    TakeBackBatches,
+}
+
+/// A request on its way through a module.
+pub struct Pending {
+    pub request: Request,
+    /// Of the field that is being mapped.
+    path: Vec<String>,
+    answers: HashMap<String, Tensor<1>>,
+}
+
+impl Pending {
+    /// The path of the layer whose field is being mapped.
+    pub fn layer(&self) -> String {
+        self.path[..self.path.len() - 1].join(".")
+    }
+
+    /// Gives a value for another `field` of that layer.
+    pub fn answer(&mut self, field: &str, value: Tensor<1>) {
+        let layer = self.path[..self.path.len() - 1].iter().map(String::as_str);
+        let path = Vec::from_iter(layer.chain([field])).join(".");
+        self.answers.entry(path).or_insert(value);
+    }
 }
 
 thread_local! {
-    static PENDING: Cell<Option<Request>> = const { Cell::new(None) };
+    static PENDING: RefCell<Option<Pending>> = const { RefCell::new(None) };
 }
 
 struct Carrier;
 
-impl ModuleMapper for Carrier {}
+impl ModuleMapper for Carrier {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        with_request(|pending| pending.path.push(name.to_owned()));
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        with_request(|pending| pending.path.pop());
+    }
+}
 
 impl Drop for Carrier {
     fn drop(&mut self) {
@@ -26,12 +64,30 @@ impl Drop for Carrier {
     }
 }
 
-pub fn request<M: Module>(module: M, request: Request) -> M {
-    PENDING.set(Some(request));
-    module.map(&mut Carrier)
+fn ask<M: Module>(module: M, request: Request) -> (M, HashMap<String, Tensor<1>>) {
+    let (path, answers, mut carrier) = (Vec::new(), HashMap::new(), Carrier);
+    PENDING.set(Some(Pending {
+        request,
+        path,
+        answers,
+    }));
+    let module = module.map(&mut carrier);
+    (
+        module,
+        PENDING.take().map(|it| it.answers).unwrap_or_default(),
+    )
 }
 
-/// What a layer is asked, if anything, while it is being mapped.
-pub fn pending_request() -> Option<Request> {
-    PENDING.get()
+pub fn request<M: Module>(module: M, request: Request) -> M {
+    ask(module, request).0
+}
+
+/// The answers to [`Request::TakeBackBatches`], by the paths of the statistics.
+pub fn take_back_batches(module: &impl Module) -> HashMap<String, Tensor<1>> {
+    ask(module.clone(), Request::TakeBackBatches).1
+}
+
+/// Shows a layer what it is asked, if anything, while it is being mapped.
+pub fn with_request<T>(work: impl FnOnce(&mut Pending) -> T) -> Option<T> {
+    PENDING.with_borrow_mut(|pending| pending.as_mut().map(work))
 }

@@ -10,7 +10,9 @@ use burn::module::ParamId;
 use burn::tensor::{Device, Tensor};
 
 use super::barrier::{Barrier, Fault, Gathered, Message, Participant, Tag};
-use super::exchange::{CHOSEN, Exchange, Layer, Shared, of_processes};
+use super::exchange::{CHOSEN, Exchange, Layer, Shared, Size, of_processes};
+use super::team::out_of_turn;
+use super::weightless::note_shared_values;
 use crate::extension::from_floats;
 use crate::lock;
 
@@ -43,6 +45,7 @@ impl Membership {
 impl Drop for Membership {
     fn drop(&mut self) {
         CHOSEN.take();
+        note_shared_values(false);
         if std::thread::panicking() {
             self.participant.fail(self.participant.rank, "panicked");
         }
@@ -57,7 +60,25 @@ struct Replica {
 }
 
 impl Exchange for Replica {
-    fn forward(self: Arc<Self>, layer: Layer, values: usize, totals: Tensor<1>) -> Option<Shared> {
+    fn forward(self: Arc<Self>, layer: Layer, size: Size, totals: Tensor<1>) -> Option<Shared> {
+        // The read has left nothing in Burn's queues.
+        let (device, totals) = (totals.device(), self.read(totals)?);
+        out_of_turn(|| (), || self.share(layer, size, totals, device))
+    }
+
+    fn fail(&self, problem: &str) {
+        self.participant.fail(self.participant.rank, problem);
+    }
+}
+
+impl Replica {
+    fn share(
+        self: Arc<Self>,
+        layer: Layer,
+        size: Size,
+        totals: Vec<f32>,
+        device: Device,
+    ) -> Option<Shared> {
         let mut turns = lock(&self.turns);
         let turn = *turns.entry(layer.id).and_modify(|it| *it += 1).or_default();
         drop(turns);
@@ -67,18 +88,20 @@ impl Exchange for Replica {
             backward,
         };
         let message = move |totals| Message {
-            values,
+            size,
             address: layer.address,
             totals,
         };
-        let device = totals.device();
-        let gathered = self.gather(tag(false), None, message(self.read(totals)?))?;
-        let with_values = gathered.messages.iter().filter(|(_, it)| it.values > 0);
+        let gathered = self.gather(tag(false), None, message(totals))?;
+        let with_values = gathered
+            .messages
+            .iter()
+            .filter(|(_, it)| it.size.values > 0);
         let ranks: Vec<_> = with_values.map(|(rank, _)| *rank).collect();
-        let values = gathered.messages.values().map(|it| it.values).sum();
+        let size = gathered.messages.values().map(|it| it.size).sum();
 
         let outer = of_processes(layer.id).map(|processes| {
-            let exchange = || processes.forward(layer, values, gathered.padded(&device));
+            let exchange = || processes.forward(layer, size, gathered.padded(&device));
             gathered.across.get_or_init(exchange).clone()
         });
         let outer = outer.map_or(Some(None), |shared| shared.map(Some))?;
@@ -87,12 +110,13 @@ impl Exchange for Replica {
                 Some(outer) => from_floats(self.read(outer.totals.clone())?, &device),
                 None => gathered.joined(&device),
             },
-            values: outer.as_ref().map_or(values, |outer| outer.values),
+            size: outer.as_ref().map_or(size, |outer| outer.size),
             leads: ranks.first() == Some(&self.participant.rank)
                 && outer.as_ref().is_none_or(|outer| outer.leads),
             backward: Arc::new(move |totals| {
                 let device = totals.device();
-                let gathered = self.gather(tag(true), Some(&ranks), message(self.read(totals)?))?;
+                let own = message(self.read(totals)?);
+                let gathered = out_of_turn(|| (), || self.gather(tag(true), Some(&ranks), own))?;
                 let Some(outer) = &outer else {
                     return Some(gathered.joined(&device));
                 };
@@ -107,12 +131,6 @@ impl Exchange for Replica {
         })
     }
 
-    fn fail(&self, problem: &str) {
-        self.participant.fail(self.participant.rank, problem);
-    }
-}
-
-impl Replica {
     fn read(&self, totals: Tensor<1>) -> Option<Vec<f32>> {
         let lost = |error| self.fail(&format!("cannot read from its device: {error}"));
         totals.try_into_vec_as().map_err(lost).ok()

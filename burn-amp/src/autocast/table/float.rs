@@ -3,7 +3,7 @@ use super::*;
 impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
     delegate! {
         float_from_data (a: TensorData, b: &D<B>) -> F<B>;
-        float_zeros float_ones (a: Shape, b: &D<B>, c: FloatDType) -> F<B>;
+        float_zeros (a: Shape, b: &D<B>, c: FloatDType) -> F<B>;
         float_full (a: Shape, b: Scalar, c: &D<B>, d: FloatDType) -> F<B>;
         float_into_int (a: F<B>, b: IntDType) -> I<B>;
         float_repeat_dim float_swap_dims float_topk (a: F<B>, b: usize, c: usize) -> F<B>;
@@ -59,6 +59,15 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
         float_pad (a: F<B>, b: &[(usize, usize)], c: PadMode) -> F<B>;
     }
 
+    fn float_ones(a: Shape, b: &D<B>, c: FloatDType) -> F<B> {
+        let may_be_seed = b.precision == Precision::F16 && a.num_elements() == 1;
+        let mut ones: F<B> = delegate!(@call float_ones(a, b, c));
+        if may_be_seed {
+            ones.mark.descent = Descent::Unscaled;
+        }
+        ones
+    }
+
     fn float_random(a: Shape, b: Distribution, c: &D<B>, d: FloatDType) -> F<B> {
         #[cfg(feature = "serve")]
         if let Some(data) = random::<f32>(&a, b, d.into()) {
@@ -91,7 +100,7 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
 
     fn float_cast(tensor: F<B>, dtype: FloatDType) -> F<B> {
         delegate!(@watched float_cast(tensor, dtype) {
-            let mark = Mark::new(tensor.mark.precision, Form::Plain, tensor.mark.depth);
+            let mark = tensor.mark.passed_on(Form::Plain);
             AmpTensor::<B>::new(tensor.stored_as(dtype.into()), mark)
         })
     }
@@ -110,7 +119,7 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
     }
 
     fn float_mask_select(tensor: F<B>, mask: M<B>) -> impl Future<Output = F<B>> + Send + 'static {
-        let mark = Mark::new(tensor.mark.precision, tensor.mark.form, tensor.mark.depth);
+        let mark = tensor.mark.passed_on(tensor.mark.form);
         let selected = B::float_mask_select(tensor.stored.take(), mask.inner.take());
         async move { AmpTensor::new(selected.await, mark) }
     }

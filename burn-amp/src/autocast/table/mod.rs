@@ -20,7 +20,7 @@ use super::failure::{Slot, attempt};
 use super::handle::{Handle, disguised};
 use super::operand::{Operand, Output};
 use super::plan::CastPlan;
-use super::tensor::{AmpDevice, AmpTensor, Carried, Form, Mark};
+use super::tensor::{AmpDevice, AmpTensor, Carried, Descent, Form, Mark};
 #[cfg(feature = "serve")]
 use super::watch::{Kept, Repeatable, Swap, Watch, random};
 use crate::dtype::Precision;

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::ffi::{c_int, c_uint};
 use std::sync::{Arc, LazyLock, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use burn::tensor::{DType, Device, ExecutionError, Tensor};
 use burn_amp_core::lock;
@@ -202,7 +202,7 @@ pub(super) fn in_context<T>(context: usize, call: impl FnOnce() -> T) -> Result<
 
 /// Polls, because NCCL itself waits without limit where two GPUs cannot reach each other.
 fn finish(nccl: &Nccl, ranks: &[Rank]) -> Result<(), String> {
-    let started = Instant::now();
+    let mut waited = burn_amp_core::Stopwatch::start();
     for rank in ranks {
         let stream: CUstream = std::ptr::with_exposed_provenance_mut(rank.stream);
         // SAFETY: the stream is never destroyed.
@@ -218,7 +218,7 @@ fn finish(nccl: &Nccl, ranks: &[Rank]) -> Result<(), String> {
                 nccl.check(unsafe { (nccl.async_error)(rank.comm, &mut status) })?;
                 nccl.check(status)?;
             }
-            if started.elapsed() > TIME_LIMIT {
+            if waited.elapsed() > TIME_LIMIT {
                 return Err(format!(
                     "NCCL did not finish within {} seconds. If the GPUs of a machine cannot reach each other \
                      directly, set NCCL_P2P_DISABLE=1. Between machines, name the network in NCCL_SOCKET_IFNAME or NCCL_IB_HCA. \
@@ -226,7 +226,7 @@ fn finish(nccl: &Nccl, ranks: &[Rank]) -> Result<(), String> {
                     TIME_LIMIT.as_secs()
                 ));
             }
-            std::thread::sleep(started.elapsed() / 20);
+            std::thread::sleep((waited.elapsed() / 20).min(Duration::from_millis(100)));
         }
     }
     Ok(())

@@ -147,7 +147,7 @@ pub fn losses<F: Float, I: Int, N: Size>(
     let sums = across(pair(sum * (top - peak).exp(), below), teams.size, false);
     let of_target = waiting[UNIT_POS_X as usize];
     let (own, weight) = (of_target.extract(0usize), of_target.extract(1usize).abs());
-    let log_sum = nan_unless(of_target.extract(1usize) > 0.0, sums.extract(0usize).ln());
+    let log_sum = nan_unless(of_target.extract(1usize) >= 0.0, sums.extract(0usize).ln());
     if seat.leads {
         statistics[seat.row as usize] = select(counts, pair(peak, log_sum), Pair::new(IGNORED_ROW));
     }

@@ -7,14 +7,14 @@ mod portable;
 pub mod types;
 
 use burn::module::Module;
-use burn::tensor::{DType, Device, Int, Tensor};
+use burn::tensor::{DType, Device, Int, Shape, Tensor};
 use burn_amp_core::extension::autodiff::attach;
 use burn_amp_core::extension::{Route, Tensors, pass, plain, route};
 use burn_amp_core::{config, or_panic};
 
 use crate::device::tensor::from_floats;
 use crate::error::{Error, Result};
-use crate::settings::{checked, positive};
+use crate::settings::checked;
 use types::{Loss, LossGrad, UNLABELLED};
 
 config! {
@@ -22,7 +22,7 @@ config! {
     CrossEntropyLossConfig() version 1 {
         /// Targets whose rows do not count. As in PyTorch, -100 never does. Default: none.
         pad_tokens: Option<Vec<usize>> = None => with_pad_tokens,
-        /// A positive weight for each class. The mean is taken over the targets' weights. Default: none.
+        /// A weight for each class, which may be 0. The mean is taken over the targets' weights. Default: none.
         weights: Option<Vec<f32>> = None => with_weights,
         /// The share of each label, from 0 to 1, that is spread evenly over all classes. Default: none.
         smoothing: Option<f32> = None => with_smoothing,
@@ -52,7 +52,8 @@ impl CrossEntropyLossConfig {
         let smoothing = self.smoothing.unwrap_or(0.0);
         checked("smoothing", smoothing, "from 0 to 1", is_share)?;
         for weight in self.weights.iter().flatten() {
-            positive("weights", *weight)?;
+            let is_weight = |it: f32| it == 0.0 || it > 0.0 && it.is_normal();
+            checked("weights", *weight, "finite, and positive or 0", is_weight)?;
         }
         // As in Burn, a negative token can be given by its bits.
         let token = |it: &usize| {
@@ -124,15 +125,7 @@ impl CrossEntropyLoss {
             return Ok(of_no_rows(logits));
         }
 
-        let mean = |weights: &Vec<f32>| {
-            weights.iter().map(|it| f64::from(*it)).sum::<f64>() / classes as f64
-        };
-        let op = Loss {
-            ignored: self.ignored.clone(),
-            smoothing: self.smoothing,
-            mean_weight: self.weights.as_ref().map(|it| mean(it) as f32),
-        };
-        let weights = self.weights.clone().map(|it| from_floats(it, &device));
+        let (op, weights) = self.settings(&device);
         let (first, targets) = (plain(&logits), targets.without_autodiff());
         if !self.logits || route(&op, &first) == Route::Fallback {
             // Burn differentiates each operation.
@@ -157,6 +150,60 @@ impl CrossEntropyLoss {
         let loss = attach(loss, ([logits.into_dispatch()], 1), strategy, backward);
         let loss = loss.expect("a backend with a route has a name");
         Ok(Tensor::from_dispatch(loss))
+    }
+
+    /// The mean loss of logits with the classes on their second axis, such as `[batch, classes, height, width]`, and targets without
+    /// that axis. Each target counts as a row of [`forward`](Self::forward).
+    ///
+    /// # Panics
+    ///
+    /// If the shapes do not agree, or where [`try_forward`](Self::try_forward) returns an error.
+    #[track_caller]
+    pub fn forward_per_pixel<const D: usize, const E: usize>(
+        &self,
+        logits: Tensor<D>,
+        targets: Tensor<E, Int>,
+    ) -> Tensor<1> {
+        let (logits, targets) = or_panic(as_rows(logits, targets));
+        self.forward(logits, targets)
+    }
+
+    /// The loss of each target, times its class's weight, for the shapes of [`forward`](Self::forward) or
+    /// [`forward_per_pixel`](Self::forward_per_pixel). It is 0 where the target is ignored. This goes through plain operations in f32,
+    /// which save no memory.
+    ///
+    /// # Panics
+    ///
+    /// As `forward_per_pixel`.
+    #[track_caller]
+    pub fn forward_no_reduction<const D: usize, const E: usize>(
+        &self,
+        logits: Tensor<D>,
+        targets: Tensor<E, Int>,
+    ) -> Tensor<E> {
+        let shape = targets.shape();
+        let (logits, targets) = or_panic(as_rows(logits, targets));
+        or_panic(self.check(&logits, &targets));
+        let ([rows, classes], device) = (logits.dims(), logits.device());
+        if rows == 0 {
+            return Tensor::zeros(shape, (&device, DType::F32));
+        }
+        let (op, weights) = self.settings(&device.without_autodiff());
+        let labels = portable::Labels::new(&op, targets.without_autodiff(), weights, classes);
+        labels.of_each(logits, self.logits).reshape(shape)
+    }
+
+    /// With the class weights.
+    fn settings(&self, device: &Device) -> (Loss, Option<Tensor<1>>) {
+        let mean = |weights: &Vec<f32>| {
+            weights.iter().map(|it| f64::from(*it)).sum::<f64>() / weights.len() as f64
+        };
+        let op = Loss {
+            ignored: self.ignored.clone(),
+            smoothing: self.smoothing,
+            mean_weight: self.weights.as_ref().map(|it| mean(it) as f32),
+        };
+        (op, self.weights.clone().map(|it| from_floats(it, device)))
     }
 
     fn check(&self, logits: &Tensor<2>, targets: &Tensor<1, Int>) -> Result<()> {
@@ -195,6 +242,30 @@ impl CrossEntropyLoss {
         let mut targets = data.iter::<f64>().map(|it| it as i64).enumerate();
         targets.find(|(_, it)| !(0..classes as i64).contains(it) && !is_ignored(*it))
     }
+}
+
+/// A row of logits for each target.
+fn as_rows<const D: usize, const E: usize>(
+    logits: Tensor<D>,
+    targets: Tensor<E, Int>,
+) -> Result<(Tensor<2>, Tensor<1, Int>)> {
+    let (shape, of_targets) = (logits.dims(), targets.dims());
+    if D != E + 1 || shape[0] != of_targets[0] || shape[2..] != of_targets[1..] {
+        let problem = format!(
+            "takes logits of shape [batch, classes, ...] and targets of shape [batch, ...], but got {shape:?} and {of_targets:?}"
+        );
+        return Err(Error::Input {
+            layer: "CrossEntropyLoss",
+            problem,
+        });
+    }
+    let (rows, pixels) = (
+        of_targets.iter().product(),
+        shape[2..].iter().product::<usize>(),
+    );
+    let logits = logits.reshape(Shape::new([shape[0], shape[1], pixels]));
+    let logits = Tensor::<3>::swap_dims(logits, 1, 2).reshape(Shape::new([rows, shape[1]]));
+    Ok((logits, targets.reshape(Shape::new([rows]))))
 }
 
 /// Zero, with the logits in the graph so that `backward` runs. Under Fusion, Burn's sum of nothing can spoil other gradients.

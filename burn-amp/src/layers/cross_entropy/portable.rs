@@ -53,21 +53,38 @@ impl Labels {
 
     /// Returns the loss and the statistics. It is differentiable if `logits` is.
     pub fn of_logits(&self, logits: Tensor<2>) -> (Tensor<1>, Tensor<1>) {
+        let (logarithms, statistics) = self.log_softmax(logits);
+        let statistics = Tensor::cat(statistics.into(), 1).without_autodiff();
+        let last = self.share().repeat_dim(0, 2);
+        let statistics = Tensor::cat(vec![statistics.flatten(0, 1), last], 0);
+        (self.mean(self.losses(logarithms)), statistics)
+    }
+
+    pub fn of_probabilities(&self, probabilities: Tensor<2>) -> Tensor<1> {
+        self.mean(self.of_each(probabilities, false))
+    }
+
+    /// The weighted loss of each row, from logits or else from probabilities.
+    pub fn of_each(&self, input: Tensor<2>, are_logits: bool) -> Tensor<2> {
+        if are_logits {
+            return self.losses(self.log_softmax(input).0);
+        }
+        // As in Burn, which keeps the logarithm and its gradient finite.
+        let floor = f32::MIN_POSITIVE.sqrt();
+        self.losses(
+            self.counted(input.cast(DType::F32), 1.0)
+                .clamp_min(floor)
+                .log(),
+        )
+    }
+
+    /// With each row's largest logit, and the logarithm of its sum.
+    fn log_softmax(&self, logits: Tensor<2>) -> (Tensor<2>, [Tensor<2>; 2]) {
         let logits = self.counted(logits.cast(DType::F32), 0.0);
         let top = logits.clone().detach().max_dim(1);
         let shifted = logits - top.clone();
         let log_sum = sum_along(shifted.clone().exp(), 1).log();
-        let statistics = Tensor::cat(vec![top, log_sum.clone()], 1).without_autodiff();
-        let last = self.share().repeat_dim(0, 2);
-        let statistics = Tensor::cat(vec![statistics.flatten(0, 1), last], 0);
-        (self.of_logarithms(shifted - log_sum), statistics)
-    }
-
-    pub fn of_probabilities(&self, probabilities: Tensor<2>) -> Tensor<1> {
-        // As in Burn, which keeps the logarithm and its gradient finite.
-        let floor = f32::MIN_POSITIVE.sqrt();
-        let probabilities = self.counted(probabilities.cast(DType::F32), 1.0);
-        self.of_logarithms(probabilities.clamp_min(floor).log())
+        (shifted - log_sum.clone(), [top, log_sum])
     }
 
     pub fn grad(&self, logits: Tensor<2>, [upstream, statistics]: [Tensor<1>; 2]) -> Tensor<2> {
@@ -90,7 +107,7 @@ impl Labels {
             .cast(dtype)
     }
 
-    fn of_logarithms(&self, logarithms: Tensor<2>) -> Tensor<1> {
+    fn losses(&self, logarithms: Tensor<2>) -> Tensor<2> {
         let [_, classes] = logarithms.dims();
         let own = logarithms.clone().gather(1, self.classes.clone());
         let mut rows = own * self.weights.clone() * (1.0 - self.smoothing);
@@ -101,7 +118,11 @@ impl Labels {
             };
             rows = rows + sum_along(weighted, 1) * (self.smoothing / classes as f32);
         }
-        sum_along(self.counted(-rows, 0.0), 0).flatten(0, 1) * self.share()
+        self.counted(-rows, 0.0)
+    }
+
+    fn mean(&self, losses: Tensor<2>) -> Tensor<1> {
+        sum_along(losses, 0).flatten(0, 1) * self.share()
     }
 
     /// With `filler` in the rows that are ignored, whatever they held.

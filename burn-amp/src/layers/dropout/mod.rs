@@ -7,10 +7,11 @@ pub mod types;
 
 use burn::module::{Flag, Module, Param};
 use burn::nn;
-use burn::tensor::{DType, Distribution, Int, Tensor};
+use burn::tensor::{DType, Tensor};
 use burn_amp_core::extension::autodiff::attach;
 use burn_amp_core::extension::{Route, pass, plain, route};
 
+use crate::device::random::seed_words;
 use types::Mask;
 
 /// Burn's `Dropout`, whose backward pass makes the mask again from a seed. Burn's keeps it, at the size and in the
@@ -43,9 +44,7 @@ impl Dropout {
             return nn::Dropout { prob, training }.forward(input);
         }
 
-        let device = input.device().without_autodiff();
-        let range = Distribution::Uniform(0.0, 2f64.powi(30));
-        let seed = Tensor::<1, Int>::random([2], range, (&device, DType::I32)).into_dispatch();
+        let seed = seed_words(&input.device().without_autodiff()).into_dispatch();
         let [output] = pass(op, vec![values, seed.clone()]);
         let backward = move |_, upstream| pass::<1>(op, vec![upstream, seed.clone()]).into();
         let output = attach(output, ([input.into_dispatch()], 0), strategy, backward);

@@ -8,11 +8,12 @@ use burn::backend::TensorMetadata;
 use burn::module::{Module, Param};
 use burn::nn::{self, Initializer};
 use burn::tensor::module::embedding;
-use burn::tensor::{DType, Device, Int, Tensor};
+use burn::tensor::{DType, Device, FloatDType, Int, Tensor};
 use burn_amp_core::config;
 use burn_amp_core::extension::autodiff::attach;
 use burn_amp_core::extension::{Route, pass, plain, route};
 
+use crate::device::is_cpu;
 use ops::TableGrad;
 
 config! {
@@ -52,9 +53,30 @@ impl From<nn::Embedding> for Embedding {
 }
 
 impl Embedding {
-    /// From indices of shape `[batch, length]` to rows of shape `[batch, length, d_model]`.
+    /// From indices of shape `[batch, length]` to rows of shape `[batch, length, d_model]`. It never waits for the device, so on any but
+    /// the CPU an index that is no row gives NaN, and the loss scaler skips the step.
+    ///
+    /// # Panics
+    ///
+    /// On the CPU, if an index is no row, as Burn's does.
     pub fn forward(&self, input: Tensor<2, Int>) -> Tensor<3> {
         let table = self.weight.val();
+        if is_cpu(&table.device()) || input.shape().num_elements() == 0 {
+            return Self::look_up(table, input);
+        }
+        // As floats, since the number of rows need not fit the indices' own type.
+        let numbers: Tensor<2> = input.clone().without_autodiff().cast(FloatDType::F32);
+        let too_high = numbers.clone().greater_scalar((table.dims()[0] - 1) as f32);
+        let stray = numbers.clone().lower_scalar(0.0).bool_or(too_high);
+        let rows = Self::look_up(table, input.mask_fill(stray.clone(), 0));
+        let marks = numbers
+            .zeros_like()
+            .mask_fill(stray, f32::NAN)
+            .cast(rows.dtype());
+        rows + marks.unsqueeze_dim(2)
+    }
+
+    fn look_up(table: Tensor<2>, input: Tensor<2, Int>) -> Tensor<3> {
         let is_ours = matches!(table.dtype(), DType::F16 | DType::BF16) && table.is_tracked();
         let Some(strategy) = table.gradient_checkpointing_strategy().filter(|_| is_ours) else {
             return embedding(table, input);

@@ -87,7 +87,7 @@ impl WithFormula for Variant {
                 let kernel = kernel!(UNITS => update::update::Update<F>:
                     buffers(count), buffers(if master { 0 } else { count }), buffers(moments), buffers(self.averages),
                     BUFFER, buffers(half.into()), slots(count), layouts(count, strided), BUFFER,
-                    described::<F>(formula.argument()), (), (), (), (), width, read, width, assigns, count,
+                    described::<F>(formula.argument()), (), (), (), width, read, width, assigns, count,
                     types([grad, dtype, DType::F32]));
                 let (of, name) = (dtype.name(), self.name);
                 let name = format!("update-{access}-{of}-{name}-moments{planes}");
@@ -127,11 +127,19 @@ fn the_update_becomes_cuda_for_every_formula_type_and_width() {
 
 #[test]
 fn the_deciding_kernel_becomes_cuda() {
-    let settings = SettingsLaunch::new(0.0, 0.0, 0.0, 0.0, 0, 0, 0, 0.0, 0, 0.0);
-    let counts = described::<Counts>(CountsLaunch::new(0, 0, 0, 0, 0, 0, 0));
+    let settings = SettingsLaunch::new(0.0, 0.0, 0.0, 0.0, 0.0, 0, 0, 0, 0.0, 0, 0.0, 0.0);
+    let counts = described::<Counts>(CountsLaunch::new(0, 0, 0, 0, 0, 0, 0, 0));
     let kernel = kernel!(UNITS => decide::decide::Decide:
         BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, described::<Settings>(settings), counts, ());
     emit("decide", kernel, DType::F32);
+}
+
+#[test]
+fn the_kernels_of_an_average_become_cuda() {
+    let kernel = kernel!(UNITS => prepare::prepare_averages::PrepareAverages: BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, (), (), ());
+    emit("prepare_averages", kernel, DType::F32);
+    let kernel = kernel!(crate::optim::average::blend::kernel::blend_all::BlendAll: BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, (), (), ());
+    emit("blend_all", kernel, DType::F32);
 }
 
 struct Compact;
@@ -147,7 +155,7 @@ impl WithFormula for Compact {
             for (width, read, strided, access) in accesses(tuning::width(&device.hardware, dtype)) {
                 let kernel = kernel!(UNITS => compact::update_compact::UpdateCompact<F>:
                     buffers(count), buffers(count), buffers(1), buffers(is_half.into()), buffers(1), buffers(1), buffers(0),
-                    slots(count), layouts(count, strided), BUFFER, described::<F>(formula.argument()), (), (), (), (),
+                    slots(count), layouts(count, strided), BUFFER, described::<F>(formula.argument()), (), (), (),
                     width, read, 4, compact::Form { moments: 2, is_half, is_f16, per_loop: count }, types([dtype, DType::U32]));
                 let name = format!("update_compact-{access}-{}", dtype.name());
                 emit(&name, kernel, dtype);

@@ -27,6 +27,8 @@ pub struct Counts {
     words: u32,
     /// Tensors that make up the norm.
     counted: u32,
+    /// The first of [`Check::foreign`].
+    first_foreign: u32,
     grad_limit: u32,
     same_pass: u32,
     /// One more than [`Check::position`], or zero.
@@ -52,6 +54,7 @@ pub fn decide(
     sync_storage();
 
     let mut summary = reduce::nothing();
+    let mut foreign = reduce::nothing();
     for p in range_stepped(UNIT_POS_X, counts.partials, UNITS) {
         let partial = partials[p as usize];
         let peak = partial.extract(2usize);
@@ -61,18 +64,25 @@ pub fn decide(
             reduce::absorb(&mut summary, partial);
             limit = counts.grad_limit;
         }
-        if peak > limit {
+        if tensor >= counts.first_foreign {
+            reduce::absorb(&mut foreign, partial);
+        } else if peak > limit {
             summary.peak = summary.peak.max(peak);
             // Threads that meet here all write the same value.
             record[STATE_WORDS + 2 * tensor as usize + usize::cast_from(peak > INFINITY_BITS)] = 1;
         }
     }
-    let total = reduce::over_cube(&summary, UNITS);
+    let mut total = reduce::over_cube(&summary, UNITS);
+    let others = reduce::over_cube(&foreign, UNITS);
 
     if UNIT_POS_X == 0 {
         let mut loss_peak = 0u32;
         for i in 0..counts.losses {
             loss_peak = loss_peak.max(losses[i as usize].to_bits() & MAGNITUDE_MASK);
+        }
+        if others.peak <= FINITE_BITS {
+            total.squares += others.squares;
+            total.shrunk += others.shrunk;
         }
         let norm = reduce::norm(&total, shrink);
         let found = Observed {
@@ -81,7 +91,7 @@ pub fn decide(
             grad_limit: counts.grad_limit,
             same_pass: counts.same_pass != 0,
             norm,
-            is_spike: spikes::is_spike(norm, own, limits.spike_threshold),
+            is_spike: spikes::is_spike(norm, own, &limits),
         };
         let mut state = rule::load(shared, own);
         if counts.position != 0 {
@@ -90,9 +100,7 @@ pub fn decide(
         rule::advance(&mut state, &limits, &found);
         rule::store(&state, record);
         rule::extend_history(&state, own, record);
-        if limits.spike_threshold != 0.0 {
-            spikes::extend_norms(&state, own, record);
-        }
+        spikes::extend_norms(&state, own, record);
         scale[0] = state.scale;
     }
 }
@@ -120,6 +128,7 @@ pub fn launch(
             bind(record),
             bind(scale),
             SettingsLaunch::new(
+                settings.init_scale,
                 settings.min_scale,
                 settings.max_scale,
                 settings.growth_factor,
@@ -130,12 +139,14 @@ pub fn launch(
                 settings.max_grad_norm,
                 settings.headroom,
                 settings.spike_threshold,
+                settings.spike_factor,
             ),
             CountsLaunch::new(
                 count as u32,
                 inputs.losses.meta.num_elements() as u32,
                 check.words() as u32,
                 check.counted as u32,
+                (check.grads - check.foreign) as u32,
                 check.grad_limit,
                 check.same_pass.into(),
                 check.position.map_or(0, |it| it + 1),

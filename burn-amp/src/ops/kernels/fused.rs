@@ -22,6 +22,7 @@ pub fn launch(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
     let (inputs, mut state) = op.operands(inputs);
     let inputs = inputs.laid_out();
     state.steps = packed(state.steps);
+    state.averaged = state.averaged.map(|counts| counts.map(packed));
     state.masters = state.masters.into_iter().map(packed).collect();
     state.moments = state.moments.into_iter().map(packed).collect();
     let needed = |(weight, target): (&CubeTensor, &Target)| match op.compact {
@@ -52,9 +53,14 @@ pub fn launch(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
     };
     let requests = prepare::requests(op, &of_target, &state.steps);
     let new_steps = empty_like(&state.steps);
+    let new_averaged = state
+        .averaged
+        .as_ref()
+        .map(|counts| counts.each_ref().map(empty_like));
     let stores = state.masters.iter().chain(&state.moments);
     let tensors = inputs.all().chain(read.iter().flatten()).chain(stores);
     let tensors = tensors.chain(&decision).chain([&state.steps, &new_steps]);
+    let tensors = tensors.chain(state.averaged.iter().chain(&new_averaged).flatten());
     let mut handles: Vec<_> = tensors.map(|tensor| &tensor.handle).collect();
     handles.extend(whole.handles().chain(&compact));
     handles.extend([&partials, &requests]);
@@ -85,6 +91,9 @@ pub fn launch(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
         table: &table,
         op,
     });
+    if let (Some(rate), Some(old), Some(new)) = (op.averaging, &state.averaged, &new_averaged) {
+        prepare::launch_averages(&requests, [old, new], &table, rate);
+    }
     let mut lost = None;
     match update {
         Updates::Whole(plan) => {
@@ -97,7 +106,7 @@ pub fn launch(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
                 moments: &state.moments,
                 table: &table,
                 limit: Some(op.clipping.value),
-                averaging: op.averaging,
+                has_averages: op.averaging.is_some(),
             });
             let pairs = narrow.into_iter().zip(wide);
             state.weights = pairs.filter_map(|(narrow, wide)| narrow.or(wide)).collect();
@@ -117,7 +126,7 @@ pub fn launch(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
             state.weights.extend(read.into_iter().flatten());
         }
     }
-    state.steps = new_steps;
+    (state.steps, state.averaged) = (new_steps, new_averaged);
     Ok(state.after(lost.unwrap_or(decision)))
 }
 

@@ -178,7 +178,7 @@ pub fn assign(op: &Assign, mut inputs: Buffers) -> Fallible<Buffers> {
         moments: &[],
         table: &table,
         limit: None,
-        averaging: None,
+        has_averages: false,
     });
     let (record, written) = (table.record(&proposed[0]), written.into_iter().flatten());
     Ok(std::iter::once(record).chain(written.flatten()).collect())

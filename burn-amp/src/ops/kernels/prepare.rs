@@ -12,10 +12,11 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::reduce::{self, Partial};
-use super::table::{Row, Table, write_row};
+use super::table::{Row, Table, write_row, write_shares};
 use super::tuning::UNITS;
 use crate::ops::types::{SHRINK, Update};
 use crate::optim::WithFormula;
+use crate::optim::average::blend::shares;
 use crate::optim::formula::{Formula, Rates};
 use crate::scale::rule::{
     CLIP_WORD, OUTCOME_WORD, POSITION_WORD, clip_factor, outcome, rate_index, unscale_factors,
@@ -90,6 +91,64 @@ pub fn prepare<F: Formula>(
             };
             write_row(table, counts.first_row, requests[request], &row);
         }
+    }
+}
+
+/// The same for the averages: counts the step, and works out each one's shares.
+#[cube(launch_unchecked)]
+pub fn prepare_averages(
+    requests: &[u32],
+    steps: &[u32],
+    since: &[u32],
+    new_steps: &mut [u32],
+    new_since: &mut [u32],
+    table: &mut [u32],
+    rate: f32,
+    count: u32,
+    first_row: u32,
+) {
+    if ABSOLUTE_POS_X < count {
+        let own = ABSOLUTE_POS_X as usize;
+        let request = own * REQUEST_WORDS;
+        let is_applied = table[OUTCOME_WORD] == outcome::APPLIED;
+        let now = steps[0] + u32::cast_from(is_applied);
+        let mut moved_by = since[own];
+        if is_applied && requests[request + 1] < requests[request + 2] {
+            write_shares(
+                table,
+                first_row,
+                requests[request],
+                &shares(rate, moved_by, now),
+            );
+            moved_by = now;
+        }
+        new_since[own] = moved_by;
+        if own == 0 {
+            new_steps[0] = now;
+        }
+    }
+}
+
+/// `counts` are the old [`Updated::averaged`](crate::ops::Updated::averaged), and the new.
+pub fn launch_averages(requests: &Handle, counts: [&[CubeTensor; 2]; 2], table: &Table, rate: f32) {
+    let [[steps, since], [new_steps, new_since]] = counts;
+    let count = since.meta.num_elements() as u32;
+    // SAFETY: there is a request for each of `since`, and its row is one of the table's.
+    unsafe {
+        prepare_averages::launch_unchecked(
+            &steps.client,
+            CubeCount::new_1d(count.div_ceil(UNITS)),
+            CubeDim::new_1d(UNITS),
+            bind_handle(requests, DType::U32),
+            bind(steps),
+            bind(since),
+            bind(new_steps),
+            bind(new_since),
+            table.bind(),
+            rate,
+            count,
+            table.first_row,
+        );
     }
 }
 

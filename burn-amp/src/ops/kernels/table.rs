@@ -9,9 +9,10 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
+use crate::optim::average::blend::Shares;
 use crate::optim::formula::Rates;
 
-const ROW_WORDS: usize = 8;
+const ROW_WORDS: usize = 11;
 const WORD: usize = size_of::<u32>();
 
 /// One parameter's numbers for one step.
@@ -54,6 +55,25 @@ pub fn write_row(table: &mut [u32], first_row: u32, index: u32, row: &Row) {
     table[at + 5] = row.rates.step_size.to_bits();
     table[at + 6] = row.rates.correction.to_bits();
     table[at + 7] = row.step;
+}
+
+/// The end of a row, which is written only if averages are kept.
+#[cube]
+pub fn read_shares(table: &[u32], first_row: u32, index: u32) -> Shares {
+    let at = first_row as usize + index as usize * ROW_WORDS;
+    Shares {
+        idle: f32::from_bits(table[at + 8]),
+        latest: f32::from_bits(table[at + 9]),
+        dither: f32::from_bits(table[at + 10]),
+    }
+}
+
+#[cube]
+pub fn write_shares(table: &mut [u32], first_row: u32, index: u32, shares: &Shares) {
+    let at = first_row as usize + index as usize * ROW_WORDS;
+    table[at + 8] = shares.idle.to_bits();
+    table[at + 9] = shares.latest.to_bits();
+    table[at + 10] = shares.dither.to_bits();
 }
 
 pub struct Table {

@@ -15,11 +15,12 @@ use cubecl::server::Handle;
 use super::batch::{self, Batch, Slot, Source, Strides, write};
 use super::scan::peak;
 use super::slots::{Span, fetch, read};
-use super::table::{Row, Table, read_row};
+use super::table::{Row, Table, read_row, read_shares};
 use super::tuning;
 use super::words::{pack, unpack};
 use crate::ops::types::largest_weight;
 use crate::optim::WithFormula;
+use crate::optim::average::blend::blend;
 use crate::optim::formula::{Element, Formula};
 use crate::params::flat::Place;
 use crate::scale::rule::{DIVERGED_WORD, MAGNITUDE_MASK, STATE_WORDS};
@@ -48,7 +49,6 @@ pub fn update<F: Formula, G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M:
     table: &mut [u32],
     formula: F,
     limit: f32,
-    averaging: f32,
     first_row: u32,
     largest: u32,
     #[comptime] assign: bool,
@@ -59,6 +59,7 @@ pub fn update<F: Formula, G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M:
     let strided = comptime!(layouts.len() > 0);
     let share = batch::locate(&slots, &layouts, comptime!((CHUNK / width) as u32));
     let row = read_row(&*table, first_row, share.index);
+    let shares = read_shares(&*table, first_row, share.index);
     let mut strayed = 0u32;
 
     #[unroll]
@@ -74,6 +75,7 @@ pub fn update<F: Formula, G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M:
                 };
                 let mut weight = unpack::<W, M, N>(stored);
                 if row.apply {
+                    let before = weight;
                     let mut proposed = read::<G, K, N>(&grads, &share, i, strided, span);
                     if comptime!(!assign) {
                         let place = (share.moments + i) as usize;
@@ -107,8 +109,12 @@ pub fn update<F: Formula, G: Numeric, H: Float, W: Numeric, N: Size, K: Size, M:
                     }
                     if comptime!(averages.len() > 0) {
                         let place = (share.moments + i) as usize;
-                        let average = load::<W, M, N>(&*averages, 0usize, place);
-                        let moved = average + (weight - average) * Vector::new(averaging);
+                        let mut moved = load::<W, M, N>(&*averages, 0usize, place);
+                        #[unroll]
+                        for lane in 0..width {
+                            let (old, new) = (before.extract(lane), weight.extract(lane));
+                            moved.insert(lane, blend(moved.extract(lane), old, new, &shares));
+                        }
                         store::<W, M, N>(averages, 0usize, place, moved);
                     }
                 }
@@ -260,7 +266,7 @@ pub struct Launch<'a> {
     pub table: &'a Table,
     /// On the gradients' values. Without one, they are the new weights.
     pub limit: Option<f32>,
-    pub averaging: Option<f32>,
+    pub has_averages: bool,
 }
 
 impl WithFormula for Launch<'_> {
@@ -288,7 +294,7 @@ impl WithFormula for Launch<'_> {
             let (weight, weight_count) = tuning::storage(device, DType::F32, width);
             let planes = &self.moments[first.moments.arena * plan.planes..][..plan.planes];
             let (moments_only, averages) =
-                planes.split_at(plan.planes - usize::from(self.averaging.is_some()));
+                planes.split_at(plan.planes - usize::from(self.has_averages));
 
             let unmastered = batch.padded().flat_map(|it| &self.weights[it.index]);
             let stored = |at: usize| (to[at].master.map(|it| it.offset), to[at].moments.offset);
@@ -314,7 +320,6 @@ impl WithFormula for Launch<'_> {
                     self.table.bind(),
                     formula.argument(),
                     self.limit.unwrap_or_default(),
-                    self.averaging.unwrap_or_default(),
                     self.table.first_row,
                     largest_weight(first.half),
                     self.limit.is_none(),

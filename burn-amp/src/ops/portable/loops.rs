@@ -8,6 +8,7 @@ use multiversion::multiversion;
 
 use super::array::{Array, narrow};
 use crate::ops::types::largest_weight;
+use crate::optim::average::blend::{Shares, blend};
 use crate::optim::formula::{Element, Formula, Rates};
 use crate::scale::rule::MAGNITUDE_MASK;
 
@@ -100,13 +101,13 @@ pub struct Chunk<'a> {
 #[multiversion(targets("x86_64+avx512f", "x86_64+avx2"))]
 pub fn replace<const N: usize, P: Fn(&mut Element)>(
     chunk: Chunk,
-    averaging: f32,
+    shares: Shares,
     propose: P,
 ) -> bool {
     let (grad, range, weights, mut half) = (chunk.grad, chunk.range, chunk.weights, chunk.half);
     let [first, second, third, averages] = chunk.moments;
     let largest = largest_weight(half.as_ref().map(|(dtype, _)| *dtype));
-    let (mut block, mut strayed) = ([0.0; BLOCK], 0);
+    let (mut block, mut old, mut strayed) = ([0.0; BLOCK], [0.0; BLOCK], 0);
     for own in pieces(0..range.len(), BLOCK) {
         let grads = grad.widen(range.start + own.start..range.start + own.end, &mut block);
         let (len, weights) = (grads.len(), &mut weights[own.start..][..grads.len()]);
@@ -115,6 +116,8 @@ pub fn replace<const N: usize, P: Fn(&mut Element)>(
         let first = &mut first[kept(0)];
         let second = &mut second[kept(1)];
         let third = &mut third[kept(2)];
+        let averages = averages.get_mut(own.clone()).unwrap_or_default();
+        old[..averages.len()].copy_from_slice(&weights[..averages.len()]);
         for at in 0..len {
             let mut it = Element {
                 weight: weights[at],
@@ -137,9 +140,8 @@ pub fn replace<const N: usize, P: Fn(&mut Element)>(
                 third[at] = it.moment_3;
             }
         }
-        let averages = averages.get_mut(own.clone()).unwrap_or_default();
-        for (average, weight) in averages.iter_mut().zip(&*weights) {
-            *average += (*weight - *average) * averaging;
+        for ((average, old), new) in averages.iter_mut().zip(&old).zip(&*weights) {
+            *average = blend(*average, *old, *new, &shares);
         }
         if let Some((dtype, bytes)) = half.as_mut().filter(|it| !it.1.is_empty()) {
             narrow(weights, *dtype, &mut bytes[2 * own.start..2 * own.end]);
@@ -154,7 +156,7 @@ pub struct Row {
     /// The gradient is multiplied by these two in turn, and then clamped.
     pub factors: [f32; 2],
     pub limit: f32,
-    pub averaging: f32,
+    pub shares: Shares,
     pub rates: Rates,
 }
 
@@ -165,9 +167,9 @@ pub fn update<F: Formula>(formula: F, moments: usize, row: Row, chunk: Chunk) ->
         F::update(&formula, &row.rates, it);
     };
     match moments {
-        0 => replace::<0, _>(chunk, row.averaging, propose),
-        1 => replace::<1, _>(chunk, row.averaging, propose),
-        2 => replace::<2, _>(chunk, row.averaging, propose),
-        _ => replace::<3, _>(chunk, row.averaging, propose),
+        0 => replace::<0, _>(chunk, row.shares, propose),
+        1 => replace::<1, _>(chunk, row.shares, propose),
+        2 => replace::<2, _>(chunk, row.shares, propose),
+        _ => replace::<3, _>(chunk, row.shares, propose),
     }
 }

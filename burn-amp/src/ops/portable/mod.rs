@@ -18,6 +18,7 @@ use crate::device::tensor::{
     cast, device_of, from_floats, from_words, read_words, reshaped, unflatten,
 };
 use crate::optim::WithFormula;
+use crate::optim::average::blend::{self, Shares};
 use crate::optim::formula::{Formula, Rates};
 use crate::params::flat::Place;
 use crate::params::plane::Plane;
@@ -197,6 +198,15 @@ pub fn update(op: &Update, inputs: Tensors) -> Fallible<Tensors> {
         for target in op.targets.iter() {
             steps[target.moments.index] += 1;
         }
+        let (mut shares, mut averaged) = (vec![Shares::default(); op.targets.len()], None);
+        if let Some((rate, [now, since])) = op.averaging.zip(updated.averaged) {
+            let (now, mut since) = (read_words(now)?[0] + 1, read_words(since)?);
+            for (shares, target) in shares.iter_mut().zip(op.targets.iter()) {
+                let since = std::mem::replace(&mut since[target.moments.index], now);
+                *shares = blend::shares(rate, since.min(now - 1), now);
+            }
+            averaged = Some([&[now], &since[..]].map(|words| from_words(words, &device)));
+        }
         let [weights, masters, moments] =
             [updated.weights, updated.masters, updated.moments].map(Array::all);
         let mut arrays = [weights?, masters?, moments?];
@@ -204,6 +214,7 @@ pub fn update(op: &Update, inputs: Tensors) -> Fallible<Tensors> {
             op,
             decided: &decided,
             steps: &steps,
+            shares: &shares,
             arrays: &mut arrays,
         });
         flag(&mut decided.record, strayed);
@@ -213,6 +224,7 @@ pub fn update(op: &Update, inputs: Tensors) -> Fallible<Tensors> {
             masters,
             moments,
             steps: from_words(&steps, &device),
+            averaged,
         };
     }
     Ok(updated.after(decided.outputs(&device)))
@@ -271,6 +283,8 @@ struct Apply<'a> {
     op: &'a Update,
     decided: &'a Decided,
     steps: &'a [u32],
+    /// For each target's average.
+    shares: &'a [Shares],
     /// The weights, the masters and the moments.
     arrays: &'a mut [Vec<Array>; 3],
 }
@@ -316,7 +330,7 @@ impl WithFormula for Apply<'_> {
             let row = Row {
                 factors: [first, second * clip],
                 limit: op.clipping.value,
-                averaging: op.averaging.unwrap_or_default(),
+                shares: self.shares[at],
                 rates,
             };
             let moments = planes.each_mut().map(|it| it.next().unwrap_or_default());
@@ -357,8 +371,9 @@ pub fn assign(op: &Assign, inputs: Tensors) -> Fallible<Tensors> {
         let chunks = chunks(&proposed[at], weight, Default::default(), half.as_mut());
         jobs.extend(chunks.map(|chunk| (at, chunk)));
     }
-    let take =
-        |(at, chunk)| loops::replace::<0, _>(chunk, 0.0, |it| it.weight = it.grad).then_some(at);
+    let take = |(at, chunk)| {
+        loops::replace::<0, _>(chunk, Shares::default(), |it| it.weight = it.grad).then_some(at)
+    };
     flag(&mut record, in_parallel(&proposed, jobs, take));
     weights.extend(halves.into_iter().flatten());
     let (record, weights) = (from_words(&record, &device), tensors(weights, &device));

@@ -64,12 +64,15 @@ pub fn terms(
     let total = merge::total(partials, &teams, false);
     if total.leads {
         let (at, pitch) = (total.channel, pitch as usize);
-        let gamma_grad = total.second * inv_std[at];
+        // Running statistics do not depend on the input.
+        let is_constant = inv_std[at] < 0.0;
+        let inv_std = inv_std[at].abs();
+        let gamma_grad = total.second * inv_std;
         results[at] = gamma_grad;
         results[at + pitch] = total.first;
-        results[at + 2 * pitch] = total.first / values;
-        results[at + 3 * pitch] = gamma_grad / values * inv_std[at];
-        results[at + 4 * pitch] = gamma[at] * inv_std[at];
+        results[at + 2 * pitch] = select(is_constant, 0.0, total.first / values);
+        results[at + 3 * pitch] = select(is_constant, 0.0, gamma_grad / values * inv_std);
+        results[at + 4 * pitch] = gamma[at] * inv_std;
     }
 }
 

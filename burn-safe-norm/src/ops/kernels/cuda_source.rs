@@ -55,7 +55,7 @@ fn the_kernels_over_elements_become_cuda_for_every_type_width_and_form() {
 #[test]
 fn the_kernels_over_channels_become_cuda() {
     let teams = || described::<Teams>(TeamsLaunch::new(0, 0, 0));
-    let numbers = described::<Numbers>(NumbersLaunch::new(0.0, 0.0, 0.0, 0.0));
+    let numbers = described::<Numbers>(NumbersLaunch::new(0.0, 0.0, 0.0, 0.0, 0.0));
     let statistics = kernel!(forward::statistics::Statistics:
         BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, teams(), numbers, ());
     emit("statistics", statistics, DType::F32);

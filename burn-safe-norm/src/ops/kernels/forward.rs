@@ -74,6 +74,7 @@ pub struct Numbers {
     pub epsilon: f32,
     pub momentum: f32,
     pub correction: f32,
+    pub constant_within: f32,
 }
 
 /// Writes the mean, the inverse deviation and the three running vectors, `pitch` apart.
@@ -91,15 +92,22 @@ pub fn statistics(
     let total = merge::total(partials, &teams, true);
     if total.leads {
         let (at, pitch) = (total.channel, pitch as usize);
-        let (mean, variance) = (total.first, total.second / numbers.values);
+        let mut mean = total.first;
+        let variance = total.second / numbers.values;
         let corrected = variance * numbers.correction;
         let mut inv_std = 1.0 / (variance + numbers.epsilon).sqrt();
         let (mut new_mean, mut new_var) = (running_mean[at], running_var[at]);
         let mut count = rejected[at];
         if is_finite(mean) && is_finite(corrected) {
-            let kept = 1.0 - numbers.momentum;
-            new_mean = new_mean * kept + mean * numbers.momentum;
-            new_var = new_var * kept + corrected * numbers.momentum;
+            let within = numbers.constant_within;
+            if within >= 0.0 && f32::sqrt(variance) <= f32::abs(mean) * within {
+                mean = new_mean;
+                inv_std = -1.0f32 / f32::sqrt(new_var + numbers.epsilon);
+            } else {
+                let kept = 1.0 - numbers.momentum;
+                new_mean = new_mean * kept + mean * numbers.momentum;
+                new_var = new_var * kept + corrected * numbers.momentum;
+            }
         } else {
             // An infinite variance alone would give zero here, and an output that looks healthy.
             inv_std = nan_unless(false, inv_std);
@@ -131,7 +139,7 @@ pub fn normalize<F: Float, N: Size>(
     let mean = per_lane::<N>(mean, 0, &extents, &place, form);
     let beta = per_lane::<N>(beta, 0, &extents, &place, form);
     let scale = per_lane::<N>(gamma, 0, &extents, &place, form)
-        * per_lane::<N>(inv_std, 0, &extents, &place, form);
+        * per_lane::<N>(inv_std, 0, &extents, &place, form).abs();
     for row in range_stepped(place.slice, extents.rows, extents.slices) {
         let from = origin(&extents, &strides, &place, row, form);
         let to = origin(&extents, &output_strides, &place, row, form);
@@ -194,7 +202,13 @@ pub fn launch_statistics(
             bind(rejected),
             results.bind(),
             partials.teams(),
-            NumbersLaunch::new(values, op.epsilon, op.momentum, op.correction),
+            NumbersLaunch::new(
+                values,
+                op.epsilon,
+                op.momentum,
+                op.correction,
+                op.constant_within,
+            ),
             results.pitch,
         );
     }

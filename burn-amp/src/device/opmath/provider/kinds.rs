@@ -1,5 +1,6 @@
 //! What each of Fusion's operations does to the values that it reads.
 
+use burn::backend::ops::{InterpolateMode, InterpolateOptions};
 use burn::tensor::DType;
 use burn_ir::{
     BaseOperationIr as Base, BoolOperationIr, FloatOperationIr as Float,
@@ -53,6 +54,19 @@ pub fn is_dense_conv_gradient(op: &Op) -> bool {
         _ => return false,
     };
     groups == 1 && op.outputs().all(|it| it.dtype != DType::F64)
+}
+
+/// The settings of an interpolation whose gradient `op` is, if Burn has no kernel for that.
+pub fn lacking_interpolation(op: &Op) -> Option<InterpolateOptions> {
+    let Op::Module(Layer::InterpolateBackward(it)) = op else {
+        return None;
+    };
+    let options = InterpolateOptions::from(it.options.clone());
+    let is_nearest = matches!(
+        options.mode,
+        InterpolateMode::Nearest | InterpolateMode::NearestExact
+    );
+    (!is_nearest).then_some(options)
 }
 
 /// The tensors that `op` is the last to read.

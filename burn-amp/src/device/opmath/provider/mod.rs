@@ -8,6 +8,7 @@ mod checked;
 mod collector;
 mod fusers;
 mod gemm;
+mod interpolation;
 mod kinds;
 mod ledger;
 mod plan;

@@ -12,9 +12,10 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_ir::{OperationIr as Op, TensorId};
 use serde::{Deserialize, Serialize};
 
-use super::products;
+use super::kinds::lacking_interpolation;
 use super::rewrite::{Node, Work};
 use super::tensors::{Context, Fallbacks, fetch, store, take};
+use super::{interpolation, products};
 use crate::device::opmath::kernels::sum::sum;
 
 /// A segment as Burn saves it.
@@ -65,6 +66,13 @@ impl FallbackOperation for Unfused {
         }
         let inputs: Vec<_> = op.inputs().map(|it| fetch(it, context)).collect();
         let outputs = match (work, &self.original) {
+            _ if let Some(options) = lacking_interpolation(op) => {
+                vec![interpolation::backward(
+                    &inputs[0].shape(),
+                    inputs[1].clone(),
+                    &options,
+                )]
+            }
             (Work::Product(_), Some(original)) => {
                 let burns = |inputs, context: &mut Context| original.run_on(inputs, context);
                 products::run(op, inputs, context, burns)

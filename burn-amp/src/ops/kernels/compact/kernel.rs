@@ -8,7 +8,8 @@ use cubecl::prelude::*;
 
 use crate::ops::kernels::batch::{self, Share, Slot, Strides, write};
 use crate::ops::kernels::slots::{Span, fetch, read};
-use crate::ops::kernels::table::read_row;
+use crate::ops::kernels::table::{read_row, read_shares};
+use crate::optim::average::blend::blend;
 use crate::optim::formula::{Element, Formula};
 use crate::params::compact::{
     GROUP, decode, dither, encode, join, scale_of, scale_words, size_of_moment, split, unless_zero,
@@ -229,7 +230,6 @@ pub fn update_compact<F: Formula, G: Numeric, W: Numeric, N: Size, K: Size, M: S
     table: &mut [u32],
     formula: F,
     limit: f32,
-    averaging: f32,
     first_row: u32,
     largest: u32,
     #[comptime] form: Form,
@@ -240,6 +240,7 @@ pub fn update_compact<F: Formula, G: Numeric, W: Numeric, N: Size, K: Size, M: S
     let strided = comptime!(layouts.len() > 0);
     let share = batch::locate(&slots, &layouts, comptime!((CHUNK / width) as u32));
     let row = read_row(&*table, first_row, share.index);
+    let shares = read_shares(&*table, first_row, share.index);
     let first = (share.start - UNIT_POS_X) / vectors + UNIT_POS_X;
     let end = share.end.div_ceil(vectors);
     let mut strayed = 0u32;
@@ -316,7 +317,7 @@ pub fn update_compact<F: Formula, G: Numeric, W: Numeric, N: Size, K: Size, M: S
                         }
                         if comptime!(averages.len() > 0) {
                             let average = f32::from_bits(old_averages[lane]);
-                            new_averages.push((average + (weight - average) * averaging).to_bits());
+                            new_averages.push(blend(average, before, weight, &shares).to_bits());
                         }
                     }
                     store::<W, M>(output, to, &joined(&new, comptime!(8 * quads)));

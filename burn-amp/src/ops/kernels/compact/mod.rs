@@ -150,7 +150,6 @@ impl WithFormula for Launch<'_> {
                     self.table.bind(),
                     formula.argument(),
                     op.clipping.value,
-                    op.averaging.unwrap_or_default(),
                     self.table.first_row,
                     largest_weight(target.half()),
                     Form {
