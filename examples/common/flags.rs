@@ -238,11 +238,6 @@ impl Flags {
             .map_or_else(|| Ok(Data::digits()), idx::load)
     }
 
-    pub fn resumes_a_run(&self) -> bool {
-        let has_one = |folder: &PathBuf| folder.join(super::resume::FILE).exists();
-        self.resume && self.checkpoint.as_ref().is_some_and(has_one)
-    }
-
     /// The samples of one optimizer step.
     pub fn step_size(&self, devices: usize) -> usize {
         let per_device = self.batch_size.saturating_mul(self.accumulate);

@@ -18,7 +18,18 @@ pub fn open(path: &Path, first: usize, resumes: bool) -> Result<File> {
                 resumes,
                 "it is not empty. Choose another file, or pass --resume to continue its run"
             );
-            file.set_len(bytes_before(first, path)?)?;
+            let kept = bytes_before(first, path)?;
+            // With no checkpoint to go on from, they may be those of another run.
+            if first == 0 {
+                let mut names = (1..).map(|number| path.with_added_extension(number.to_string()));
+                std::fs::copy(
+                    path,
+                    names
+                        .find(|it| !it.exists())
+                        .expect("the numbers have no end"),
+                )?;
+            }
+            file.set_len(kept)?;
         }
         Ok(file)
     };

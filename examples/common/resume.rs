@@ -17,7 +17,7 @@ use super::optimizer::Optimizer;
 use super::program::say;
 use super::signals;
 
-pub const FILE: &str = "checkpoint.bpk";
+const FILE: &str = "checkpoint.bpk";
 const BEFORE_DIVERGENCE: &str = "before-divergence.bpk";
 const VERSION: u32 = 1;
 

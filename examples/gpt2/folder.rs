@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use super::common::{hub, read_text};
+use super::common::{Flags, digest_of_file, hub, read_text};
 use super::net::{Net, Sizes};
 
 const MODEL: &str = "distilbert/distilgpt2";
@@ -106,23 +106,26 @@ impl Folder {
         })
     }
 
-    /// Better now than after training. A run that `resumes` may have saved there before.
-    pub fn check_output(&self, output: &Path, resumes: bool) -> Result<()> {
+    /// Better now than after training. A run may replace the model that its `receipt` names.
+    pub fn check_output(&self, output: &Path, receipt: Option<&Path>) -> Result<()> {
         in_file(output, |output| {
             std::fs::create_dir_all(output)?;
             ensure!(
                 output.canonicalize()? != self.path.canonicalize()?,
                 "the model comes from there. Choose another --output"
             );
+            let is_own = receipt
+                .and_then(|it| std::fs::read_to_string(it).ok())
+                .is_some_and(|it| digest_of(output).is_ok_and(|found| found == it));
             let mut ours = [WEIGHTS, CONFIG, TOKENIZER].into_iter().chain(OPTIONAL);
-            if let Some(name) = ours.find(|name| !resumes && output.join(name).exists()) {
+            if let Some(name) = ours.find(|name| !is_own && output.join(name).exists()) {
                 bail!("it has a {name} already. Choose another --output, or delete the folder");
             }
             Ok(tempfile::tempfile_in(output).map(drop)?)
         })
     }
 
-    pub fn save(&self, net: &Net, output: &Path) -> Result<()> {
+    pub fn save(&self, net: &Net, output: &Path, receipt: Option<&Path>) -> Result<()> {
         in_file(output, |output| {
             let mut store = SafetensorsStore::from_file(output.join(WEIGHTS))
                 .overwrite(true)
@@ -131,6 +134,9 @@ impl Folder {
                 .with_key_remapping(r"\.beta$", ".bias")
                 .with_key_remapping(r"^", "transformer.");
             net.save_into(&mut store)?;
+            if let Some(receipt) = receipt {
+                std::fs::write(receipt, digest_of(output)?)?;
+            }
             // `transformers` would otherwise round the weights to the type that they came in.
             let mut config = self.config.clone();
             for name in ["dtype", "torch_dtype"] {
@@ -140,13 +146,8 @@ impl Folder {
                     .for_each(|it| *it = "float32".into());
             }
             std::fs::write(output.join(CONFIG), serde_json::to_string_pretty(&config)?)?;
-            for name in OPTIONAL.into_iter().chain([TOKENIZER]) {
-                match self.copied.get(name) {
-                    Some(text) => std::fs::write(output.join(name), text)?,
-                    // It is that of the model which this one replaces.
-                    None if output.join(name).exists() => std::fs::remove_file(output.join(name))?,
-                    None => {}
-                }
+            for (name, text) in &self.copied {
+                std::fs::write(output.join(name), text)?;
             }
             Ok(())
         })
@@ -200,4 +201,13 @@ impl Sizes {
         );
         Ok(sizes)
     }
+}
+
+/// Where a run with checkpoints notes which model it has saved.
+pub fn receipt(flags: &Flags) -> Option<PathBuf> {
+    Some(flags.checkpoint.as_ref()?.join("output.sha256"))
+}
+
+fn digest_of(folder: &Path) -> Result<String> {
+    Ok(digest_of_file("--output", &folder.join(WEIGHTS))?.1)
 }

@@ -77,7 +77,7 @@ fn train(
     }
     check_room(&folder.sizes, &hardware.world.device())?;
     if hardware.rank() == 0 {
-        folder.check_output(&output, flags.resumes_a_run())?;
+        folder.check_output(&output, folder::receipt(&flags).as_deref())?;
     }
     let task = NextToken::new(folder, output, context.get(), &flags)?;
 

@@ -28,6 +28,7 @@ const TEMPERATURE: f64 = 0.7;
 pub struct NextToken {
     pub folder: Folder,
     output: PathBuf,
+    receipt: Option<PathBuf>,
     tokens: Vec<u32>,
     context: usize,
     seed: u64,
@@ -78,6 +79,7 @@ impl NextToken {
             ],
             folder,
             output,
+            receipt: super::folder::receipt(flags),
             tokens,
             context,
             seed: flags.seed,
@@ -187,7 +189,8 @@ impl Task<Net> for NextToken {
     }
 
     fn keep(&self, net: Net) -> Result<()> {
-        self.folder.save(&net, &self.output)?;
+        self.folder
+            .save(&net, &self.output, self.receipt.as_deref())?;
         say(format_args!(
             "the model is saved in {}",
             self.output.display()

@@ -158,7 +158,7 @@ fn with_a_decay_of_0_9999_the_average_moves_and_is_an_f32_module() {
         );
         step(&mut model, &mut optim, 1.0, -1.0);
         let early = optim.average_of(&model.masters()).unwrap();
-        (1..20).for_each(|_| step(&mut model, &mut optim, 0.0, 1.0));
+        (1..20).for_each(|at| step(&mut model, &mut optim, f64::from(at == 10), -1.0));
 
         let average: Weights = optim.average_of(&model.masters()).unwrap();
         assert_eq!(
@@ -167,10 +167,10 @@ fn with_a_decay_of_0_9999_the_average_moves_and_is_an_f32_module() {
         );
         assert_close(
             &average.values()[0],
-            &[2.0 - 0.9999f64.powi(20) as f32; 5],
+            &[2.0 + (1.0 / (1.0 + 0.9999f64.powi(10))) as f32; 5],
             1e-6,
         );
-        assert_close(&early.values()[0], &[1.0001; 5], 1e-6);
+        assert_close(&early.values()[0], &[2.0; 5], 1e-6);
     }
     for device in everywhere() {
         check(&device, FusedSgdConfig::new().init());
@@ -197,7 +197,11 @@ fn an_average_can_begin_late_and_takes_in_a_parameter_that_is_unfrozen() {
         model.step(&mut optim, 1.0, grads).unwrap();
 
         let average = optim.average_of(&model.masters()).unwrap().values();
-        assert_close(&[average[0][0], average[1][199]], &[-2.25, 6.75], 1e-3);
+        assert_close(
+            &[average[0][0], average[1][199]],
+            &[-20.0 / 7.0, 46.0 / 7.0],
+            1e-3,
+        );
     }
 }
 
@@ -219,5 +223,5 @@ fn a_wrong_decay_or_module_is_named() {
             .unwrap_err(),
         &["none of this module"],
     );
-    assert_eq!(optim.average_of(&model.valid()).unwrap().values(), [[-0.5]]);
+    assert_eq!(optim.average_of(&model.valid()).unwrap().values(), [[-1.0]]);
 }

@@ -11,7 +11,7 @@ use super::harness::assert_says;
 use super::support::*;
 
 /// Saved after 12 steps.
-const FIXTURE: &str = "tests/fixtures/v2/checkpoint.bpk";
+const FIXTURE: &str = "tests/fixtures/v3/checkpoint.bpk";
 
 struct Gan {
     generator: MixedPrecision<Weights>,
@@ -135,6 +135,24 @@ fn a_gan_goes_on_from_one_file_as_if_unbroken() {
             resumed.train(step..24);
             assert_close(&resumed.numbers(), &unbroken.numbers(), tolerance);
         }
+    }
+}
+
+/// The numbers are those that the release which saved it went on to.
+#[test]
+fn the_averages_of_version_2_go_on_as_they_would_have() {
+    for device in devices() {
+        let mut resumed = Gan::new(&device);
+        let step: usize = resumed
+            .reader()
+            .load("tests/fixtures/v2/checkpoint.bpk")
+            .unwrap();
+        resumed.train(step..24);
+        let averages = [0.82305, -2.1769, 0.32306, 2.65914];
+        let rest = [
+            0.73494, -2.26498, 0.23495, 2.6263, 1024.0, 2.0, 18.0, 1024.0, 2.0, 18.0,
+        ];
+        assert_close(&resumed.numbers(), &[&averages[..], &rest].concat(), 1e-4);
     }
 }
 

@@ -23,7 +23,7 @@ impl Training {
     fn new(device: &Device) -> Self {
         let net = (layer(1, device), Weights::new(&[&[1.0, -2.0]], device));
         Self(
-            wrap(net, modest().with_patience(Some(3))),
+            wrap(net, classic().with_patience(Some(3))),
             FusedAdamWConfig::new().init(),
         )
     }
@@ -143,13 +143,13 @@ fn a_foreign_or_newer_checkpoint_is_refused() {
     let mut newer = fs::read(FIXTURE).unwrap();
     let key = b"burn_amp.checkpoint\xa1\x64UInt\x01";
     let at = newer.windows(key.len()).position(|it| it == key).unwrap();
-    newer[at + key.len() - 1] = 3;
+    newer[at + key.len() - 1] = 4;
     fs::write(folder.path().join("newer"), newer).unwrap();
 
     let mut training = Training::new(&cpu());
     let before = training.numbers();
     let cases = [
-        (folder.path().join("newer"), "format version 3"),
+        (folder.path().join("newer"), "format version 4"),
         (folder.path().join("missing"), "missing"),
         (folder.path().to_owned(), "not a file"),
         ("tests/fixtures/v1/model.bpk".into(), "but not a checkpoint"),

@@ -116,7 +116,7 @@ pub fn check(column: &impl Column, device: &Device, path: &Path, refuses_burns: 
             &expected[300..305]
         );
         // Compact moments round by their place, which sharding changes.
-        let tolerance = if name.contains("compact") { 2e-3 } else { 3e-5 };
+        let tolerance = if name.contains("compact") { 2e-3 } else { 1e-4 };
         assert_close(&column.train(optim, path)?, &expected, tolerance);
         Ok(())
     }

@@ -69,9 +69,11 @@ fn saved_json_keeps_every_field_and_a_newer_version_is_refused() {
     check::<CrossEntropyLossConfig>("../layers-v1/cross-entropy.json", 1);
     check::<burn_safe_norm::LayerNormConfig>("../layers-v1/layer-norm.json", 1);
     check::<burn_safe_norm::RmsNormConfig>("../layers-v1/rms-norm.json", 1);
-    check::<LossScalerRecord>("scaler-state.json", 2);
-    check::<LossScalerConfig>("../v2/scaler.json", 2);
-    check::<LossScalerRecord>("../v2/scaler-state.json", 2);
+    check::<LossScalerRecord>("scaler-state.json", 3);
+    check::<LossScalerConfig>("../v2/scaler.json", 3);
+    check::<LossScalerRecord>("../v2/scaler-state.json", 3);
+    check::<LossScalerConfig>("../v3/scaler.json", 3);
+    check::<LossScalerRecord>("../v3/scaler-state.json", 3);
 }
 
 /// The tuples are version 1's fields, in their order.

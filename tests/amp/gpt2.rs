@@ -62,8 +62,8 @@ fn tensor_names(folder: &Path) -> Vec<String> {
 
 #[test]
 fn it_agrees_with_pytorch_lowers_the_loss_and_saves_what_it_was_given_in_the_same_form() {
-    let output = tempfile::tempdir().unwrap();
     for flags in ["", "--mode autocast", "--optimizer-state compact"] {
+        let output = tempfile::tempdir().unwrap();
         let trained = run(
             TINY,
             output.path(),
@@ -114,21 +114,29 @@ fn short_text(folder: &Path) -> String {
 }
 
 #[test]
-fn the_tokenizers_settings_go_with_the_model_and_those_of_a_replaced_one_do_not_stay() {
+fn the_tokenizers_settings_go_with_the_model_which_only_its_own_run_replaces() {
     let (model, output) = (
         changed(json!({ "activation_function": "gelu_pytorch_tanh" })),
         tempfile::tempdir().unwrap(),
     );
     let (settings, name) = (r#"{"eos_token": "Ω"}"#, "tokenizer_config.json");
     fs::write(model.path().join(name), settings).unwrap();
-    run(model.path(), output.path(), "--backend cpu --steps 1").report();
+    let resuming = |steps: u32| {
+        format!(
+            "--backend cpu --steps {steps} --resume --checkpoint {}",
+            model.path().join("run").display()
+        )
+    };
+    for steps in [1, 2] {
+        run(model.path(), output.path(), &resuming(steps)).report();
+    }
     assert_eq!(
         fs::read_to_string(output.path().join(name)).unwrap(),
         settings
     );
 
-    run(TINY, output.path(), "--backend cpu --steps 1").report();
-    assert!(!output.path().join(name).exists());
+    fs::write(output.path().join("model.safetensors"), "another's").unwrap();
+    run(model.path(), output.path(), &resuming(3)).assert_fails(1, &["already"]);
 }
 
 #[test]
@@ -212,7 +220,7 @@ fn a_text_gives_the_same_run_however_it_was_saved() {
         fs::write(&path, bytes).unwrap();
         run(
             TINY,
-            &scratch.path().join("out"),
+            tempfile::tempdir().unwrap().path(),
             &format!("--backend cpu --steps 2 --data {}", path.display()),
         )
         .report()["weights_digest"]

@@ -55,7 +55,7 @@ fn gpt2(home: &Path, url: &str, env: &[(&str, &str)]) -> Run {
         command
             .envs(env.iter().copied())
             .arg("--output")
-            .arg(home.join("out")),
+            .arg(tempfile::tempdir_in(home).unwrap().keep()),
     )
 }
 

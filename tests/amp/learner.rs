@@ -65,7 +65,7 @@ fn wrapped(device: &Device) -> MixedPrecision<Slope> {
             norm,
             frozen: None,
         },
-        modest().with_patience(Some(3)),
+        classic().with_patience(Some(3)),
     )
 }
 
@@ -448,6 +448,7 @@ fn the_example_trains_resumes_and_reports_a_divergence() {
         "{}",
         resumed.err
     );
+    std::fs::remove_dir_all(folder.path()).unwrap();
     assert!(
         run("--corrupt-images 9999")
             .err

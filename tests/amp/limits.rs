@@ -119,7 +119,7 @@ fn each_of_5000_tensors_gets_its_own_update_and_a_bad_one_is_named() {
 #[test]
 fn over_a_long_run_with_overflows_and_bad_batches_memory_is_flat_and_the_scale_in_bounds() {
     alone(&[], || {
-        let config = modest()
+        let config = classic()
             .with_growth_interval(5)
             .with_min_scale(4.0)
             .with_max_scale(4096.0);

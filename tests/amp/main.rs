@@ -11,6 +11,7 @@ mod classify;
 mod compact;
 mod counts;
 mod decorator;
+mod defaults;
 mod devices;
 mod diagnosis;
 // The GPU bundle has no launcher.
@@ -56,5 +57,6 @@ mod signals;
 mod silence;
 #[cfg(feature = "simulated")]
 mod simulated;
+mod soak;
 #[path = "../support/mod.rs"]
 mod support;

@@ -108,8 +108,22 @@ fn encoded(settings: &impl Serialize) -> Vec<u8> {
 
 /// The settings of a check that counts so many of its one gradient.
 fn checking(counted: usize) -> impl Serialize {
-    let rule = (1f32, 4f32, 2f32, 0.5f32, 9u32, 1u32, 0u32, 0f32, 1u32, 6f32);
-    (rule, 1usize, counted, 1e9f32.to_bits(), false, Some(0u32))
+    let rule = (
+        [2f32, 1.0, 4.0, 2.0, 0.5],
+        [9u32, 1, 0],
+        0f32,
+        1u32,
+        [6f32, 1e3],
+    );
+    (
+        rule,
+        1usize,
+        counted,
+        0usize,
+        1e9f32.to_bits(),
+        false,
+        Some(0u32),
+    )
 }
 
 /// Those of AdamW on one parameter, with the index, arena and offset of its master and of its moments.
@@ -146,7 +160,7 @@ fn sound_calls() -> [Call; 6] {
         |shape: &[usize]| (shape.to_vec(), DType::F32),
         |len: usize| (vec![len], DType::I32),
     );
-    let (grad, record) = (f(&[2, 4]), i(218));
+    let (grad, record) = (f(&[2, 4]), i(219));
     let checked = vec![
         f(&[1]),
         f(&[1]),
@@ -189,18 +203,18 @@ fn sound_calls() -> [Call; 6] {
         ),
         call(
             "burn_amp::assign",
-            encoded(&(vec![[0u8; 4]; 218], vec![None::<DType>])),
+            encoded(&(vec![[0u8; 4]; 219], vec![None::<DType>])),
             vec![grad.clone(), grad.clone()],
             vec![record, grad],
         ),
         call(
-            "burn_safe_norm::forward_2",
-            encoded(&[1e-5f32, 0.1, 1.0]),
+            "burn_safe_norm::forward_3",
+            encoded(&[1e-5f32, 0.1, 1.0, 1e-3]),
             [vec![image.clone()], vec![vector.clone(); 5]].concat(),
             [vec![image.clone()], vec![vector.clone(); 5]].concat(),
         ),
         call(
-            "burn_safe_norm::backward_2",
+            "burn_safe_norm::backward_3",
             Vec::new(),
             [vec![image.clone(); 2], vec![vector.clone(); 3]].concat(),
             vec![image, vector.clone(), vector],
@@ -263,8 +277,8 @@ fn sound_layer_calls() -> [Call; 6] {
     ]
 }
 
-/// Those of compact state and of buckets.
-fn sound_storage_calls() -> [Call; 6] {
+/// Those of compact state, buckets and averages.
+fn sound_storage_calls() -> [Call; 7] {
     let of = |dtype| move |shape: &[usize]| (shape.to_vec(), dtype);
     let (f, h, i) = (of(DType::F32), of(DType::F16), of(DType::I32));
     let call = |name, settings, inputs, outputs| Call {
@@ -274,7 +288,7 @@ fn sound_storage_calls() -> [Call; 6] {
         outputs,
     };
     let (record, updated) = (
-        i(&[218]),
+        i(&[219]),
         vec![h(&[2, 4]), i(&[64]), i(&[64]), i(&[8]), i(&[1])],
     );
     let checked = vec![f(&[1]), f(&[1]), record.clone(), record.clone(), f(&[2, 4])];
@@ -282,7 +296,7 @@ fn sound_storage_calls() -> [Call; 6] {
         [0; 3],
         [0; 3],
         true,
-        Some((vec![[1, 0, 0, 0]; 216], vec![1.0])),
+        Some((vec![[1, 0, 0, 0]; 217], vec![1.0])),
     );
     let parts = vec![(0usize, Shape::new([2, 4])), (128, Shape::new([3]))];
     [
@@ -296,6 +310,12 @@ fn sound_storage_calls() -> [Call; 6] {
             "burn_amp::widen",
             Vec::new(),
             vec![h(&[2, 4]), i(&[4])],
+            vec![f(&[2, 4])],
+        ),
+        call(
+            "burn_amp::blend",
+            encoded(&0.1f32),
+            [vec![f(&[2, 4]); 3], vec![i(&[1]); 2]].concat(),
             vec![f(&[2, 4])],
         ),
         call(
@@ -340,21 +360,21 @@ fn sound_group_calls() -> [Call; 6] {
     );
     let merging = |totals| {
         call(
-            "burn_safe_norm::merge_1",
-            encoded(&[1e-5f32, 0.1, 1.0, 16.0]),
+            "burn_safe_norm::merge_2",
+            encoded(&[1e-5f32, 0.1, 1.0, 1e-3, 16.0]),
             &[vec![f(&[totals])], vectors(3)],
             vectors(5),
         )
     };
     [
         call(
-            "burn_safe_norm::totals_1",
+            "burn_safe_norm::totals_2",
             Vec::new(),
             &[images(1)],
             vec![f(&[12])],
         ),
         call(
-            "burn_safe_norm::totals_1",
+            "burn_safe_norm::totals_2",
             Vec::new(),
             &[images(2), vectors(1)],
             vec![f(&[12])],
@@ -362,13 +382,13 @@ fn sound_group_calls() -> [Call; 6] {
         merging(12),
         merging(24),
         call(
-            "burn_safe_norm::normalize_1",
+            "burn_safe_norm::normalize_2",
             Vec::new(),
             &[images(1), vectors(4)],
             images(1),
         ),
         call(
-            "burn_safe_norm::gradients_1",
+            "burn_safe_norm::gradients_2",
             encoded(&16f32),
             &[images(2), vectors(3), vec![f(&[12]), f(&[24])]],
             [images(1), vectors(2)].concat(),
@@ -450,7 +470,7 @@ fn an_operation_that_does_not_fit_its_tensors_is_an_error_before_any_launch() {
 }
 
 /// On the simulated driver, an access out of bounds ends the device.
-fn answers_every_mutation_and_then_works_as_before(sound_calls: fn() -> [Call; 6]) {
+fn answers_every_mutation_and_then_works_as_before<const N: usize>(sound_calls: fn() -> [Call; N]) {
     alone(&[], || {
         let mut rng = StdRng::seed_from_u64(0);
         for host in devices() {

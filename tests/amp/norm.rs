@@ -56,11 +56,23 @@ fn the_fallback_is_decided_by_values_per_channel_not_by_batch_size() {
             let norm = BatchNormConfig::new(3)
                 .with_min_values(min_values)
                 .init(&device);
-            let output = values(norm.forward(Tensor::<4>::full(shape, 5.0, &device)));
+            let ramp: Vec<_> = (1..=shape.iter().product())
+                .map(|at: usize| at as f32)
+                .collect();
+            let output = values(norm.forward(typed(&ramp, shape, DType::F32, &device)));
 
-            let (expected, mean) = if falls_back { (5.0, 0.0) } else { (0.0, 0.5) };
-            assert_close(&output, &vec![expected; shape.iter().product()], 1e-5);
-            assert_close(&statistics(&norm)[..3], &[mean; 3], 1e-6);
+            let means = &statistics(&norm)[..3];
+            match falls_back {
+                true => assert_close(
+                    &[&output[..], means].concat(),
+                    &[&ramp[..], &[0.0; 3]].concat(),
+                    1e-5,
+                ),
+                false => assert!(
+                    output[0] < -0.9 && means.iter().all(|it| *it > 0.1),
+                    "{output:?}"
+                ),
+            }
             assert_eq!(norm.fallbacks(), u64::from(falls_back));
         }
     }
@@ -231,20 +243,19 @@ fn batches_from_several_threads_all_reach_the_statistics() {
 
 #[test]
 fn it_warns_once_when_every_batch_falls_back_and_not_for_a_short_last_batch() {
-    let warnings = |first: &[f32]| {
+    let warnings = |full_every: usize| {
         let norm = layer(1, &cpu());
+        let batch = |step: usize| &[1.0, 2.0][..1 + usize::from(step.is_multiple_of(full_every))];
         logged(Level::Warn, || {
-            let _ = norm.forward(column(first, &cpu()));
-            (0..300).for_each(|_| drop(norm.forward(column(&[1.0], &cpu()))));
+            (1..300).for_each(|step| drop(norm.forward(column(batch(step), &cpu()))))
         })
     };
-    assert_eq!(warnings(&[1.0, 2.0]), [""; 0]);
-    let [warning] = warnings(&[1.0]).try_into().unwrap();
+    assert_eq!(warnings(2), [""; 0]);
+    let [warning] = warnings(1000).try_into().unwrap();
     assert!(
         warning.contains("do not learn") && warning.contains("[1, 1]"),
         "{warning}"
     );
-    assert_eq!(warnings(&[1.0]), [""; 0]);
 }
 
 #[test]

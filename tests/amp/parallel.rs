@@ -186,7 +186,8 @@ fn without_a_group_one_bad_replica_does_not_spoil_the_running_statistics() {
         let (_, found) = model
             .backward(0, |replica| Ok(statistics(replica)))
             .unwrap();
-        assert_close(&found.concat(), &[1.0; 4], 1e-6);
+        // Each step has taken the statistics of the replica whose batch was good.
+        assert_close(&found.concat(), &[1.9, 1.0, 1.9, 1.0], 1e-6);
         assert_eq!(
             (
                 model.report().unwrap().skipped_steps(),

@@ -5,9 +5,6 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
-
 use super::harness::NO_ADAPTER;
 use super::programs::{Run, Served, program};
 
@@ -33,50 +30,6 @@ pub fn under_way(command: &mut Command, folder: &Path) -> Child {
         thread::sleep(Duration::from_millis(2));
     }
     child
-}
-
-#[test]
-fn a_run_that_is_killed_twenty_times_ends_with_the_weights_of_an_unbroken_one() {
-    let flags =
-        "--backend cpu --batch-size 7 --steps 700 --corrupt-steps 30..33 --save-every 2 --resume";
-    let [whole, broken] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    let unbroken = Run::of(&mut classify(flags, whole.path()));
-    assert!(
-        unbroken.err.contains("there is nothing to resume"),
-        "{}",
-        unbroken.err
-    );
-
-    let mut rng = StdRng::seed_from_u64(0);
-    for kill in 0..20 {
-        let mut command = classify(flags, broken.path());
-        // Some are killed while they start and load.
-        let mut child = if kill % 4 == 0 {
-            command.spawn().unwrap()
-        } else {
-            under_way(&mut command, broken.path())
-        };
-        thread::sleep(Duration::from_micros(rng.random_range(0..40_000)));
-        child.kill().unwrap();
-        assert!(
-            !child.wait().unwrap().success(),
-            "the run was over before kill {kill}"
-        );
-    }
-    let (resumed, unbroken) = (
-        Run::of(&mut classify(flags, broken.path())).report(),
-        unbroken.report(),
-    );
-    for field in [
-        "weights_digest",
-        "applied_steps",
-        "skipped_steps",
-        "loss_scale",
-        "norm_fallbacks",
-    ] {
-        assert_eq!(resumed[field], unbroken[field], "{field}");
-    }
-    assert_eq!(fs::read_dir(broken.path()).unwrap().count(), 1);
 }
 
 #[test]

@@ -269,7 +269,7 @@ fn zero_gradients_stop_the_scale_at_its_ceiling_and_give_one_warning() {
 #[test]
 fn skips_and_updates_are_told_apart_at_the_floor_where_updates_give_a_warning() {
     for (device, kind) in setups() {
-        let mut model = model(&device, LossScalerConfig::new().with_init_scale(2.0));
+        let mut model = model(&device, classic().with_init_scale(2.0));
         let mut optim = kind.sgd();
         assert_eq!(model.report().unwrap().outcome(), None);
         let seen = [root_of_zero, root_of_zero, root_of_zero, healthy].map(|loss| {

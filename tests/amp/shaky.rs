@@ -67,8 +67,25 @@ fn nan_on_every_20th_step_sinks_the_classic_rule_and_not_the_headroom_rule() {
             .map(|(a, b)| (a.scale() / b.scale()).log2());
         gaps.fold(0.0, f32::max)
     };
-    assert!(lost_bits(LossScalerConfig::new()) >= 16.0);
+    assert!(lost_bits(LossScalerConfig::new().with_scale_rule(ScaleRule::Classic)) >= 16.0);
     assert!(lost_bits(headroom()) <= 6.0);
+}
+
+#[test]
+fn nan_on_a_random_twentieth_of_the_steps_does_not_sink_the_headroom_rule_in_a_long_run() {
+    let mut rng = StdRng::seed_from_u64(0);
+    let sizes: Vec<_> = (0..30_000)
+        .map(|_| {
+            if rng.random_ratio(1, 20) {
+                f32::NAN
+            } else {
+                0.05
+            }
+        })
+        .collect();
+    let mut scales = scales(&run(&cpu(), Kind::Fused, headroom(), &sizes)[20_000..]);
+    scales.sort_by(f32::total_cmp);
+    assert!(scales[5000] >= 2048.0, "{}", scales[5000]);
 }
 
 #[test]
@@ -88,7 +105,7 @@ fn a_scale_that_fails_at_once_is_not_tried_again_until_the_interval_is_over() {
     for (device, kind) in setups() {
         let config = headroom()
             .with_init_scale(64.0)
-            .with_growth_interval(30)
+            .with_growth_interval(3)
             .with_max_scale(128.0);
         let sizes = [
             1.0,
@@ -113,7 +130,7 @@ fn a_scale_that_fails_at_once_is_not_tried_again_until_the_interval_is_over() {
 #[test]
 fn the_headroom_rule_rises_only_if_every_part_of_a_pass_has_room() {
     for device in devices() {
-        let config = headroom().with_init_scale(64.0).with_growth_interval(10);
+        let config = headroom().with_init_scale(64.0).with_growth_interval(1);
         let mut model = wrap(Weights::new(&[&[0.0], &[0.0]], &device), config);
         let mut optims = [Kind::Fused.sgd(), Kind::Fused.sgd()];
         for (second, expected) in [(30_000.0, 64.0), (1.0, 128.0)] {

@@ -446,9 +446,9 @@ fn a_negative_learning_rate_is_an_error_and_changes_nothing() {
 }
 
 #[test]
-fn the_scale_moves_once_for_the_parts_of_one_backward_pass_and_each_part_is_clipped_alone() {
+fn the_scale_moves_once_for_the_parts_of_one_backward_pass_and_they_are_clipped_together() {
     for (device, kind) in both_modes() {
-        let scaler = LossScalerConfig::new()
+        let scaler = classic()
             .with_init_scale(4096.0)
             .with_growth_interval(2)
             .with_max_grad_norm(Some(1.0));
@@ -474,7 +474,11 @@ fn the_scale_moves_once_for_the_parts_of_one_backward_pass_and_each_part_is_clip
         assert_eq!(scales, [2048.0, 2048.0, 4096.0, 4096.0, 2048.0]);
         assert_close(
             &model.masters().values().concat(),
-            &[-4.0, -3.0, -4.0],
+            &[
+                -3f32.sqrt() - 0.5f32.sqrt(),
+                -3f32.sqrt(),
+                -3f32.sqrt() - 0.5f32.sqrt(),
+            ],
             1e-6,
         );
     }

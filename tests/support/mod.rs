@@ -291,6 +291,11 @@ pub fn modest() -> LossScalerConfig {
     LossScalerConfig::new().with_init_scale(1024.0)
 }
 
+/// [`modest`], under a rule that stays down after a backoff.
+pub fn classic() -> LossScalerConfig {
+    modest().with_scale_rule(ScaleRule::Classic)
+}
+
 pub fn vector(values: &[f32], device: &Device) -> Tensor<1> {
     typed(values, [values.len()], DType::F32, device)
 }

@@ -54,8 +54,15 @@ impl CastPlan {
         let mark = tensor.mark;
         self.precision = mark.precision;
         self.depth = self.depth.max(mark.depth);
-        let [least, greatest] = self.descents.unwrap_or([mark.descent; 2]);
-        self.descents = Some([least.min(mark.descent), greatest.max(mark.descent)]);
+        let descent = match (mark.descent, self.compute) {
+            (Descent::One, Compute::Half) => Descent::Other,
+            (Descent::One, _) if !matches!(self.keep, Keep::Reshaped | Keep::Transposed) => {
+                Descent::Unscaled
+            }
+            (descent, _) => descent,
+        };
+        let [least, greatest] = self.descents.unwrap_or([descent; 2]);
+        self.descents = Some([least.min(descent), greatest.max(descent)]);
         if tensor.dtype() == DType::F32 {
             let repeated = self.first.is_some_and(|it| it.identity == mark.identity);
             let summands = mark.summand && self.first.is_some_and(|it| it.summand);

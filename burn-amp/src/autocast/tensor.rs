@@ -82,6 +82,8 @@ pub enum Term {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Descent {
     Other,
+    /// It is such a 1, or just as well a weight. Half holds it exactly, so a product with it stays in half.
+    One,
     /// It is a multiple of such a 1. Much of it could vanish in f16, so what is computed from it is f32.
     Unscaled,
     /// It is a multiple of a loss scale.

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
 use burn::tensor::{Bytes, DType};
 use burn_amp_core::lock;
@@ -21,6 +22,27 @@ const BLOCK: usize = 1 << 20;
 trait Medium: Read + Seek + Send {}
 impl<T: Read + Seek + Send> Medium for T {}
 
+/// An open file that has passed its checksum once, and so must not be read after it has been written over.
+struct Unchanged(File, Option<SystemTime>);
+
+impl Read for Unchanged {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.0.read(buffer)?;
+        match self.0.metadata()?.modified().ok() == self.1 {
+            true => Ok(len),
+            false => Err(io::Error::other(
+                "the checkpoint was written over while it was being loaded",
+            )),
+        }
+    }
+}
+
+impl Seek for Unchanged {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.0.seek(to)
+    }
+}
+
 /// Some stretches of an open file, or of bytes in memory, taken as one.
 #[derive(Clone)]
 pub struct Stretch {
@@ -30,8 +52,9 @@ pub struct Stretch {
 
 impl Stretch {
     pub fn of_file(file: File) -> io::Result<Self> {
-        let len = usize::try_from(file.metadata()?.len()).map_err(io::Error::other)?;
-        Ok(Self::of(file, len))
+        let metadata = file.metadata()?;
+        let len = usize::try_from(metadata.len()).map_err(io::Error::other)?;
+        Ok(Self::of(Unchanged(file, metadata.modified().ok()), len))
     }
 
     #[cfg(feature = "train")]

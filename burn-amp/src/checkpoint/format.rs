@@ -27,6 +27,7 @@ use serde::{Deserialize, Serialize};
 use super::container::{Container, Stretch};
 use super::file::Problem;
 use crate::optim::record::{Entries, numbers};
+use crate::optim::{SavedState, Sharding};
 use crate::settings::Listed;
 
 const NEWEST: u64 = 3;
@@ -72,6 +73,8 @@ pub struct Part {
     pub details: Details,
     /// The parameters that it is about. They are not saved.
     pub ids: HashSet<u64>,
+    /// Sharded state, which the other ranks can fetch for as long as it is kept. It is not saved either.
+    pub loans: Vec<(Arc<dyn Sharding>, SavedState)>,
 }
 
 /// What a part has had since version 3.

@@ -24,7 +24,7 @@ use crate::notice::warn;
 use crate::optim::any::{AmpOptimizer, OptimizerMut};
 use crate::precision::MixedPrecision;
 use crate::settings::{Listed, changes};
-use crate::world::{Call, World};
+use crate::world::{Call, World, is_in_a_job};
 use format::{MODEL, OPTIMIZER};
 
 type Save<'a> = Box<dyn FnOnce() -> Result<Part, Problem> + 'a>;
@@ -131,7 +131,7 @@ impl<'a> CheckpointWriter<'a> {
     pub fn save(self, path: impl AsRef<Path>, state: &impl Serialize) -> Result<()> {
         let (path, writes) = (path.as_ref(), self.world.is_none_or(|it| it.rank() == 0));
         // They are kept until the end, since rank 0 fetches the others' shards while it writes.
-        let mut parts = Vec::new();
+        let (mut parts, mut loans) = (Vec::new(), Vec::new());
         let saved = guarded("write", path, || {
             distinct(&self.parts)?;
             let save = |Pending {
@@ -142,6 +142,7 @@ impl<'a> CheckpointWriter<'a> {
                         }: Pending<Save>| {
                 let mut part = work()?;
                 part.details.settings = settings;
+                loans.append(&mut part.loans);
                 Ok(Named { name, kind, part })
             };
             // The other ranks go through every part, so this one must too, even after an error.
@@ -158,7 +159,10 @@ impl<'a> CheckpointWriter<'a> {
         });
         match self.world {
             Some(world) => world.agree(Call::Values, saved).map(drop),
-            None => saved,
+            // Every rank has written, each at its own pace.
+            None => loans
+                .iter()
+                .fold(saved, |saved, (sharding, _)| sharding.end_reading(saved)),
         }
     }
 }
@@ -243,24 +247,35 @@ impl<'a> CheckpointReader<'a> {
         let (path, world) = (path.as_ref(), self.world.take());
         let fitted = guarded("load", path, || self.fit(path));
         let checksum = fitted.as_ref().map(|it| it.checksum).map_err(Error::clone);
-        let checksums = world.map_or(Ok(Vec::new()), |it| it.agree(Call::Load, checksum));
+        let checksums = world
+            .as_ref()
+            .map_or(Ok(Vec::new()), |it| it.agree(Call::Load, checksum));
         let (fitted, checksums) = (fitted?, checksums?);
-        guarded("load", path, || {
-            if let Some(rank) = checksums.iter().position(|it| *it != checksums[0]) {
-                return Err(format!(
-                    "the ranks differ: rank {rank} has read another file than rank 0"
-                )
-                .into());
-            }
-            settle(fitted.commits.into_iter().map(|commit| commit()).collect())?;
-            for change in fitted.changes {
-                warn(&format!(
-                    "{} is from a run with other settings{change}",
-                    path.display()
-                ));
-            }
-            Ok(fitted.state)
-        })
+        if let Some(rank) = checksums.iter().position(|it| *it != checksums[0]) {
+            let problem =
+                format!("the ranks differ: rank {rank} has read another file than rank 0");
+            return guarded("load", path, || Err(problem.into()));
+        }
+        let settled = guarded("load", path, || {
+            let mut roles: Vec<_> = fitted.commits.into_iter().map(|commit| commit()).collect();
+            // The model may be about to be sharded, so the first step reads what this rank needs of the optimizers.
+            roles.retain(|it| world.is_some() || !is_in_a_job() || matches!(it, Role::Model(_)));
+            let halfway = |error| {
+                format!("{error}. The parts are half loaded: load them again before you go on")
+            };
+            Ok(settle(roles).map_err(halfway)?)
+        });
+        match world {
+            Some(world) => world.agree(Call::Load, settled).map(drop)?,
+            None => settled?,
+        }
+        for change in fitted.changes {
+            warn(&format!(
+                "{} is from a run with other settings{change}",
+                path.display()
+            ));
+        }
+        Ok(fitted.state)
     }
 
     fn fit<S: DeserializeOwned>(self, path: &Path) -> Result<Fitted<'a, S>, Problem> {
@@ -409,7 +424,8 @@ impl<M: Module> MixedPrecision<M> {
     /// # Errors
     ///
     /// [`Error::Checkpoint`] if the file is missing, damaged, from a newer release, or from another
-    /// model, one with other tied weights, or another kind of optimizer. The model and the optimizer are then unchanged.
+    /// model, one with other tied weights, or another kind of optimizer. The model and the optimizer are then unchanged. If memory
+    /// runs out after they have taken the file's place, the error says to load them again.
     pub fn load_checkpoint<S: DeserializeOwned>(
         &mut self,
         path: impl AsRef<Path>,

@@ -16,7 +16,7 @@ use crate::optim::average::Average;
 use crate::optim::record::{Entries, source_of, tensor_of};
 use crate::optim::{FusedOptimizer, Saved, SavedState, Shardable, State};
 use crate::params::{Masters, Table, walk};
-use crate::precision::MixedPrecision;
+use crate::precision::{Claim, MixedPrecision};
 use crate::scale::Schedule;
 use crate::scaler::LossScaler;
 use crate::settings::{Listed, listed};
@@ -117,11 +117,13 @@ pub fn check_owners(parts: &[Named]) -> Result<(), String> {
 }
 
 pub fn of_module(module: &impl Module) -> Result<Part, Problem> {
-    // `train` also shows the copy that `valid` has made of a working copy.
-    let table = Table::of(&module.clone().train());
-    let mut trained = table.params.iter().filter(|param| param.trainable);
-    if let Some(half) = trained.find(|param| param.dtype.size() < 4) {
-        let what = "is trained in half, so this is a working copy without its f32 masters";
+    let table = Table::of(module);
+    let mut halves = table
+        .params
+        .iter()
+        .filter(|param| param.dtype.is_float() && param.dtype.size() < 4);
+    if let Some(half) = halves.find(|param| param.trainable || Claim::covers(param.id)) {
+        let what = "is in half, so this is a working copy without its f32 masters";
         let path = half.path();
         return Err(format!("`{path}` {what}. Pass the wrapper itself to `part`").into());
     }
@@ -232,6 +234,7 @@ impl CheckpointPart for FusedOptimizer {
     fn to_part(&self) -> Result<Part, Problem> {
         let (state, recipe) = (self.state.whole()?, self.recipe()?);
         Ok(Part {
+            loans: Vec::from_iter(self.state.sharding().map(|it| (it.clone(), state.clone()))),
             moments: Entries::of(recipe, state),
             ids: self.state.ids().map(|id| id.val()).collect(),
             ..Part::of_text(recipe.moments.len().to_string())
@@ -314,7 +317,10 @@ impl<O: Plain + CheckpointPart> CheckpointPart for Averaged<O> {
         let (averages, part) = (average.whole(), self.optim.to_part());
         let (mut part, steps) = (part?, average.steps.read()?);
         part.details.averaged_steps = Some(steps);
-        for (id, mut saved) in averages? {
+        let averages = averages?;
+        part.loans
+            .extend(average.sharding().map(|it| (it.clone(), averages.clone())));
+        for (id, mut saved) in averages {
             let name = id.val().to_string();
             part.tensors
                 .push(tensor_of(name, id, saved.shape, saved.planes.remove(0)));

@@ -136,7 +136,7 @@ struct Load<'a> {
     /// Those that have found no place yet.
     saved: HashMap<String, Stored>,
     halves: Option<Halves<'a>>,
-    /// The places of a tied parameter share one.
+    /// The places of a working copy's tied parameter share one.
     leaves: HashMap<ParamId, DispatchTensor>,
     masters: Masters,
     misfits: Vec<String>,
@@ -230,7 +230,8 @@ impl ModuleMapper for Load<'_> {
             return param;
         };
         let (_, old, layout) = param.clone().consume();
-        if !self.leaves.contains_key(&id) {
+        // In a bare module, clones with one id may have come apart, as a target network does.
+        if self.halves.is_none() || !self.leaves.contains_key(&id) {
             let (device, layout) = (old.device().without_autodiff(), layout.clone());
             let fetch = move || Ok(layout.on_load(upload(&stored, &device)?).into_dispatch());
             let narrowed = self.narrowed(id, fetch);

@@ -131,6 +131,8 @@ pub enum Obstacle {
         "half arithmetic gave a wrong result for a known case. This release of Burn may not suit this release of burn-amp"
     )]
     Faulty,
+    #[error("this driver rounds an f16 overflow to 65,504, so the loss scaler would miss it")]
+    Saturates,
     #[error(
         "this device would also sum in half. On a GPU, turn on burn-amp's feature for its backend. For a remote one, use \
          burn-amp's `Server`"

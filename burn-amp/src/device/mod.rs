@@ -21,7 +21,10 @@ pub mod speed;
 pub mod tensor;
 pub mod transfer;
 
+use std::sync::Mutex;
+
 use burn::tensor::{DType, Device, Tensor};
+use burn_amp_core::lock;
 
 pub use error::{BackendChoice, DeviceError, Obstacle};
 pub use find::DeviceSet;
@@ -50,19 +53,21 @@ pub fn check_precision(device: &Device, precision: Precision) -> Result<()> {
     })
 }
 
-/// Vulkan lets a driver round what overflows f16 to 65,504, and no scaler can see that.
-pub fn warn_if_f16_saturates(device: &Device) {
+/// Vulkan lets a driver round what overflows f16 to 65,504, and no scaler can see that. The first call for a device waits for it.
+pub fn f16_saturates(device: &Device) -> bool {
+    static KNOWN: Mutex<Vec<(Device, bool)>> = Mutex::new(Vec::new());
+    let device = device.clone().without_autodiff();
+    if let Some((_, known)) = lock(&KNOWN).iter().find(|it| it.0 == device) {
+        return *known;
+    }
     let saturates = |len: usize| {
-        let large = Tensor::<1>::from_data(&[1e5f32; 4][..len], (device, DType::F32));
+        let large = Tensor::<1>::from_data(&[1e5f32; 4][..len], (&device, DType::F32));
         let narrowed = large.cast(DType::F16).try_into_vec_as::<f32>();
         narrowed.is_ok_and(|values| values.iter().any(|value| value.is_finite()))
     };
-    if device.supports_dtype(DType::F16) && [1, 4].into_iter().any(saturates) {
-        crate::notice::warn(
-            "this device can round an f16 overflow to 65,504 in place of infinity, so the loss scaler \
-             may miss it. Set a low static scale, or use f32",
-        );
-    }
+    let found = device.supports_dtype(DType::F16) && [1, 4].into_iter().any(saturates);
+    lock(&KNOWN).push((device, found));
+    found
 }
 
 /// The precision that `device` casts to by itself, if it does.

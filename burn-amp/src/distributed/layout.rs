@@ -122,7 +122,6 @@ impl Sharding for Layout {
             let source = |plane| {
                 let wanted = Wanted {
                     lender,
-                    revision: 0,
                     index,
                     plane,
                 };

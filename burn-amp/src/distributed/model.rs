@@ -183,7 +183,8 @@ impl<M: Module> Distributed<M> {
     pub(super) fn publish_shard(&mut self) {
         if let Some((shard, ranks)) = self.shard.as_mut().zip(self.world.ranks.as_ref()) {
             let own = Arc::make_mut(shard);
-            (own.model, own.revision) = (self.number, ranks.next_number());
+            own.revision = ranks.next_number();
+            ranks.lend_as(shard.revision, &(shard.clone() as _));
             lock(&ranks.lenders)
                 .shards
                 .insert(self.number, shard.clone());

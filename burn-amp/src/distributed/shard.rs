@@ -24,8 +24,6 @@ pub struct Shard {
     pub masters: Masters,
     /// The parameters whose masters it has a piece of, or another rank's shard does.
     spread: Arc<[ParamId]>,
-    /// The number of its model.
-    pub model: u64,
     /// It changes with each step.
     pub revision: u64,
     layout: Arc<Layout>,
@@ -67,7 +65,6 @@ impl Shard {
             pieces,
             masters,
             spread: spread.into(),
-            model: 0,
             revision: 0,
             layout,
         })
@@ -137,14 +134,9 @@ impl Shard {
             .table
             .index_of(id)
             .filter(|_| self.spread.contains(&id))?;
-        let (lender, revision, len) = (
-            self.model,
-            self.revision,
-            self.layout.table.params[index].elements(),
-        );
+        let len = self.layout.table.params[index].elements();
         let wanted = Wanted {
-            lender,
-            revision,
+            lender: self.revision,
             index,
             plane: 0,
         };
@@ -166,10 +158,6 @@ impl Shard {
 }
 
 impl Lender for Shard {
-    fn revision(&self) -> u64 {
-        self.revision
-    }
-
     fn piece(&self, wanted: Wanted) -> Result<Piece> {
         let id = self.layout.table.params[wanted.index].id;
         let range = &self.layout.ranges[&id];

@@ -5,7 +5,7 @@ use burn::module::{Module, ModuleVisitor, Param};
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Device, Gradients, Tensor};
 use burn_amp_core::extension::{plain, without_nan};
-use burn_amp_core::norms::{has_shared_values, weightless};
+use burn_amp_core::norms::{take_shared_values, weightless};
 
 use super::scaled::{Count, Entry, Loss, ScaledGradients};
 use crate::device::queue::end_segment;
@@ -79,7 +79,7 @@ impl ScaledLoss {
         module: &impl Module,
         masters: &Leaves,
     ) -> ScaledGradients {
-        let is_needed = has_shared_values() && loss.shape().num_elements() > 0;
+        let is_needed = take_shared_values() && loss.shape().num_elements() > 0;
         if count.samples == 0 && !is_needed {
             discard(loss);
             return ScaledGradients::default();

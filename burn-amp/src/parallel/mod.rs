@@ -8,6 +8,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use burn::backend::{StreamId, TensorMetadata};
 use burn::module::{Module, ParamId};
@@ -88,8 +89,8 @@ struct Copied<M> {
     changing: HashSet<ParamId>,
     /// The running states among those. There are none without copies.
     states: Vec<ParamId>,
-    /// The module has a layer that draws random numbers.
-    is_random: bool,
+    /// The module has a layer that draws random numbers, and taking turns has not failed.
+    is_random: Arc<AtomicBool>,
     /// They have the model's weights and scale.
     is_current: bool,
 }
@@ -148,7 +149,7 @@ impl<M: Module> DataParallel<M> {
         let replicas = all.iter().cloned().enumerate().map(replica).collect();
         let manner = Manner {
             syncs_norms: self.model.world.syncs_norms(),
-            takes_turns: is_random && all.len() > 1,
+            takes_turns: is_random,
         };
         let finished = threads::run(replicas, &self.streams, manner, work);
         let result = finished.and_then(|(parts, outputs)| {
@@ -301,7 +302,7 @@ impl<M: Module> Copied<M> {
         states.sort_unstable_by_key(ParamId::val);
         states.dedup();
         Ok(Self {
-            is_random: survey.draws_random_numbers(),
+            is_random: Arc::new(survey.draws_random_numbers().into()),
             copies,
             home,
             changing,

@@ -1,7 +1,8 @@
 //! Runs the replicas of one step side by side.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use burn::backend::StreamId;
 use burn::module::Module;
@@ -10,15 +11,15 @@ use burn_amp_core::norms::{Barrier, Fault, Membership, Team};
 use super::replica::Replica;
 use crate::error::{Error, Result, panic_text};
 use crate::gradients::ScaledGradients;
+use crate::notice::warn;
 
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// How the replicas run beside each other.
-#[derive(Clone, Copy)]
 pub struct Manner {
     pub syncs_norms: bool,
     /// Their forward passes draw random numbers, and so must come in a fixed order.
-    pub takes_turns: bool,
+    pub takes_turns: Arc<AtomicBool>,
 }
 
 /// A panic, or else the first error, is more likely the cause of the others than their effect. So they sort in that order.
@@ -37,12 +38,14 @@ pub fn run<M: Module, T: Send>(
     streams: &[Option<StreamId>],
     Manner {
         syncs_norms,
-        takes_turns,
+        takes_turns: wish,
     }: Manner,
     work: impl Fn(&mut Replica<M>) -> Result<T, Failure> + Sync,
 ) -> Result<(Vec<ScaledGradients>, Vec<T>)> {
+    let takes_turns = replicas.len() > 1 && wish.load(Ordering::SeqCst);
+    let team = Team::of(replicas.len(), takes_turns.then(|| wish.clone()));
     // Each stream has a memory pool of its own, so the new threads work on this one's.
-    let (current, team) = (StreamId::current(), Team::of(replicas.len(), takes_turns));
+    let current = StreamId::current();
     let barrier = (syncs_norms && replicas.len() > 1).then(|| Barrier::new(replicas.len()));
     let in_group = |replica: &mut Replica<M>| -> Result<T, Failure> {
         let explain = |Fault { rank, problem }| {
@@ -84,6 +87,13 @@ pub fn run<M: Module, T: Send>(
         let others = joined.map(|result| result.unwrap_or_else(|panic| resume_unwind(panic)));
         first.into_iter().chain(others).collect()
     });
+
+    if takes_turns && !wish.load(Ordering::SeqCst) {
+        warn(
+            "a replica's forward pass has taken 30 seconds, as it would if it waited for the others. They now run side by side, so a \
+             seed no longer fixes their dropout masks",
+        );
+    }
 
     let (mut done, mut failures) = (Vec::new(), Vec::new());
     for result in finished {

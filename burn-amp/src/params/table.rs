@@ -27,6 +27,8 @@ pub struct Parameter {
     /// It should have a gradient, if the loss depends on it.
     pub trainable: bool,
     pub is_statistic: bool,
+    /// Of a running statistic, the last other parameter of its layer that comes before it.
+    pub sibling: Option<ParamId>,
     pub tracked: bool,
 }
 
@@ -118,7 +120,12 @@ impl EachParam for Table {
             self.bad_tie.get_or_insert(Error::parameter(path, problem));
             return;
         }
+        let layer_of = |path: &str| path.rsplit_once('.').unwrap_or_default().0.to_owned();
+        let mut others = self.params.iter().rev().filter(|it| !it.is_statistic);
+        let sibling = is_statistic(path).then(|| others.next()).flatten();
+        let sibling = sibling.filter(|it| layer_of(it.path()) == layer_of(path));
         self.params.push(Arc::new(Parameter {
+            sibling: sibling.map(|it| it.id),
             id: param.id,
             paths: vec![path.to_owned()],
             shape: value.shape(),

@@ -1,5 +1,6 @@
 //! A module in half precision, with f32 master weights.
 
+mod claim;
 mod config;
 mod module;
 mod policy;
@@ -15,6 +16,7 @@ use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 use burn_amp_core::or_panic;
 
+pub use claim::Claim;
 pub use config::MixedPrecisionConfig;
 pub use module::Change;
 pub(crate) use module::forward_module;
@@ -46,10 +48,11 @@ use crate::step::{Stepper, Weights};
 pub struct MixedPrecision<M> {
     working: M,
     masters: Masters,
+    _claim: Claim,
     pub(crate) leaves: Leaves,
     scaler: LossScaler,
     policy: Arc<Policy>,
-    /// Why the latest mapper has had no effect, until a call has returned that.
+    /// Why a mapper has had no effect, until a step has returned that or a load has replaced all weights.
     failed_mapper: Option<Error>,
     /// Burn's own loop has been tried on it since its latest step.
     is_bypassed: Arc<AtomicBool>,
@@ -99,6 +102,7 @@ impl<M: Module> MixedPrecision<M> {
         let device = &scaler.stepper.scaler.device;
         statistics.remember(&working, device);
         Self {
+            _claim: Claim::of(&working, &masters),
             working,
             masters,
             leaves: Leaves::default(),
@@ -120,18 +124,18 @@ impl<M: Module> MixedPrecision<M> {
     ) -> Result<Self, E> {
         let (survey, stored) = (self.survey(), self.stored_dtype());
         let half = |path: &str| (stored != DType::F32 && !survey.is_kept(path)).then_some(stored);
-        let (working, masters) = load(walk::with_own_states(&self.working), &half)?;
+        let (working, mut masters) = load(walk::with_own_states(&self.working), &half)?;
+        if self.policy.inference {
+            masters = Masters::default();
+        }
         let mut scaler = self.scaler.clone();
         scaler
             .stepper
             .statistics
             .remember(&working, self.scaler.device());
         Ok(Self {
-            masters: if self.policy.inference {
-                Masters::default()
-            } else {
-                masters
-            },
+            _claim: Claim::of(&working, &masters),
+            masters,
             working,
             leaves: Leaves::default(),
             scaler,

@@ -41,19 +41,24 @@ impl<M: Module> Module for MixedPrecision<M> {
         masters.visit(visitor);
     }
 
-    fn map<Mapper: ModuleMapper>(self, mapper: &mut Mapper) -> Self {
+    fn map<Mapper: ModuleMapper>(mut self, mapper: &mut Mapper) -> Self {
+        let is_load = type_name::<Mapper>().ends_with("::ModuleRecordMapper");
+        let earlier = self.failed_mapper.take().filter(|_| !is_load);
         let mapped = self.through_masters(|mut masters| {
             // Loading a record must not reach the running statistics of clones.
-            if type_name::<Mapper>().ends_with("::ModuleRecordMapper") {
+            if is_load {
                 masters = walk::loadable(walk::with_own_states(&masters));
             }
             masters.map(mapper)
         });
         let sets_flags = |name: &&str| type_name::<Mapper>().contains(name);
-        match mapped.failed_mapper.is_some() && FLAG_SETTERS.iter().any(sets_flags) {
+        let mut mapped = match mapped.failed_mapper.is_some() && FLAG_SETTERS.iter().any(sets_flags)
+        {
             true => mapped.with_flags(mapper),
             false => mapped,
-        }
+        };
+        mapped.failed_mapper = mapped.failed_mapper.or(earlier);
+        mapped
     }
 
     fn materialize(self) -> Self {
@@ -149,7 +154,7 @@ impl<M: Module> MixedPrecision<M> {
             scaler.stepper.scaler = moved;
         }
         Self {
-            failed_mapper,
+            failed_mapper: failed_mapper.or(self.failed_mapper),
             is_bypassed: self.is_bypassed,
             ..Self::narrow(module, survey, policy, scaler)
         }
@@ -162,7 +167,7 @@ fn unmapped(cause: Error) -> Error {
         other => other.to_string(),
     };
     let message = format!(
-        "the latest mapper, load or move has had no effect. Free some memory and repeat it: {cause}"
+        "a mapper, a load or a move has had no effect. Free some memory and repeat it: {cause}"
     );
     Error::Execution { message }
 }

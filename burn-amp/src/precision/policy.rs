@@ -36,7 +36,9 @@ pub struct Policy {
 
 impl Policy {
     fn obstacle_on(&self, device: &Device) -> Option<Obstacle> {
-        obstacle(device).filter(|it| *it != Obstacle::Cpu || !self.half_on_cpu)
+        let saturates = || self.precision == Precision::F16 && crate::device::f16_saturates(device);
+        let found = obstacle(device).filter(|it| *it != Obstacle::Cpu || !self.half_on_cpu);
+        found.or_else(|| saturates().then_some(Obstacle::Saturates))
     }
 
     /// The type that the working copy has on `device`.

@@ -294,7 +294,12 @@ fn run<B: Hostable>(
     });
     let depth = marks.clone().map(|mark| mark.depth).max().unwrap_or(0);
     let descent = marks
-        .map(|mark| mark.descent)
+        .map(|mark| match mark.descent {
+            // Only a loss gets the 1 that a backward pass starts from. Any other is a weight.
+            Descent::One if ir.id == "burn_amp::cross_entropy_backward" => Descent::Unscaled,
+            Descent::One => Descent::Other,
+            descent => descent,
+        })
         .max()
         .unwrap_or(Descent::Other);
     let in_f32 = depth > 0 || descent == Descent::Unscaled;

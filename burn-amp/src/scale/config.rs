@@ -69,7 +69,12 @@ impl LossScalerConfig {
         let expected = "between `min_scale` and `max_scale`";
         checked("init_scale", self.init_scale, expected, is_within)?;
         if precision == Precision::F16 {
-            crate::device::warn_if_f16_saturates(device);
+            if crate::device::f16_saturates(device) {
+                crate::notice::warn(
+                    "this device can round an f16 overflow to 65,504 in place of infinity, so the loss scaler may miss it. \
+                     Under autocast, or with half tensors of your own, set a low static scale",
+                );
+            }
         } else {
             (settings.init_scale, settings.min_scale, settings.max_scale) = (1.0, 1.0, 1.0);
         }

@@ -49,6 +49,8 @@ pub const SQUARABLE_BITS: u32 = 0x5f00_0000;
 const ROOMY: f32 = 8188.0;
 /// For this many applied steps after one whose largest gradient was above that, an overflow is blamed on the scale.
 const TIGHT_STEPS: u32 = 500;
+/// The same after a scale has failed as soon as it was regained. Once could be chance.
+const DOUBT_STEPS: u32 = 2;
 /// Ten bits further down. No overflow of a gradient that we do not see is likely there.
 const AMPLE: f32 = 8.0;
 /// A step with that much room counts as this many towards a higher aim, so that NaNs in a row do not sink the scale.
@@ -119,7 +121,7 @@ pub struct State {
     pub aim: f32,
     /// The scale of the latest backward pass that was applied whole, not counting this one.
     pub worked: f32,
-    /// Counts down from [`TIGHT_STEPS`].
+    /// The applied steps for which an overflow is still blamed on the scale.
     pub tight: u32,
 
     // The scale moves once per backward pass, however many optimizers share its gradients.
@@ -234,13 +236,14 @@ fn back_off(state: &mut State, settings: &Settings) {
             if state.scale == settings.min_scale {
                 state.floor = floor::REACHED;
             }
-            // A scale that fails as soon as it is reached is too high, whatever the gradients had shown. So is one
-            // that has worked only for other optimizers since this one's trouble began, or has had little room lately.
+            // A scale that has worked only for other optimizers since this one's trouble began is too high too.
             let is_starved = state.trouble_began != 0 && state.last_applied > state.trouble_began;
-            if state.pass_scale > state.worked || is_starved || state.tight != 0 {
+            if is_starved || state.tight != 0 {
                 state.aim = state.scale;
                 state.tight = 0;
                 state.growth_tracker = 0;
+            } else if state.pass_scale > state.worked {
+                state.tight = DOUBT_STEPS;
             }
         }
     }
@@ -284,7 +287,9 @@ fn grow(state: &mut State, settings: &Settings) {
 fn use_headroom(state: &mut State, settings: &Settings, found: &Observed) {
     let grown = (state.pass_scale * settings.growth_factor).min(settings.max_scale);
     let largest = f32::from_bits(found.grad_peak);
-    state.tight = state.tight.max(1) - 1;
+    if !found.same_pass {
+        state.tight = state.tight.max(1) - 1;
+    }
     if state.pass_scale >= state.aim && largest * state.pass_scale > ROOMY {
         state.tight = TIGHT_STEPS;
     }
@@ -303,6 +308,9 @@ fn use_headroom(state: &mut State, settings: &Settings, found: &Observed) {
                 state.growth_tracker = 0;
                 state.hysteresis_tracker = settings.hysteresis;
                 state.aim = grown;
+                if grown > state.scale {
+                    state.tight = state.tight.max(1);
+                }
             }
         }
         if state.scale < state.aim {

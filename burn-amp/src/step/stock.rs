@@ -10,6 +10,7 @@ use burn_amp_core::extension::{self, Tensors};
 
 use super::plan::{StepPlan, Weights};
 use super::prepared::{Prepared, Stepped, warn_if_no_kernels};
+use crate::device::is_cpu;
 use crate::device::queue::{release, succeeded};
 use crate::device::readback::Readback;
 use crate::device::tensor::{device_of, times};
@@ -48,7 +49,14 @@ pub fn update<M: Module>(
     let old = weights_of(&before, plan);
     let rates = &rates[rule::rate_index(state.position, *first, rates.len() as u32) as usize];
     let start = average.is_some().then(|| old.clone());
-    let mut inputs = weights_of(&optim.step(rates.clone(), before, grads), plan);
+    // The optimizer takes a copy, so that its state outlives a failure. The CPU has none that a program survives.
+    let mut copy = (!is_cpu(&device)).then(|| optim.clone());
+    let stepped = copy
+        .as_mut()
+        .unwrap_or(optim)
+        .step(rates.clone(), before, grads);
+    let mut inputs = weights_of(&stepped, plan);
+    drop(stepped);
     inputs.extend(old);
 
     let half = |param: &Arc<Parameter>| wide.contains_key(&param.id).then_some(param.dtype);
@@ -68,6 +76,9 @@ pub fn update<M: Module>(
     succeeded(moved.iter().chain([&record]).cloned().collect(), &device)?;
     if let Some(average) = average {
         average.commit(&plan.params, moved)?;
+    }
+    if let Some(copy) = copy {
+        *optim = copy;
     }
 
     let (taken, mut old) = TakenWeights::take(module, &plan.order, &scale);

@@ -11,14 +11,10 @@ use super::rendezvous::{Call, Wanted};
 use crate::error::{Error, Result};
 use crate::ops::portable::Array;
 
-const OLD_SHARD: &str = "it has not kept its shard from that step. Every rank must ask for the masters of an older copy";
+const OLD_SHARD: &str = "it has not kept its shard from that step. Every rank must keep an older copy while any asks for its masters";
 
 /// Gives this rank's pieces of some state.
 pub trait Lender: Send + Sync {
-    fn revision(&self) -> u64 {
-        0
-    }
-
     fn piece(&self, wanted: Wanted) -> Result<Piece>;
 }
 
@@ -34,17 +30,22 @@ pub struct Piece {
 pub struct Lenders {
     /// The latest shard of each sharded model. It outlives the model, since another rank may still want its masters.
     pub shards: HashMap<u64, Arc<dyn Lender>>,
-    /// Optimizers' states, for as long as this rank is saving them.
+    /// Optimizers' states while this rank is saving them, and by their revisions all shards that it still has.
     loans: HashMap<u64, Weak<dyn Lender>>,
 }
 
 impl Ranks {
     /// Lets the other ranks fetch from `lender` while it lives. All ranks call it, and get the same number.
     pub fn lend(&self, lender: &Arc<dyn Lender>) -> u64 {
-        let (number, loans) = (self.next_number(), &mut lock(&self.lenders).loans);
+        let number = self.next_number();
+        self.lend_as(number, lender);
+        number
+    }
+
+    pub fn lend_as(&self, number: u64, lender: &Arc<dyn Lender>) {
+        let loans = &mut lock(&self.lenders).loans;
         loans.retain(|_, loan| loan.strong_count() > 0);
         loans.insert(number, Arc::downgrade(lender));
-        number
     }
 
     /// All `len` values. This rank's piece comes from its `own` lender.
@@ -59,11 +60,10 @@ impl Ranks {
 
     /// Takes part in another rank's [`fetch`](Self::fetch).
     pub(super) fn serve(&self, wanted: Wanted) -> Result<()> {
-        let lenders = lock(&self.lenders);
-        let loan = || lenders.loans.get(&wanted.lender)?.upgrade();
-        let lender = lenders.shards.get(&wanted.lender).cloned().or_else(loan);
-        drop(lenders);
-        let lender = lender.filter(|it| it.revision() == wanted.revision);
+        let lender = lock(&self.lenders)
+            .loans
+            .get(&wanted.lender)
+            .and_then(Weak::upgrade);
         let own = lender.map_or_else(|| Err(Error::job(OLD_SHARD)), |it| it.piece(wanted));
         self.pass_around(own, |_, _| ())
     }

@@ -15,6 +15,6 @@ mod rendezvous;
 mod routes;
 
 pub use loans::{Lender, Piece};
-pub use process::{World, WorldConfig, share_of};
+pub use process::{World, WorldConfig, is_in_a_job, share_of};
 pub use ranks::Ranks;
 pub use rendezvous::{Call, Wanted};

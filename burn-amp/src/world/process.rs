@@ -34,6 +34,13 @@ config! {
     }
 }
 
+static IS_IN_A_JOB: AtomicBool = AtomicBool::new(false);
+
+/// Whether this process has connected to others.
+pub fn is_in_a_job() -> bool {
+    IS_IN_A_JOB.load(Ordering::Relaxed)
+}
+
 impl WorldConfig {
     /// Opens this process's devices. Under a launcher it also loads MPI, connects to the other processes, and seeds all their devices alike.
     ///
@@ -51,6 +58,7 @@ impl WorldConfig {
         let ranks = rendezvous.map(|it| Ranks::connect(it, &taken));
         let ranks = ranks.transpose()?;
         if let Some(ranks) = &ranks {
+            IS_IN_A_JOB.store(true, Ordering::Relaxed);
             // No visitor sees a module's plain tensors, so only this makes random ones the same on all ranks.
             ranks
                 .device

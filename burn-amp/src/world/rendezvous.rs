@@ -35,10 +35,8 @@ pub enum Call {
 /// A tensor of which each rank has a piece.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wanted {
-    /// The number of the model whose master it is, or of the loan of an optimizer's state.
+    /// The revision of a shard of masters, or the number of the loan of an optimizer's state.
     pub lender: u64,
-    /// A shard's changes with each step.
-    pub revision: u64,
     /// The parameter's place in its table.
     pub index: usize,
     pub plane: usize,

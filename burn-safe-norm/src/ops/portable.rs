@@ -80,6 +80,7 @@ pub fn absorb(
     let (mut inv_std, mut kept) = (inverse(variance.clone()), bad.clone());
     if op.constant_within >= 0.0 {
         let limit = mean.clone().without_autodiff().abs() * op.constant_within;
+        let limit = limit.clamp_min(op.epsilon.sqrt() * super::types::FAINT);
         let constant = variance.without_autodiff().sqrt().lower_equal(limit);
         let beside = |it: Tensor<1>| joining(it, &inv_std);
         mean = mean.mask_where(constant.clone(), beside(running.mean.clone()));

@@ -10,6 +10,10 @@ use serde::{Deserialize, Serialize};
 /// - Out: output, mean, inverse deviation, then [`Running`].
 ///
 /// The inverse deviation is NaN where a channel is rejected. It is negative where a channel is constant, and so both are the running ones.
+/// A channel is constant too if its own statistics would normalize it to a deviation below this, since ε then outweighs its variance.
+/// A layer before the norm can cancel a constant's mean, and leave its rounding.
+pub const FAINT: f32 = 0.01;
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Forward {
     pub epsilon: f32,

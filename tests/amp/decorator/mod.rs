@@ -136,6 +136,7 @@ fn autodiff_runs_above_it_and_fusion_below() {
             (DType::F32, DType::F16)
         );
 
+        // The 1 that the backward pass starts from fits half.
         let grad = Top::<B>::grad(&weight, &Top::<B>::backward(output)).unwrap();
         let grad = read_sync(Amp::<B>::float_into_data(grad)).unwrap();
         assert_eq!(grad, TensorData::from([[2048.0f32]]));

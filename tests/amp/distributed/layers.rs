@@ -135,7 +135,7 @@ fn one_rank_by_itself_gets_the_masters_and_saves_them_even_after_the_others_have
             if world.rank() == 0 && model.master_bytes() < 1200 {
                 assert_says(
                     &panic_of(|| early.masters()).unwrap_err(),
-                    &["Every rank must ask"],
+                    &["Every rank must keep"],
                 );
             }
         }
@@ -228,7 +228,7 @@ fn two_models_in_another_order_two_runs_checkpoints_and_a_change_on_one_rank_are
         .unwrap();
         own.save_checkpoint(&path, &optim, &()).unwrap();
         let error = model.load_checkpoint::<()>(&path, &mut optim).unwrap_err();
-        assert_says(&error, &["the same checkpoint"]);
+        assert_says(&error, &["rank 1 has read another file"]);
 
         if world.rank() == 0 {
             model = model.freeze();
@@ -238,7 +238,7 @@ fn two_models_in_another_order_two_runs_checkpoints_and_a_change_on_one_rank_are
             0.1,
             ScaledGradients::default(),
         );
-        assert_says(&error.unwrap_err(), &["has changed or loaded its model"]);
+        assert_says(&error.unwrap_err(), &["has changed its model"]);
     });
 }
 

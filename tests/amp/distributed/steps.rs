@@ -348,7 +348,7 @@ fn burns_optimizers_tied_and_frozen_weights_and_autocast_work_too() {
 fn with_more_ranks_than_pieces_and_with_no_data_anywhere_nobody_waits() {
     on_ranks_of(&[BackendChoice::Cpu], 3, |world| {
         for sharded in [false, true] {
-            let start = wrap(Weights::new(&[&[1.0]], &cpu()), modest());
+            let start = wrap(Weights::new(&[&[1.0]], &cpu()), classic());
             let (mut model, mut optim) =
                 (spread(start, sharded, &world), FusedSgdConfig::new().init());
             model

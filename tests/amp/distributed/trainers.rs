@@ -3,11 +3,13 @@
 use std::path::Path;
 use std::process::Child;
 
+use rand::seq::IndexedRandom;
 use serde_json::Value;
 
 use super::super::harness::{NO_ADAPTER, assert_says};
 use super::super::programs::{FOLDER, Run, program, signal};
 use super::super::resuming::under_way;
+use super::super::soak;
 use super::super::support::backend;
 use super::{classify_on, mpirun};
 
@@ -181,6 +183,12 @@ fn endless(flags: &str, folder: &Path) -> (Child, Vec<u32>) {
         folder.display()
     );
     let job = under_way(&mut classify_on(&[&*flags; 2]), folder);
+    let ranks = ranks_of(&job);
+    assert_eq!(ranks.len(), 2);
+    (job, ranks)
+}
+
+fn ranks_of(job: &Child) -> Vec<u32> {
     let is_rank = |pid: &u32| {
         std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|it| {
             it.contains("(classify)") && it.split(' ').nth(3) == Some(&job.id().to_string())
@@ -189,9 +197,28 @@ fn endless(flags: &str, folder: &Path) -> (Child, Vec<u32>) {
     let all = std::fs::read_dir("/proc")
         .unwrap()
         .filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
-    let ranks: Vec<_> = all.filter(is_rank).collect();
-    assert_eq!(ranks.len(), 2);
-    (job, ranks)
+    all.filter(is_rank).collect()
+}
+
+#[test]
+fn a_sharded_job_comes_through_kills_of_any_rank() {
+    let command = |folder: &Path| {
+        let own = "--shard --sync-norm --batch-size 3 --steps 150 --save-every 2 --checkpoint";
+        let mut command =
+            classify_on(&[&*format!("{} {own} {}", soak::FLAGS, folder.display()); 3]);
+        command.env("OMPI_MCA_odls_base_sigkill_timeout", "0");
+        command
+    };
+    soak::soak(3, command, |job, _, rng| {
+        while ranks_of(job).len() < 3 && job.try_wait().unwrap().is_none() {
+            soak::pause(10, rng);
+        }
+        soak::pause(100, rng);
+        if let Some(rank) = ranks_of(job).choose(rng) {
+            // SAFETY: it takes no pointers. It fails if the rank has just ended by itself.
+            unsafe { libc::kill(*rank as i32, libc::SIGKILL) };
+        }
+    });
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Products take half operands and sum in f32.
 
+use burn::module::Param;
 use burn::tensor::module::{attention, conv_transpose2d, conv1d, conv2d, conv3d};
 use burn::tensor::ops::{AttentionModuleOptions, ConvOptions, ConvTransposeOptions};
 use burn::tensor::{DType, Device, Tensor};
@@ -370,19 +371,21 @@ pub fn assert_autocast_sums_in_f32(device: &Device, precision: Precision) {
         [expected; 4]
     );
 
-    let weight = Tensor::<3>::ones([2, 1, 1], device).require_grad();
+    let weight = Param::from_tensor(Tensor::<3>::ones([2, 1, 1], device));
     let options = ConvOptions::new([1], [0], [1], 2);
     let output = conv1d(
         Tensor::full([1, 2, 4096], 0.1, device),
-        weight.clone(),
+        weight.val(),
         None,
         options,
     );
     assert_eq!(values(output.clone())[0], rounded(0.1));
-    assert_eq!(
-        values(weight.grad(&output.sum().backward()).unwrap()),
-        [expected; 2]
-    );
+    let scaler = burn_amp::LossScalerConfig::new()
+        .with_static_scale(1.0)
+        .init(device)
+        .unwrap();
+    let grads = scaler.backward(output.sum(), &weight).unscale().unwrap();
+    assert_eq!(values(grads.get(&weight).unwrap()), [expected; 2]);
 }
 
 #[test]

@@ -13,4 +13,4 @@ pub use exchange::{Exchange, Layer, Shared, Size, across_processes, exchange_for
 pub use requests::{Request, request, take_back_batches, with_request};
 pub use team::{Team, out_of_turn};
 pub use threads::Membership;
-pub use weightless::{has_shared_values, is_weightless, note_shared_values, weightless};
+pub use weightless::{is_weightless, note_shared_values, take_shared_values, weightless};

@@ -25,10 +25,10 @@ thread_local! {
 
 impl Team {
     /// Its members run side by side, unless they are to [take turns](super::turns).
-    pub fn of(size: usize, takes_turns: bool) -> Arc<Self> {
+    pub fn of(size: usize, takes_turns: Option<Arc<AtomicBool>>) -> Arc<Self> {
         Arc::new(Self {
             size,
-            turns: takes_turns.then(|| Turns::among(size)),
+            turns: takes_turns.map(|it| Turns::among(size, it)),
             ..Self::default()
         })
     }

@@ -12,7 +12,7 @@ use burn::tensor::{Device, Tensor};
 use super::barrier::{Barrier, Fault, Gathered, Message, Participant, Tag};
 use super::exchange::{CHOSEN, Exchange, Layer, Shared, Size, of_processes};
 use super::team::out_of_turn;
-use super::weightless::note_shared_values;
+use super::weightless::take_shared_values;
 use crate::extension::from_floats;
 use crate::lock;
 
@@ -45,7 +45,7 @@ impl Membership {
 impl Drop for Membership {
     fn drop(&mut self) {
         CHOSEN.take();
-        note_shared_values(false);
+        take_shared_values();
         if std::thread::panicking() {
             self.participant.fail(self.participant.rank, "panicked");
         }

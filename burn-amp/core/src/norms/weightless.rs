@@ -9,12 +9,12 @@ thread_local! {
 }
 
 pub fn note_shared_values(has_any: bool) {
-    HAS_SHARED_VALUES.set(has_any);
+    HAS_SHARED_VALUES.set(HAS_SHARED_VALUES.get() || has_any);
 }
 
-/// Whether this thread's latest batch in a shared norm had values.
-pub fn has_shared_values() -> bool {
-    HAS_SHARED_VALUES.get()
+/// Whether this thread has given any shared norm values since it last asked.
+pub fn take_shared_values() -> bool {
+    HAS_SHARED_VALUES.take()
 }
 
 /// Runs such a `backward` pass. A mean over nothing has NaN for its gradient, which shared norms then take as zero.

@@ -63,7 +63,7 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
         let may_be_seed = b.precision == Precision::F16 && a.num_elements() == 1;
         let mut ones: F<B> = delegate!(@call float_ones(a, b, c));
         if may_be_seed {
-            ones.mark.descent = Descent::Unscaled;
+            ones.mark.descent = Descent::One;
         }
         ones
     }
@@ -86,10 +86,19 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
     }
 
     fn float_matmul(a: F<B>, b: F<B>) -> F<B> {
+        let has_empty_batch = |it: &F<B>| it.shape().iter().rev().skip(2).any(|len| *len == 0);
         match [&a, &b].map(|it| Handle::<B>::under(&it.stored)) {
             [Some(HandleKind::Int(a)), Some(HandleKind::Int(b))] => {
                 AmpTensor::lacking(disguised::<B, _>(HandleKind::Int(Self::int_matmul(a, b))))
             }
+            // Burn's CPU backend would end the process.
+            _ if has_empty_batch(&a) || has_empty_batch(&b) => guarded::<B, _>(|| {
+                let (mut shape, right, rows) = (a.shape(), b.shape(), a.rank() - 2);
+                (0..rows)
+                    .for_each(|at| shape[at] = if shape[at] == 1 { right[at] } else { shape[at] });
+                shape[rows + 1] = right[rows + 1];
+                Self::float_reshape(if has_empty_batch(&a) { a } else { b }, shape)
+            }),
             _ => delegate!(@call float_matmul(a, b)),
         }
     }

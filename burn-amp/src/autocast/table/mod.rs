@@ -10,7 +10,7 @@ use burn::backend::ops::*;
 use burn::backend::quantization::{QuantScheme, QuantizationParametersPrimitive};
 use burn::backend::{
     Backend, BackendTypes, BoolDType, Distribution, ExecutionError, FloatDType, IntDType, Scalar,
-    Shape, Slice, StreamId, TensorData, TensorPrimitive,
+    Shape, Slice, StreamId, TensorData, TensorMetadata, TensorPrimitive,
 };
 use burn::tensor::IndexingUpdateOp;
 use burn_ir::HandleKind;

@@ -63,15 +63,19 @@ pub struct Packed {
     pub values: DispatchTensor,
 }
 
-/// What a parameter's average is kept under. A running statistic goes by its path, since loading a record does not restore its id.
-/// Such keys are saved, so they must never change.
+/// What a parameter's average is kept under. Loading a record does not restore the id of a running statistic, so that goes by its name
+/// and its sibling's id, or else by its path. Such keys are saved, so they must never change.
 pub fn key_of(param: &Parameter) -> ParamId {
     if !param.is_statistic {
         return param.id;
     }
-    let backwards: Vec<_> = param.path().bytes().rev().collect();
-    let [high, low] = [param.path().as_bytes(), &backwards].map(crc32fast::hash);
-    ParamId::from(u64::from(high) << 32 | u64::from(low))
+    let name = param
+        .sibling
+        .and(param.path().rsplit('.').next())
+        .unwrap_or(param.path());
+    let backwards: Vec<_> = name.bytes().rev().collect();
+    let [high, low] = [name.as_bytes(), &backwards].map(crc32fast::hash);
+    ParamId::from((u64::from(high) << 32 | u64::from(low)) ^ param.sibling.map_or(0, |id| id.val()))
 }
 
 impl Counter {

@@ -11,6 +11,7 @@ use super::layout::Layout;
 use super::merge::{self, Partial, Partials, Storing, Teams};
 use super::vectors::Vectors;
 use super::walk::{self, Extents, Form, Strides, origin, per_lane};
+use crate::ops::types::FAINT;
 use crate::ops::types::Forward;
 
 /// Welford's method, on values taken relative to the thread's first, so that a large mean costs no
@@ -100,7 +101,8 @@ pub fn statistics(
         let mut count = rejected[at];
         if is_finite(mean) && is_finite(corrected) {
             let within = numbers.constant_within;
-            if within >= 0.0 && f32::sqrt(variance) <= f32::abs(mean) * within {
+            let limit = f32::max(f32::abs(mean) * within, f32::sqrt(numbers.epsilon) * FAINT);
+            if within >= 0.0 && f32::sqrt(variance) <= limit {
                 mean = new_mean;
                 inv_std = -1.0f32 / f32::sqrt(new_var + numbers.epsilon);
             } else {
