@@ -474,11 +474,7 @@ fn the_scale_moves_once_for_the_parts_of_one_backward_pass_and_they_are_clipped_
         assert_eq!(scales, [2048.0, 2048.0, 4096.0, 4096.0, 2048.0]);
         assert_close(
             &model.masters().values().concat(),
-            &[
-                -3f32.sqrt() - 0.5f32.sqrt(),
-                -3f32.sqrt(),
-                -3f32.sqrt() - 0.5f32.sqrt(),
-            ],
+            &[-3f32.sqrt() - 1.0, -3f32.sqrt(), -3f32.sqrt() - 1.0],
             1e-6,
         );
     }

@@ -113,7 +113,6 @@ fn on_eight_sharded_ranks_a_save_and_a_load_take_at_most_two_bytes_per_parameter
                 .unwrap();
         };
         step(&mut model, &mut optim);
-        let other = world.clone();
         let peaks = [
             peak_of(&device, || step(&mut model, &mut optim)),
             peak_of(&device, || {
@@ -123,15 +122,6 @@ fn on_eight_sharded_ranks_a_save_and_a_load_take_at_most_two_bytes_per_parameter
                 model.load_checkpoint(&path, &mut optim).unwrap()
             }),
             peak_of(&device, || step(&mut model, &mut optim)),
-            peak_of(&device, move || {
-                drop((model, optim));
-                let (mut model, mut optim) = (
-                    large(12, PARAMS / 12, &cpu()),
-                    FusedAdamWConfig::new().init(),
-                );
-                model.load_checkpoint::<()>(&path, &mut optim).unwrap();
-                step(&mut spread(model, true, &other), &mut optim);
-            }),
         ];
         let figures = peaks.map(|it| it as f32 / PARAMS as f32);
         println!("rank {}: {figures:?}", world.rank());
@@ -139,6 +129,22 @@ fn on_eight_sharded_ranks_a_save_and_a_load_take_at_most_two_bytes_per_parameter
             peaks.iter().all(|it| *it <= peaks[0] + 2 * PARAMS),
             "{figures:?}"
         );
+
+        // A load before the model is sharded adds as little to the start of a run.
+        drop((model, optim));
+        let [fresh, resumed] = [false, true].map(|loads| {
+            peak_of(&device, || {
+                let (mut model, mut optim) = (
+                    large(12, PARAMS / 12, &device),
+                    FusedAdamWConfig::new().init(),
+                );
+                if loads {
+                    model.load_checkpoint::<()>(&path, &mut optim).unwrap();
+                }
+                step(&mut spread(model, true, &world), &mut optim);
+            })
+        });
+        assert!(resumed <= fresh + 2 * PARAMS, "{resumed} against {fresh}");
     });
 }
 
@@ -169,6 +175,10 @@ fn an_older_clone_of_a_sharded_run_saves_and_so_does_its_optimizer_alone() {
             .part("adam", &best.1)
             .save(&own, &())
             .unwrap();
+        // The checkpoint has the ids of rank 0.
+        if world.rank() > 0 {
+            return;
+        }
         CheckpointReader::new()
             .part("adam", &mut optim)
             .load::<()>(&own)

@@ -91,15 +91,17 @@ impl<B: Backend> FloatTensorOps<Self> for Amp<B> {
             [Some(HandleKind::Int(a)), Some(HandleKind::Int(b))] => {
                 AmpTensor::lacking(disguised::<B, _>(HandleKind::Int(Self::int_matmul(a, b))))
             }
-            // Burn's CPU backend would end the process.
-            _ if has_empty_batch(&a) || has_empty_batch(&b) => guarded::<B, _>(|| {
+            _ => guarded::<B, _>(|| {
+                if !has_empty_batch(&a) && !has_empty_batch(&b) {
+                    return delegate!(@call float_matmul(a, b));
+                }
+                // Burn's CPU backend would end the process.
                 let (mut shape, right, rows) = (a.shape(), b.shape(), a.rank() - 2);
                 (0..rows)
                     .for_each(|at| shape[at] = if shape[at] == 1 { right[at] } else { shape[at] });
                 shape[rows + 1] = right[rows + 1];
                 Self::float_reshape(if has_empty_batch(&a) { a } else { b }, shape)
             }),
-            _ => delegate!(@call float_matmul(a, b)),
         }
     }
 
