@@ -43,12 +43,21 @@ struct ScalerCase {
     scales_after: Vec<f32>,
 }
 
+fn as_in_pytorch(config: LossScalerConfig) -> LossScalerConfig {
+    config
+        .with_scale_rule(ScaleRule::Classic)
+        .with_spike_factor(None)
+}
+
 #[test]
 fn scales_follow_pytorch_and_megatron_exactly() {
     for (device, kind) in setups() {
         for case in cases::<ScalerCase>("scaler.json") {
             // Neither of them ever gives up.
-            let mut scaler = case.config.with_patience(None).init(&device).unwrap();
+            let mut scaler = as_in_pytorch(case.config)
+                .with_patience(None)
+                .init(&device)
+                .unwrap();
             let (mut model, mut optim) = (Weights::new(&[&[0.0]], &device), kind.sgd());
             let step = |overflow: &bool| {
                 let grad = if *overflow { f32::INFINITY } else { 1.0 };
@@ -161,7 +170,7 @@ fn weights_follow_pytorch_through_skips_and_clipping_in_every_precision() {
         for case in cases::<OptimizerCase>("optimizer.json") {
             println!("{} in {precision}", case.name);
             let weights: Vec<_> = case.weights.iter().map(Vec::as_slice).collect();
-            let scaler = case.scaler.with_max_grad_norm(case.max_grad_norm);
+            let scaler = as_in_pytorch(case.scaler).with_max_grad_norm(case.max_grad_norm);
             // Only f16 has a scale. The others get the gradients divided by it, which is exact.
             let mut recorded = scaler.init(&device).unwrap().report().unwrap().scale();
             let own_scale = |recorded| {

@@ -15,7 +15,7 @@ use super::resuming::{classify, under_way};
 pub const FLAGS: &str = "--backend cpu --half-on-cpu --corrupt-steps 30..33 --ema 0.9 --resume";
 
 /// Makes so many `tenths` of the kills that `BURN_AMP_SOAK_KILLS` asks for. `kill` gets a run that has saved, or one that has just been
-/// started. A run that ends by itself is compared, and the next begins.
+/// started. After 25 kills a run goes to its end and is compared, and the next begins.
 pub fn soak(
     tenths: usize,
     command: impl Fn(&Path) -> Command,
@@ -30,13 +30,15 @@ pub fn soak(
     while kills < wanted {
         let folder = tempfile::tempdir().unwrap();
         let (folder, mut command) = (folder.path(), command(folder.path()));
+        // With more, the run would be at its last step for most of them.
+        let last = wanted.min(kills + 25);
         let ended = loop {
             // Some are killed while they start and load.
             let mut child = match rng.random_ratio(1, 4) {
                 true => command.spawn().unwrap(),
                 false => under_way(&mut command, folder),
             };
-            if kills < wanted {
+            if kills < last {
                 kill(&mut child, folder, &mut rng);
             }
             let run = Run::from(child.wait_with_output().unwrap());
@@ -44,7 +46,7 @@ pub fn soak(
                 break run.report();
             }
             assert!(
-                kills < wanted && !run.err.contains("checkpoint.bpk:"),
+                kills < last && !run.err.contains("checkpoint.bpk:"),
                 "{}",
                 run.err
             );
