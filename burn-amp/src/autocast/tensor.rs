@@ -87,6 +87,7 @@ pub enum Descent {
     /// It is a multiple of such a 1. Much of it could vanish in f16, so what is computed from it is f32.
     Unscaled,
     /// It is a multiple of a loss scale.
+    #[cfg_attr(not(feature = "serve"), allow(dead_code))]
     Scaled,
 }
 

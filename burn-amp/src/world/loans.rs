@@ -1,38 +1,17 @@
 //! Fetches a tensor of which each rank has a piece. Any rank can do so by itself, since the others stand by.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use burn::tensor::{DType, Shape};
 use burn_amp_core::lock;
 
+use super::lenders::{Lender, Piece};
 use super::ranks::Ranks;
 use super::rendezvous::{Call, Wanted};
 use crate::error::{Error, Result};
 use crate::ops::portable::Array;
 
 const OLD_SHARD: &str = "it has not kept its shard from that step. Every rank must keep an older copy while any asks for its masters";
-
-/// Gives this rank's pieces of some state.
-pub trait Lender: Send + Sync {
-    fn piece(&self, wanted: Wanted) -> Result<Piece>;
-}
-
-#[derive(Default)]
-pub struct Piece {
-    /// The place of its first value in the whole.
-    pub first: usize,
-    pub values: Vec<f32>,
-}
-
-/// By their numbers.
-#[derive(Default)]
-pub struct Lenders {
-    /// The latest shard of each sharded model. It outlives the model, since another rank may still want its masters.
-    pub shards: HashMap<u64, Arc<dyn Lender>>,
-    /// Optimizers' states while this rank is saving them, and by their revisions all shards that it still has.
-    loans: HashMap<u64, Weak<dyn Lender>>,
-}
 
 impl Ranks {
     /// Lets the other ranks fetch from `lender` while it lives. All ranks call it, and get the same number.

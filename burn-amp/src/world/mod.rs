@@ -3,6 +3,7 @@
 mod collectives;
 mod farewell;
 mod launcher;
+mod lenders;
 mod link;
 mod loans;
 mod mpi;
@@ -14,7 +15,7 @@ mod ranks;
 mod rendezvous;
 mod routes;
 
-pub use loans::{Lender, Piece};
+pub use lenders::{Lender, Piece};
 pub use process::{World, WorldConfig, is_in_a_job, share_of};
 pub use ranks::Ranks;
 pub use rendezvous::{Call, Wanted};

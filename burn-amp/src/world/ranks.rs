@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::collectives::Mpi;
 use super::farewell::leave_in_background;
 use super::launcher::Taken;
-use super::loans::Lenders;
+use super::lenders::Lenders;
 use super::rendezvous::{Arrivals, Call, Message, Pass, Rendezvous};
 use super::routes::Routes;
 use crate::buckets::{Collective, Member, Sparse, Sum};

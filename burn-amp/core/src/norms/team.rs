@@ -24,7 +24,7 @@ thread_local! {
 }
 
 impl Team {
-    /// Its members run side by side, unless they are to [take turns](super::turns).
+    /// Its members run side by side, unless they are to take turns.
     pub fn of(size: usize, takes_turns: Option<Arc<AtomicBool>>) -> Arc<Self> {
         Arc::new(Self {
             size,
