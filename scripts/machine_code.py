@@ -42,6 +42,7 @@ KNOWN_SPILLS = {
     ("update-scalar-bf16-sgd-moments1", "NVRTC", "sm_80"),
     ("update-scalar-f16-sgd-moments1", "NVRTC", "sm_80"),
     ("update-vector-rows-f32-adam-moments3", "LLVM", "sm_80"),
+    ("update-vector-rows-f32-averaged-moments3", "LLVM", "sm_80"),
 }
 KNOWN_SPILL_BYTES = 16
 

@@ -14,7 +14,7 @@ use super::super::harness::assert_says;
 use super::super::programs::{Run, signal};
 use super::super::support::*;
 use super::steps::spread;
-use super::{RANK_OF, assert_alike, launched, mpirun, on_ranks, on_ranks_of};
+use super::{RANK_OF, assert_alike, launched, mpirun, on_ranks};
 
 fn head(world: &World) -> Distributed<Head> {
     let model = in_half(Precision::F32).init(Head::new(&world.device().autodiff()));

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::process::Child;
+use std::time::{Duration, Instant};
 
 use rand::seq::IndexedRandom;
 use serde_json::Value;
@@ -191,7 +192,9 @@ fn endless(flags: &str, folder: &Path) -> (Child, Vec<u32>) {
 fn ranks_of(job: &Child) -> Vec<u32> {
     let is_rank = |pid: &u32| {
         std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|it| {
-            it.contains("(classify)") && it.split(' ').nth(3) == Some(&job.id().to_string())
+            it.contains("(classify)")
+                && !it.contains("(classify) Z")
+                && it.split(' ').nth(3) == Some(&job.id().to_string())
         })
     };
     let all = std::fs::read_dir("/proc")
@@ -211,13 +214,27 @@ fn a_sharded_job_comes_through_kills_of_any_rank() {
     };
     soak::soak(3, command, |job, _, rng| {
         while ranks_of(job).len() < 3 && job.try_wait().unwrap().is_none() {
-            soak::pause(10, rng);
+            std::thread::sleep(Duration::from_millis(5));
         }
         soak::pause(100, rng);
         if let Some(rank) = ranks_of(job).choose(rng) {
             // SAFETY: it takes no pointers. It fails if the rank has just ended by itself.
             unsafe { libc::kill(*rank as i32, libc::SIGKILL) };
         }
+        let killed = Instant::now();
+        while !ranks_of(job).is_empty() {
+            assert!(
+                killed.elapsed().as_secs() < 120,
+                "a rank has outlived its job"
+            );
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        // Open MPI 4.1's launcher can hang after its ranks, if one has died while it was starting.
+        let ended = Instant::now();
+        while job.try_wait().unwrap().is_none() && ended.elapsed().as_secs() < 3 {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        job.kill().unwrap();
     });
 }
 
