@@ -23,7 +23,7 @@ use burn_safe_norm::{BatchNorm, BatchNormConfig};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use common::{Batch, Data, Decay, Digest, Flags, Hardware, Part, Task};
+use common::{Batch, Data, Decay, Digest, Flags, Hardware, Loaded, Manner, Part, Task};
 
 const LEARNING_RATE: f64 = 5e-3;
 const WIDTH: usize = 16;
@@ -227,6 +227,8 @@ impl Segment {
 }
 
 impl Task<Net> for Segment {
+    type Input = Tensor<4>;
+
     const TEST_BATCH: usize = 8;
     const DECAY: Decay = Decay::Polynomial(0.9);
     const UNSCORED: &[usize] = &[BACKGROUND, IGNORED];
@@ -248,21 +250,24 @@ impl Task<Net> for Segment {
         LEARNING_RATE
     }
 
-    fn predict(&self, net: &Net, batch: Batch) -> (Tensor<2>, Tensor<1, Int>) {
+    fn load(&self, batch: Batch) -> Loaded<Tensor<4>> {
         let pixels = batch
             .indices
             .iter()
             .flat_map(|at| self.canvas(batch.part, *at));
-        let full = if batch.corrupt { f32::NAN } else { 255.0 };
         let (inks, labels): (Vec<_>, Vec<_>) = pixels
-            .map(|(ink, label)| (f32::from(ink) / full, label as i32))
+            .map(|(ink, label)| (f32::from(ink) / 255.0, label as i32))
             .unzip();
         let ([height, width], count) = (self.cell().map(|len| GRID * len), labels.len());
         let images = TensorData::new(inks, [batch.indices.len(), 1, height, width]);
-        let logits = net.logits(Tensor::<4>::from_data(images, batch.device).cast(batch.dtype));
         let labels = Tensor::from_data(TensorData::new(labels, [count]), batch.device);
-        // The loop takes a row of logits for each pixel.
-        (logits.permute([0, 2, 3, 1]).flatten(0, 2), labels)
+        (Tensor::from_data(images, batch.device), labels)
+    }
+
+    /// A row for each pixel.
+    fn logits(&self, net: &Net, images: Tensor<4>, manner: Manner) -> Tensor<2> {
+        let logits = net.logits(manner.spoil(images).cast(manner.dtype));
+        logits.permute([0, 2, 3, 1]).flatten(0, 2)
     }
 
     fn loss(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {

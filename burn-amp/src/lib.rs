@@ -63,6 +63,8 @@
 #[cfg(feature = "train")]
 mod learner;
 
+mod capture;
+
 mod parallel;
 
 mod distributed;
@@ -141,6 +143,7 @@ pub use autocast::{Amp, AmpDevice, AmpTensor};
 /// ```
 #[doc(inline)]
 pub use burn_amp_core::KeepF32;
+pub use capture::{Batch, Captured, Driver};
 pub use checkpoint::{CheckpointPart, CheckpointReader, CheckpointWriter};
 pub use device::opmath::install;
 pub use device::{BackendChoice, DeviceError, DeviceSet};
@@ -153,7 +156,7 @@ pub use diagnose::{
 };
 pub use distributed::Distributed;
 pub use dtype::Precision;
-pub use error::{Cause, Divergence, Error};
+pub use error::{Cause, Divergence, Error, Uncapturable};
 pub use gradients::{ScaledGradients, UnscaledGradients};
 pub use layers::{
     CrossEntropyLoss, CrossEntropyLossConfig, Embedding, EmbeddingConfig, activations,

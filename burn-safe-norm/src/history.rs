@@ -8,7 +8,7 @@ use burn::module::{
 };
 use burn::tensor::{Device, Tensor};
 use burn_amp_core::lock;
-use burn_amp_core::norms::{Request, with_request};
+use burn_amp_core::norms::{Request, Tally, with_request};
 
 use crate::settings::LIBRARY;
 
@@ -23,6 +23,8 @@ pub struct Counts {
     pub fallbacks: u64,
     /// Since the latest batch with statistics.
     in_a_row: u64,
+    /// Of the latest batch that fell back.
+    shape: Vec<usize>,
     /// Rejected updates per channel, on each device that has had a batch with statistics.
     pub rejected: Vec<Tensor<1>>,
     /// The running mean and variance before the batches of the step that is under way.
@@ -48,21 +50,36 @@ impl Counts {
             None => vector.zeros_like(),
         }
     }
-}
 
-impl History {
-    /// Holding this also makes threads take turns at updating the running statistics.
-    pub fn lock(&self) -> MutexGuard<'_, Counts> {
-        lock(&self.0)
+    fn tally(&self) -> Tally {
+        Tally {
+            fallbacks: self.fallbacks,
+            shape: self.shape.clone(),
+            has_updated: !self.rejected.is_empty(),
+            rejected: self.rejected.first().cloned(),
+        }
     }
 
-    pub fn count_fallback(&self, shape: &[usize]) {
-        let mut counts = self.lock();
-        counts.fallbacks += 1;
-        counts.in_a_row += 1;
-        if counts.in_a_row == FALLBACKS_TO_WARN && !counts.has_warned.swap(true, Ordering::Relaxed)
-        {
-            let layer = match counts.path.as_ref().filter(|path| !path.is_empty()) {
+    fn add(&mut self, tally: Tally) {
+        (0..tally.fallbacks).for_each(|_| self.count_fallback(&tally.shape));
+        if tally.has_updated {
+            self.in_a_row = 0;
+        }
+        if let Some(more) = tally.rejected {
+            let sum = match self.rejected.is_empty() {
+                true => more,
+                false => self.take_rejected(&more) + more,
+            };
+            self.rejected.push(sum);
+        }
+    }
+
+    pub fn count_fallback(&mut self, shape: &[usize]) {
+        self.shape = shape.to_vec();
+        self.fallbacks += 1;
+        self.in_a_row += 1;
+        if self.in_a_row == FALLBACKS_TO_WARN && !self.has_warned.swap(true, Ordering::Relaxed) {
+            let layer = match self.path.as_ref().filter(|path| !path.is_empty()) {
                 Some(path) => format!("the BatchNorm `{path}`"),
                 None => format!("a BatchNorm of {} channels", shape[1]),
             };
@@ -72,6 +89,13 @@ impl History {
                  That suits pretrained statistics and a pooled context. Otherwise use a larger batch or a GroupNorm"
             ));
         }
+    }
+}
+
+impl History {
+    /// Holding this also makes threads take turns at updating the running statistics.
+    pub fn lock(&self) -> MutexGuard<'_, Counts> {
+        lock(&self.0)
     }
 }
 
@@ -87,6 +111,11 @@ impl Module for History {
                 Request::KeepBatches(has_warned) => {
                     (counts.before, counts.has_warned) = (None, has_warned.clone());
                     counts.path.get_or_insert_with(|| pending.layer());
+                }
+                Request::GiveTally => _ = pending.tallies.insert(pending.layer(), counts.tally()),
+                Request::AddTally => {
+                    let layer = pending.layer();
+                    counts.add(pending.tallies.remove(&layer).unwrap_or_default());
                 }
                 Request::TakeBackBatches => {
                     let before = counts.before.take().into_iter().flatten();

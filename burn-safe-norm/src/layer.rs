@@ -84,7 +84,7 @@ impl BatchNorm {
         Ok(if !training || size.values == 0 {
             self.with_running_statistics(input)
         } else if size.values < self.min_values {
-            self.history.count_fallback(&input.dims());
+            self.history.lock().count_fallback(&input.dims());
             self.with_running_statistics(input)
         } else {
             self.with_batch_statistics(input, size)
@@ -242,7 +242,7 @@ impl BatchNorm {
         let values = batch.size.values;
         if values < self.min_values {
             if batch.leads && values > 0 {
-                self.history.count_fallback(&input.dims());
+                self.history.lock().count_fallback(&input.dims());
             }
             return self.with_running_statistics(input);
         }

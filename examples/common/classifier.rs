@@ -1,11 +1,11 @@
 //! Image classification as a task for the trainer.
 
 use burn::module::Module;
-use burn::tensor::{Int, Tensor};
+use burn::tensor::Tensor;
 
 use super::images::{Data, Images};
 use super::resume::{Digest, digest};
-use super::{Batch, Part, Task};
+use super::{Batch, Loaded, Manner, Part, Task};
 
 pub trait Classifier: Module {
     /// From `[batch, 1, height, width]` to `[batch, classes]`.
@@ -22,6 +22,8 @@ pub struct Classify {
 }
 
 impl<N: Classifier> Task<N> for Classify {
+    type Input = Tensor<4>;
+
     fn describe(&self) -> String {
         format!("{} images", self.data.train.len())
     }
@@ -39,15 +41,14 @@ impl<N: Classifier> Task<N> for Classify {
         self.learning_rate
     }
 
-    fn predict(&self, net: &N, batch: Batch) -> (Tensor<2>, Tensor<1, Int>) {
-        let (mut images, labels) = self
-            .data
+    fn load(&self, batch: Batch) -> Loaded<Tensor<4>> {
+        self.data
             .part(batch.part)
-            .batch(batch.indices, batch.device);
-        if batch.corrupt {
-            images = images * f32::NAN;
-        }
-        (net.logits(images.cast(batch.dtype)), labels)
+            .batch(batch.indices, batch.device)
+    }
+
+    fn logits(&self, net: &N, images: Tensor<4>, manner: Manner) -> Tensor<2> {
+        net.logits(manner.spoil(images).cast(manner.dtype))
     }
 
     fn sync_norm(&self) -> bool {

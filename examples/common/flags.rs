@@ -56,6 +56,10 @@ pub struct Flags {
     #[arg(long, value_name = "DECAY", value_parser = fraction)]
     pub ema: Option<f64>,
 
+    /// Records the step once, and replays it as one graph. That gives the same weights, unless the model has dropout
+    #[arg(long)]
+    pub capture: bool,
+
     /// Compares the first batch in half and in f32, prints what differs, and trains
     #[arg(long)]
     pub audit: bool,

@@ -3,6 +3,7 @@
 
 mod backend;
 mod batches;
+pub mod causal;
 mod classifier;
 mod flags;
 mod hardware;
@@ -18,6 +19,7 @@ mod replay;
 mod report;
 mod resume;
 mod signals;
+mod stepper;
 mod task;
 mod text;
 mod trainer;
@@ -29,6 +31,6 @@ pub use images::{Data, Images};
 pub use optimizer::Decay;
 pub use program::{run, say};
 pub use resume::{Digest, digest, digest_of_file};
-pub use task::{Batch, Part, Task};
+pub use task::{Batch, Loaded, Manner, Part, Task};
 pub use text::{OPTICKS, harmless, read_text};
 pub use trainer::train;

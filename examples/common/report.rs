@@ -32,6 +32,8 @@ pub struct Results {
     pub ema_test_loss: Option<f32>,
     /// Of the last applied step.
     pub learning_rate: Option<f64>,
+    /// Those of this process's steps that were a graph.
+    pub replayed_steps: u64,
     pub norm_fallbacks: u64,
     pub audit_findings: Option<usize>,
     /// The masters and the moments in this process.
@@ -104,6 +106,9 @@ impl Report {
             "steps          {} applied, {overflows} skipped for overflow, {} for a bad loss, {} for a spike",
             self.applied_steps, self.bad_loss_steps, self.spike_steps
         )?;
+        if self.results.replayed_steps > 0 {
+            writeln!(out, "replayed       {}", self.results.replayed_steps)?;
+        }
         writeln!(out, "computes in    {}", self.computes_in)?;
         writeln!(out, "loss scale     {}", self.loss_scale)?;
         writeln!(out, "norm fallbacks {}", self.results.norm_fallbacks)?;

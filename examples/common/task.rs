@@ -21,13 +21,32 @@ pub struct Batch<'a> {
     pub part: Part,
     pub indices: &'a [usize],
     pub device: &'a Device,
+}
+
+/// How a network takes its input.
+#[derive(Clone, Copy)]
+pub struct Manner {
     /// The type of the weights.
     pub dtype: DType,
-    /// It is to have NaN in it.
+    /// The pass is to have NaN in it.
     pub corrupt: bool,
 }
 
+impl Manner {
+    pub fn spoil<const D: usize>(self, values: Tensor<D>) -> Tensor<D> {
+        match self.corrupt {
+            true => values * f32::NAN,
+            false => values,
+        }
+    }
+}
+
+/// An input, and the right class for each row of its logits.
+pub type Loaded<I> = (I, Tensor<1, Int>);
+
 pub trait Task<N>: Sync {
+    type Input: burn_amp::Batch;
+
     /// Samples that are evaluated at a time.
     const TEST_BATCH: usize = 64;
     /// The network has been trained before, so it is also evaluated as it comes.
@@ -46,8 +65,9 @@ pub trait Task<N>: Sync {
     fn samples(&self, part: Part) -> usize;
     /// For AdamW.
     fn learning_rate(&self) -> f64;
-    /// Logits, and the right class for each row.
-    fn predict(&self, net: &N, batch: Batch) -> (Tensor<2>, Tensor<1, Int>);
+    /// All that comes from the host, which a captured step must be given.
+    fn load(&self, batch: Batch) -> Loaded<Self::Input>;
+    fn logits(&self, net: &N, input: Self::Input, manner: Manner) -> Tensor<2>;
 
     /// The mean loss in f32.
     fn loss(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
@@ -92,15 +112,29 @@ pub fn loss<N>(
     indices: &[usize],
     corruption: Option<Corruption>,
 ) -> Tensor<1> {
-    let batch = Batch {
-        part: Part::Train,
-        indices,
-        device,
+    let part = Part::Train;
+    loss_of_loaded(
+        task,
+        net,
+        task.load(Batch {
+            part,
+            indices,
+            device,
+        }),
         dtype,
-        corrupt: corruption == Some(Corruption::Loss),
-    };
-    let (logits, targets) = task.predict(net, batch);
-    let loss = task.loss(logits, targets);
+        corruption,
+    )
+}
+
+pub fn loss_of_loaded<N, T: Task<N>>(
+    task: &T,
+    net: &N,
+    (input, targets): Loaded<T::Input>,
+    dtype: DType,
+    corruption: Option<Corruption>,
+) -> Tensor<1> {
+    let corrupt = corruption == Some(Corruption::Loss);
+    let loss = task.loss(task.logits(net, input, Manner { dtype, corrupt }), targets);
     match corruption {
         // The logarithm's slope at zero is infinite, and the clamp multiplies that by zero.
         Some(Corruption::Gradient) => loss.clone() + (loss * 0.0).log().clamp_min(0.0),
@@ -146,14 +180,13 @@ fn in_batches_of<N, T: Task<N>>(
     let (mut loss, mut correct, mut rows) = (0.0, 0, 0);
     let all: Vec<_> = (0..task.samples(Part::Test)).collect();
     for indices in all.chunks(size) {
-        let batch = Batch {
-            part: Part::Test,
+        let (part, corrupt) = (Part::Test, false);
+        let (input, targets) = task.load(Batch {
+            part,
             indices,
             device,
-            dtype,
-            corrupt: false,
-        };
-        let (logits, targets) = task.predict(net, batch);
+        });
+        let logits = task.logits(net, input, Manner { dtype, corrupt });
         let guesses = logits.clone().argmax(1).try_into_vec_as::<i32>()?;
         let pairs = targets
             .clone()

@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::io::Write;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use burn::module::Module;
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::DType;
 use burn_amp::{
     Cause, DataParallel, Distributed, Divergence, Error, LossScaler, MixedPrecision,
     MixedPrecisionConfig, Schedule,
@@ -14,7 +14,7 @@ use burn_amp::{
 use super::batches::{Batches, derived_seed};
 use super::flags::Mode;
 use super::losses;
-use super::optimizer::{self, Optimizer};
+use super::optimizer;
 use super::plot::Plot;
 use super::program::{say, without_panic};
 use super::progress::Progress;
@@ -22,6 +22,7 @@ use super::replay;
 use super::report::{Report, Results};
 use super::resume::{Checkpoints, Place};
 use super::signals::interrupted;
+use super::stepper::Stepper;
 use super::task::{Part, Task, evaluate, evaluate_in_train_mode, loss};
 use super::{Flags, Hardware};
 
@@ -36,15 +37,12 @@ pub fn train<N: Module>(
     without_panic(run).map_err(|error| hardware.explain(error))
 }
 
-struct Run<'a, N, T> {
+struct Run<'a, N: Module, T: Task<N>> {
     task: &'a T,
     hardware: &'a Hardware,
     flags: &'a Flags,
-    model: DataParallel<N>,
-    optim: Optimizer,
+    stepper: Stepper<'a, N, T>,
     schedule: Schedule,
-    /// The type of the model's inputs.
-    dtype: DType,
     batches: Batches,
     checkpoints: Option<Checkpoints>,
     /// Where this process took the run up.
@@ -127,14 +125,18 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         if task.sync_norm() {
             hardware.world.sync_norms();
         }
+        let dtype = match flags.mode {
+            Mode::Master => model.computes_in().dtype(),
+            Mode::Autocast => DType::F32,
+        };
         Ok(Self {
             schedule: optimizer::schedule(flags, (peak, T::DECAY), steps.end, &model.report()?)?,
-            dtype: match flags.mode {
-                Mode::Master => model.computes_in().dtype(),
-                Mode::Autocast => DType::F32,
-            },
-            model: DataParallel::new(model, &hardware.devices)?,
-            optim,
+            stepper: Stepper::new(
+                (DataParallel::new(model, &hardware.devices)?, optim),
+                (task, dtype),
+                hardware,
+                flags,
+            ),
             steps,
             task,
             hardware,
@@ -158,8 +160,9 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             .map(|path| losses::open(path, self.steps.start, flags.resume))
             .transpose()?;
         let audit_findings = if flags.audit { self.audit()? } else { None };
+        let place = (&self.hardware.devices[0], self.stepper.dtype);
         let before = (T::PRETRAINED && is_first)
-            .then(|| evaluate(self.task, &N::valid(&self.model), self.place()));
+            .then(|| evaluate(self.task, &N::valid(self.stepper.parts()?.0), place));
         let initial_test_loss = before.transpose()?.map(|it| it.test_loss);
 
         let mut outputs = Outputs {
@@ -179,15 +182,14 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         if let Some(checkpoints) = self.checkpoints.as_ref().filter(|_| was_interrupted) {
             bail!(
                 "interrupted after {} steps, which are saved in {}. --resume continues the run",
-                steps_taken(self.model.scaler())?,
+                steps_taken(self.stepper.scaler())?,
                 checkpoints.path.display()
             );
         }
-        self.model
-            .scaler()
-            .check()
-            .map_err(|error| self.explained(error.into()))?;
-        let report = self.model.report()?;
+        let checked = self.stepper.scaler().check();
+        checked.map_err(|error| self.explained(error.into()))?;
+        let (model, optim, replayed_steps) = self.stepper.into_parts();
+        let report = model.report()?;
         ensure!(
             report.applied_steps() > 0,
             "all {} steps were skipped, so the model is untrained: {} for an overflow, and {} for a loss that was not finite",
@@ -196,30 +198,31 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             report.bad_loss_steps()
         );
 
-        let state_bytes = self.model.master_bytes() + self.optim.optimizer().state_bytes();
-        let Some((model, optim)) = self.model.gather(&self.optim)? else {
+        let state_bytes = model.master_bytes() + optim.optimizer().state_bytes();
+        let norm_fallbacks = self.start.norm_fallbacks + self.task.norm_fallbacks(&model);
+        let Some((model, optim)) = model.gather(&optim)? else {
             return Ok(());
         };
         self.task.keep(model.finish()?)?;
         let model = model.valid();
         let average = flags
             .ema
-            .map(|_| evaluate(self.task, &*optim.average_of(&model)?, self.place()));
-        let norm_fallbacks = self.fallbacks();
+            .map(|_| evaluate(self.task, &*optim.average_of(&model)?, place));
         let sharing = if self.task.sync_norm() {
             self.hardware.count()
         } else {
             1
         };
         let size = flags.batch_size.get().saturating_mul(sharing);
-        let in_training = T::TESTS_TRAIN_MODE
-            .then(|| evaluate_in_train_mode(self.task, &*model, self.place(), size));
+        let in_training =
+            T::TESTS_TRAIN_MODE.then(|| evaluate_in_train_mode(self.task, &*model, place, size));
         let results = Results {
             train_mode_test_loss: in_training.transpose()?.map(|it| it.test_loss),
-            evaluation: evaluate(self.task, &*model, self.place())?,
+            evaluation: evaluate(self.task, &*model, place)?,
             initial_test_loss,
             ema_test_loss: average.transpose()?.map(|it| it.test_loss),
             learning_rate: self.schedule.last_rate()?,
+            replayed_steps,
             norm_fallbacks,
             audit_findings,
             state_bytes,
@@ -242,17 +245,13 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
 
     fn audit(&mut self) -> Result<Option<usize>> {
         let (_, samples) = self.parts_of(self.steps.start).remove(0);
+        let (task, dtype) = (self.task, self.stepper.dtype);
         let loss_of = |model: &MixedPrecision<N>| {
-            loss(
-                self.task,
-                &**model,
-                (&model.devices()[0], self.dtype),
-                &samples,
-                None,
-            )
+            loss(task, &**model, (&model.devices()[0], dtype), &samples, None)
         };
-        self.model
-            .gather(&self.optim)?
+        let (model, optim) = self.stepper.parts()?;
+        model
+            .gather(optim)?
             .map(|(model, _)| replay::audit(&model, loss_of))
             .transpose()
     }
@@ -267,7 +266,11 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             }
             _ => return error,
         };
-        let Ok(Some((model, _))) = self.model.gather(&self.optim) else {
+        let gathered = self
+            .stepper
+            .parts()
+            .map(|(model, optim)| model.gather(optim));
+        let Ok(Ok(Some((model, _)))) = gathered else {
             return error;
         };
         let steps = steps.map(|step| (step as usize - 1).max(self.steps.start));
@@ -279,7 +282,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             loss(
                 self.task,
                 &**model,
-                (&model.devices()[0], self.dtype),
+                (&model.devices()[0], self.stepper.dtype),
                 samples,
                 self.flags.corruption(step),
             )
@@ -290,8 +293,11 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
     /// Returns whether a signal has stopped it.
     fn run_steps(&mut self, outputs: &mut Outputs) -> Result<bool> {
         for step in self.steps.clone() {
-            let (loss, samples) = (self.step(step)?, self.batches.at(step));
-            let scaler = self.model.scaler();
+            let seed = derived_seed(!self.flags.seed, step) ^ (self.hardware.rank() as u64) << 40;
+            self.hardware.devices[0].seed(seed);
+            let (samples, corruption) = (self.batches.at(step), self.flags.corruption(step));
+            let loss = self.stepper.step(samples, corruption, &mut self.schedule)?;
+            let scaler = self.stepper.scaler();
             if let Some(plot) = &mut outputs.plot {
                 plot.add(step, &loss, scaler.report()?)?;
             }
@@ -315,60 +321,22 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
         Ok(false)
     }
 
-    /// Returns the mean loss, which is still on the device.
-    fn step(&mut self, step: usize) -> Result<Tensor<1>> {
-        let (task, corruption, dtype) = (self.task, self.flags.corruption(step), self.dtype);
-        let (hardware, size) = (self.hardware, self.flags.batch_size.get());
-        let seed = derived_seed(!self.flags.seed, step) ^ (hardware.rank() as u64) << 40;
-        hardware.devices[0].seed(seed);
-
-        // The micro-batches are dealt out to the devices of all ranks in turn.
-        let (indices, devices) = (self.batches.at(step), hardware.devices.len());
-        let batches_of = |replica: usize| {
-            let place = hardware.rank() * devices + replica;
-            indices.chunks(size).skip(place).step_by(hardware.count())
-        };
-        let samples = (0..devices).flat_map(batches_of).map(<[_]>::len).sum();
-        let (grads, _) = self.model.backward(samples, |replica| {
-            for own in batches_of(replica.rank()) {
-                let loss = loss(task, &**replica, (replica.device(), dtype), own, corruption);
-                replica.backward(loss, own.len())?;
-            }
-            Ok(())
-        })?;
-        self.model
-            .step(&mut self.optim, &mut self.schedule, grads)?;
-        self.model
-            .mean_loss_on_device()
-            .context("a step had no samples")
-    }
-
-    /// Where evaluation runs, and in which type.
-    fn place(&self) -> (&Device, DType) {
-        (&self.hardware.devices[0], self.dtype)
-    }
-
-    fn fallbacks(&self) -> u64 {
-        self.start.norm_fallbacks + self.task.norm_fallbacks(&self.model)
-    }
-
-    fn save(&self) -> Result<()> {
+    fn save(&mut self) -> Result<()> {
         let Some(checkpoints) = &self.checkpoints else {
             return Ok(());
         };
-        let scaler = self.model.scaler();
+        let (model, optim) = self.stepper.parts()?;
+        let scaler = model.scaler();
         if self.hardware.rank() == 0 {
             checkpoints.before_saving(matches!(scaler.check(), Err(Error::Diverged(_))))?;
         }
         // The steps after a divergence were not taken, so the scaler's count is the one to go by.
         let place = Place {
             position: self.batches.position(steps_taken(scaler)?),
-            norm_fallbacks: self.fallbacks(),
+            norm_fallbacks: self.start.norm_fallbacks + self.task.norm_fallbacks(model),
             ..self.start.clone()
         };
-        Ok(self
-            .model
-            .save_checkpoint(&checkpoints.path, &self.optim, &place)?)
+        Ok(model.save_checkpoint(&checkpoints.path, optim, &place)?)
     }
 }
 

@@ -14,7 +14,8 @@ use rand::rngs::StdRng;
 use tokenizers::{DecodeOptions, EncodeOptions, Override};
 
 use super::common::{
-    Batch, Digest, Flags, OPTICKS, Part, Task, digest, digest_of_file, harmless, read_text, say,
+    Batch, Digest, Flags, Loaded, Manner, OPTICKS, Part, Task, digest, digest_of_file, harmless,
+    read_text, say,
 };
 use super::folder::Folder;
 use super::net::Net;
@@ -103,6 +104,8 @@ fn upload(tokens: impl Iterator<Item = u32>, length: usize, device: &Device) -> 
 }
 
 impl Task<Net> for NextToken {
+    type Input = Tensor<2, Int>;
+
     const TEST_BATCH: usize = 2;
     const PRETRAINED: bool = true;
 
@@ -131,7 +134,7 @@ impl Task<Net> for NextToken {
         1e-4
     }
 
-    fn predict(&self, net: &Net, batch: Batch) -> (Tensor<2>, Tensor<1, Int>) {
+    fn load(&self, batch: Batch) -> Loaded<Tensor<2, Int>> {
         let [inputs, targets] = [0, 1].map(|shift| {
             let windows = batch
                 .indices
@@ -139,15 +142,11 @@ impl Task<Net> for NextToken {
                 .flat_map(|at| &self.window(batch.part, *at)[shift..][..self.context]);
             upload(windows.copied(), self.context, batch.device)
         });
-        let logits = net.logits(net.hidden(inputs).flatten(0, 1));
-        (
-            if batch.corrupt {
-                logits * f32::NAN
-            } else {
-                logits
-            },
-            targets.flatten(0, 1),
-        )
+        (inputs, targets.flatten(0, 1))
+    }
+
+    fn logits(&self, net: &Net, tokens: Tensor<2, Int>, manner: Manner) -> Tensor<2> {
+        manner.spoil(net.logits(net.hidden(tokens).flatten(0, 1)))
     }
 
     fn loss(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {

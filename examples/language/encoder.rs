@@ -10,6 +10,8 @@ use burn::tensor::{Device, Tensor};
 use burn_amp::activations::{Dropout, Gelu, softmax};
 use burn_safe_norm::{LayerNorm, LayerNormConfig};
 
+use super::common::causal;
+
 /// The score of a later position. It fits in f16.
 const HIDDEN: f32 = -1e4;
 
@@ -74,8 +76,7 @@ impl Encoder {
     pub fn forward(&self, x: Tensor<3>) -> Tensor<3> {
         let [_, length, _] = x.dims();
         // The backward pass keeps nothing of a sum, and it would keep a mask.
-        let bias = Tensor::<2>::full([length, length], HIDDEN, (&x.device(), x.dtype())).triu(1);
-        let bias = bias.unsqueeze();
+        let bias = causal::bias(length, HIDDEN, (&x.device(), x.dtype()));
         self.layers
             .iter()
             .fold(x, |x, block| block.forward(x, bias.clone()))

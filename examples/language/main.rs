@@ -18,7 +18,7 @@ use rand::SeedableRng;
 use rand::distr::{Distribution, weighted::WeightedIndex};
 use rand::rngs::StdRng;
 
-use common::{Batch, Digest, Flags, Hardware, Part, Task};
+use common::{Batch, Digest, Flags, Hardware, Loaded, Manner, Part, Task};
 use net::{CONTEXT, Net};
 use text::Text;
 
@@ -68,6 +68,8 @@ fn upload(tokens: impl Iterator<Item = u16>, device: &Device) -> Tensor<2, Int> 
 }
 
 impl Task<Net> for NextCharacter {
+    type Input = Tensor<2, Int>;
+
     fn describe(&self) -> String {
         let (characters, kinds) = (self.text.characters(), self.text.alphabet.len());
         format!("{characters} characters of {kinds} kinds")
@@ -85,7 +87,7 @@ impl Task<Net> for NextCharacter {
         LEARNING_RATE
     }
 
-    fn predict(&self, net: &Net, batch: Batch) -> (Tensor<2>, Tensor<1, Int>) {
+    fn load(&self, batch: Batch) -> Loaded<Tensor<2, Int>> {
         let [inputs, targets] = [0, 1].map(|shift| {
             let windows = batch
                 .indices
@@ -96,13 +98,11 @@ impl Task<Net> for NextCharacter {
                 batch.device,
             )
         });
-        let logits = net.forward(inputs).flatten(0, 1);
-        let logits = if batch.corrupt {
-            logits * f32::NAN
-        } else {
-            logits
-        };
-        (logits, targets.flatten(0, 1))
+        (inputs, targets.flatten(0, 1))
+    }
+
+    fn logits(&self, net: &Net, tokens: Tensor<2, Int>, manner: Manner) -> Tensor<2> {
+        manner.spoil(net.forward(tokens).flatten(0, 1))
     }
 
     fn loss(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {

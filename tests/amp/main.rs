@@ -5,6 +5,7 @@ mod audit;
 mod autocast;
 #[cfg(feature = "autotune")]
 mod cache;
+mod capture;
 mod checkpoint_parts;
 mod checkpoints;
 mod classify;

@@ -4,6 +4,8 @@
 mod cuda;
 mod error;
 mod find;
+#[cfg(feature = "kernels")]
+pub mod graph;
 #[cfg(feature = "serve")]
 pub mod host;
 #[cfg(feature = "cuda")]
@@ -19,6 +21,8 @@ pub mod route;
 #[cfg(feature = "kernels")]
 pub mod speed;
 pub mod tensor;
+#[cfg(feature = "kernels")]
+pub mod trace;
 pub mod transfer;
 
 use std::sync::Mutex;

@@ -13,14 +13,15 @@ use burn::{backend::DispatchDevice, tensor::ExecutionError};
 #[cfg(feature = "kernels")]
 use burn_amp_core::extension::cube::{self, Buffers};
 use burn_amp_core::extension::{Fallible, Tensors};
+#[cfg(feature = "kernels")]
+use burn_cubecl::tensor::CubeTensor;
 
 /// Whether the work that writes these tensors could be queued, which it cannot once memory has run out.
 /// Whatever is computed from a lost tensor is lost too.
 pub fn verify(tensors: Tensors, device: &Device) -> Fallible<()> {
     #[cfg(feature = "kernels")]
     if matches!(device.as_dispatch(), DispatchDevice::Cube(_)) && !tensors.is_empty() {
-        let buffers = buffers_of(tensors)?;
-        return check(&buffers[0].client, buffers.iter().map(|it| &it.handle));
+        return check_all(&buffers_of(tensors)?);
     }
     succeeded(tensors, device)
 }
@@ -49,13 +50,46 @@ pub fn check<'a>(
     client.check(handles).map_err(failed)
 }
 
+/// The same, for those of one device.
+#[cfg(feature = "kernels")]
+pub fn check_all<'a>(buffers: impl IntoIterator<Item = &'a CubeTensor>) -> Fallible<()> {
+    let mut buffers = buffers.into_iter().peekable();
+    let first = buffers.peek().copied();
+    first.map_or(Ok(()), |first| {
+        check(&first.client, buffers.map(|it| &it.handle))
+    })
+}
+
+#[cfg(feature = "kernels")]
+pub fn spec_of(buffer: &CubeTensor) -> burn_amp_core::extension::Spec {
+    (buffer.shape(), buffer.dtype)
+}
+
+/// Tensors over the memory of `buffers`, which are on one device.
+#[cfg(feature = "kernels")]
+pub fn tensors_of(buffers: Buffers) -> Fallible<Tensors> {
+    let Some(device) = buffers.first().map(|it| it.device.clone()) else {
+        return Ok(Vec::new());
+    };
+    let specs = buffers.iter().map(spec_of).collect();
+    cube::make(
+        "burn_amp::lift",
+        &device,
+        specs,
+        move || Ok(buffers.clone()),
+    )
+}
+
 /// The tensors as the kernels see them, once all that writes them has been launched.
 #[cfg(feature = "kernels")]
 pub fn buffers_of(tensors: Tensors) -> Fallible<Buffers> {
-    use burn::backend::ops::{FloatTensorOps, IntTensorOps};
+    use burn::backend::ops::{BoolTensorOps, FloatTensorOps, IntTensorOps};
     use burn::backend::{Dispatch, read_sync};
 
-    let DispatchDevice::Cube(device) = tensors[0].device() else {
+    let Some(first) = tensors.first() else {
+        return Ok(Vec::new());
+    };
+    let DispatchDevice::Cube(device) = first.device() else {
         return Err(ExecutionError::with_context("the tensor is not on a GPU"));
     };
     let (sender, fetched) = std::sync::mpsc::channel();
@@ -69,9 +103,10 @@ pub fn buffers_of(tensors: Tensors) -> Fallible<Buffers> {
     cube::drain(&device)?;
     // Fusion skips an entry whose input was never written, and gives the reason to its outputs.
     fetched.try_recv().or_else(|error| {
-        match first.dtype().is_float() {
-            true => read_sync(Dispatch::float_into_data(first))?,
-            false => read_sync(Dispatch::int_into_data(first))?,
+        match first.dtype() {
+            dtype if dtype.is_float() => read_sync(Dispatch::float_into_data(first))?,
+            dtype if dtype.is_bool() => read_sync(Dispatch::bool_into_data(first))?,
+            _ => read_sync(Dispatch::int_into_data(first))?,
         };
         Err(ExecutionError::with_context(error.to_string()))
     })

@@ -35,3 +35,7 @@ pub fn set_apart(rank: usize, device: &Device) {
         device.seed(seed);
     }
 }
+
+/// The multipliers of MurmurHash3's finalizer.
+pub const FIRST_FACTOR: u32 = 0x85eb_ca6b;
+pub const SECOND_FACTOR: u32 = 0xc2b2_ae35;

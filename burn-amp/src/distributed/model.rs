@@ -55,7 +55,7 @@ pub struct Distributed<M> {
     pub(crate) world: World,
     /// The model's number in its world.
     pub(super) number: u64,
-    pub(super) is_sharded: bool,
+    pub(crate) is_sharded: bool,
     /// As of the latest [`join`](Self::join).
     pub(super) layout: Option<Arc<Layout>>,
     pub(super) shard: Option<Arc<Shard>>,
@@ -66,7 +66,7 @@ pub struct Distributed<M> {
     /// Steps since it was wrapped.
     pub(super) steps: u64,
     /// The losses of the latest step.
-    pub(super) losses: Vec<Loss>,
+    pub(crate) losses: Vec<Loss>,
     /// Why the ranks are no longer alike.
     pub(super) out_of_sync: Option<String>,
 }

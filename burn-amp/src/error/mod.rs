@@ -178,6 +178,16 @@ pub enum Error {
         problem: String,
     },
 
+    /// A step cannot be [captured](crate::Captured). It has not been taken, and nothing has changed.
+    #[error("cannot capture the step: {problem}")]
+    #[non_exhaustive]
+    Capture {
+        /// What is in the way.
+        cause: Uncapturable,
+        /// The same in words, with what to do.
+        problem: String,
+    },
+
     /// The device failed while running or reading a step.
     #[error("the device failed: {message}")]
     #[non_exhaustive]
@@ -187,7 +197,32 @@ pub enum Error {
     },
 }
 
+/// What keeps a step from being captured.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Uncapturable {
+    /// The closure reads a tensor.
+    Read,
+    /// The closure makes a tensor from the host's data.
+    Upload,
+    /// The closure does not do the same at every call.
+    Branch,
+    /// The optimizer is one of Burn's.
+    Optimizer,
+    /// The device is under autocast.
+    Autocast,
+    /// The norms share their statistics between devices.
+    SharedNorms,
+    /// The device has no graphs, or has refused this one.
+    Device,
+}
+
 impl Error {
+    pub(crate) fn capture(cause: Uncapturable, problem: impl Into<String>) -> Self {
+        let problem = problem.into();
+        Self::Capture { cause, problem }
+    }
+
     pub(crate) fn parameter(path: &str, problem: impl Into<String>) -> Self {
         let (path, problem) = (path.to_owned(), problem.into());
         Self::Parameter { path, problem }

@@ -12,6 +12,8 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::DType;
 use burn_amp_core::extension::{Spec, spec, vector};
 
+#[cfg(feature = "kernels")]
+pub use kernels::{Resident, shelf};
 pub use types::*;
 
 fn widened(tensor: &DispatchTensor) -> Spec {

@@ -36,7 +36,7 @@ pub struct Unscale {
 ///
 /// - In: [`Checked`].
 /// - Out: the step's record, the next scale, and the gradients.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Check {
     pub settings: Settings,
     pub grads: usize,
@@ -72,7 +72,7 @@ pub struct Checked<T> {
 /// - Out: the step's record, the next scale, then [`Updated`].
 ///
 /// The kernels overwrite the masters and the moments, whoever else holds them.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Update {
     pub check: Check,
     pub method: Method,
@@ -100,13 +100,17 @@ pub struct Update {
     #[serde(skip)]
     #[cfg_attr(not(feature = "kernels"), allow(dead_code))]
     pub launches: LaunchCache,
+    /// It is for a graph. Its weights are then on a [shelf](super::shelf), and are overwritten too.
+    #[serde(skip)]
+    #[cfg(feature = "kernels")]
+    pub resident: Option<super::Resident>,
 }
 
 /// Where the kernels keep the launches of an [`Update`] from one step to the next.
 pub type LaunchCache = Arc<Mutex<Option<Arc<dyn Any + Send + Sync>>>>;
 
 /// A step that is to be applied, as the host has decided from more gradients than the [`Update`] has.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Decision {
     /// The first [`STATE_WORDS`] of its record, as in [`Assign`].
     pub state: Vec<[u8; 4]>,

@@ -68,9 +68,9 @@ use threads::{Failure, Manner};
 /// ```
 #[derive(Clone)]
 pub struct DataParallel<M> {
-    model: Distributed<M>,
+    pub(crate) model: Distributed<M>,
     /// Without autodiff.
-    devices: Vec<Device>,
+    pub(crate) devices: Vec<Device>,
     /// A replica on a device that an earlier one has too gets a stream of its own. In one stream, the products of each would end
     /// the other's segments at random, and round its temporaries.
     streams: Vec<Option<StreamId>>,
@@ -103,18 +103,22 @@ impl<M: Module> DataParallel<M> {
     /// If the model is elsewhere, or a device lacks the precision, differs from the first in
     /// autocast, or has failed. To keep the model then, pass a clone, which copies no data.
     pub fn new(model: impl Into<Distributed<M>>, devices: &[Device]) -> Result<Self> {
+        let mut new = Self::uncopied(model.into(), devices);
+        new.refresh()?;
+        Ok(new)
+    }
+
+    pub(crate) fn uncopied(model: Distributed<M>, devices: &[Device]) -> Self {
         let devices = Vec::from_iter(devices.iter().cloned().map(Device::without_autodiff));
-        let model = model.into();
-        let copies = Some(Copied::of(&model, &devices)?);
         let is_repeated = |at: usize| devices[..at].contains(&devices[at]);
         let stream = |at: usize| is_repeated(at).then(StreamId::allocate);
-        Ok(Self {
+        Self {
             streams: (0..devices.len()).map(stream).collect(),
             collective: among_devices(devices.clone()),
             model,
             devices,
-            copies,
-        })
+            copies: None,
+        }
     }
 
     /// Runs `work` for every replica at once, each on a thread of its own, and returns their combined
@@ -133,26 +137,49 @@ impl<M: Module> DataParallel<M> {
         samples: usize,
         work: impl Fn(&mut Replica<M>) -> Result<T, Failure> + Sync,
     ) -> Result<(ScaledGradients, Vec<T>)> {
+        self.refresh()?;
+        let divisor = self.model.divisor(samples)?;
+        self.backward_on_threads(samples, Some(divisor), work)
+    }
+
+    pub(crate) fn backward_on_threads<T: Send>(
+        &mut self,
+        samples: usize,
+        divisor: Option<usize>,
+        work: impl Fn(&mut Replica<M>) -> Result<T, Failure> + Sync,
+    ) -> Result<(ScaledGradients, Vec<T>)> {
+        let (streams, syncs_norms) = (self.streams.clone(), self.model.world.syncs_norms());
+        let takes_turns = self.refresh()?.is_random.clone();
+        let manner = Manner {
+            syncs_norms,
+            takes_turns,
+        };
+        self.backward_by(samples, divisor, |replicas| {
+            threads::run(replicas, &streams, manner, work)
+        })
+    }
+
+    /// `run` gives each replica's gradients. Without a `divisor` for all passes, it sets that of each.
+    pub(crate) fn backward_by<T>(
+        &mut self,
+        samples: usize,
+        divisor: Option<usize>,
+        run: impl FnOnce(Vec<Replica<M>>) -> Result<(Vec<ScaledGradients>, T)>,
+    ) -> Result<(ScaledGradients, T)> {
         let Copied {
             copies,
             home,
             states,
-            is_random,
             ..
         } = self.refresh()?.clone();
-        let divisor = self.model.divisor(samples)?;
         let all: Vec<_> = std::iter::once(WorkingCopy::at_home(&self.model, home))
             .chain(copies)
             .collect();
         let before: Vec<_> = all.iter().map(|copy| copy.states(&states)).collect();
-        let replica = |(rank, copy)| Replica::new(rank, all.len(), copy, &self.model, divisor);
+        let replica =
+            |(rank, copy)| Replica::new(rank, all.len(), copy, &self.model, divisor.unwrap_or(1));
         let replicas = all.iter().cloned().enumerate().map(replica).collect();
-        let manner = Manner {
-            syncs_norms: self.model.world.syncs_norms(),
-            takes_turns: is_random,
-        };
-        let finished = threads::run(replicas, &self.streams, manner, work);
-        let result = finished.and_then(|(parts, outputs)| {
+        let result = run(replicas).and_then(|(parts, outputs)| {
             let counts: Vec<_> = parts.iter().map(ScaledGradients::samples).collect();
             let counted: usize = counts.iter().sum();
             if counted != samples {
@@ -161,7 +188,7 @@ impl<M: Module> DataParallel<M> {
                 )));
             }
             let mut sum = ScaledGradients::sum_over(parts, &self.devices, &*self.collective)?;
-            sum.count.iter_mut().for_each(|it| it.safe_divisor = divisor);
+            sum.count.iter_mut().zip(divisor).for_each(|(it, divisor)| it.safe_divisor = divisor);
             let with_samples = all.iter().zip(&before).zip(counts).map(|(copy, count)| (count > 0).then_some(copy));
             self.adopt_states(&states, with_samples.collect())?;
             Ok((self.model.with_ranks(sum), outputs))
@@ -253,7 +280,20 @@ impl<M: Module> DataParallel<M> {
         self
     }
 
-    fn outdate(&mut self) {
+    /// After any change to the model.
+    pub(crate) fn forget_copies(&mut self) {
+        self.copies = None;
+    }
+
+    /// The first replica.
+    #[cfg(feature = "kernels")]
+    pub(crate) fn at_home(&mut self) -> Result<Replica<M>> {
+        let home = self.refresh()?.home.clone();
+        let copy = WorkingCopy::at_home(&self.model, home);
+        Ok(Replica::new(0, self.devices.len(), copy, &self.model, 1))
+    }
+
+    pub(crate) fn outdate(&mut self) {
         self.copies.iter_mut().for_each(|it| it.is_current = false);
     }
 

@@ -110,8 +110,8 @@ pub struct Replica<M> {
     masters: Leaves,
     dtype: DType,
     /// See [`Count::divisor`].
-    divisor: usize,
-    pub(super) grads: ScaledGradients,
+    pub(crate) divisor: usize,
+    pub(crate) grads: ScaledGradients,
 }
 
 impl<M: Module> Replica<M> {
@@ -171,6 +171,27 @@ impl<M: Module> Replica<M> {
 
     pub(super) fn flush(&self) {
         self.copy.flush();
+    }
+
+    #[cfg(feature = "kernels")]
+    pub(crate) fn scale(&self) -> Tensor<1> {
+        self.copy.scale.clone()
+    }
+
+    /// The same replica with another module and scale, and no gradients yet.
+    #[cfg(feature = "kernels")]
+    pub(crate) fn with(&self, module: M, scale: Tensor<1>) -> Self {
+        let device = self.copy.device.clone();
+        Self {
+            copy: WorkingCopy {
+                module,
+                scale,
+                device,
+            },
+            masters: Leaves::default(),
+            grads: ScaledGradients::default(),
+            ..*self
+        }
     }
 }
 

@@ -49,6 +49,8 @@ struct Arena {
     lent: bool,
     /// A step has written it since it was allocated. Another stream waits only for the allocation.
     overwritten: bool,
+    /// A graph writes it where it is, so it lends only copies.
+    is_pinned: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -68,6 +70,9 @@ fn shared(arena: Arena) -> Arc<Mutex<Arena>> {
 
 impl Arena {
     fn lend(&mut self) -> Tensors {
+        if self.is_pinned {
+            return self.planes.iter().cloned().map(unshared).collect();
+        }
         self.lent = true;
         self.planes.clone()
     }
@@ -218,21 +223,41 @@ impl Flat {
     /// Takes the buffers of each arena back from an update.
     pub fn commit(&mut self, buffers: &mut impl Iterator<Item = DispatchTensor>) {
         for arena in &mut self.arenas {
-            let len = lock(arena).len;
+            let Arena { len, is_pinned, .. } = *lock(arena);
             *arena = shared(Arena {
                 planes: buffers.take(self.planes.len()).collect(),
                 len,
                 lent: false,
                 overwritten: true,
+                is_pinned,
             });
         }
         self.stream = Some(StreamId::current());
+    }
+
+    /// Gives it buffers that nobody else can see, and that stay its own while it is read. Returns them, for a graph to overwrite.
+    #[cfg(feature = "kernels")]
+    pub fn pin(&mut self, device: &Device) -> Fallible<Tensors> {
+        let buffers = self.check_out(device);
+        verify(buffers.clone(), device)?;
+        self.commit(&mut buffers.iter().cloned());
+        self.arenas.iter().for_each(|it| lock(it).is_pinned = true);
+        Ok(buffers)
+    }
+
+    /// Once no graph is left.
+    #[cfg(feature = "kernels")]
+    pub fn unpin(&mut self) {
+        self.arenas.iter().for_each(|it| lock(it).is_pinned = false);
     }
 
     /// Each `wanted` parameter's part of the first plane, which no later step changes.
     pub fn views(&self, wanted: impl Fn(ParamId) -> bool) -> Values {
         let lend = |arena: &Arc<Mutex<Arena>>| {
             let mut arena = lock(arena);
+            if arena.is_pinned {
+                return self.on_its_stream(|| arena.lend().remove(0));
+            }
             let device = device_of(&arena.planes[0]);
             if std::mem::take(&mut arena.overwritten) && !is_cpu(&device) {
                 // Any stream waits for a fresh copy. Without the memory for one, the host waits.

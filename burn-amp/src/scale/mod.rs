@@ -19,6 +19,8 @@ pub use config::{LossScalerConfig, ScaleRule};
 pub use monitor::{INTERVAL, StepRecord};
 pub use record::LossScalerRecord;
 pub use report::{Outcome, StepReport};
+#[cfg(feature = "kernels")]
+pub use schedule::MOST_RATES;
 pub use schedule::{AmpLearningRate, Rate, Schedule, Upcoming};
 
 use crate::device::tensor::from_floats;
@@ -65,9 +67,17 @@ struct Run {
 impl Run {
     fn starting_at(state: &State, device: &Device) -> Self {
         let start = StepRecord::upload(state, &[], device);
+        Self::of(
+            from_floats(vec![state.scale], device),
+            [start.clone(), start],
+            state,
+        )
+    }
+
+    fn of(scale: Tensor<1>, [latest, start]: [Arc<StepRecord>; 2], state: &State) -> Self {
         Self {
-            scale: from_floats(vec![state.scale], device),
-            latest: start.clone(),
+            scale,
+            latest,
             start,
             optimizers: BTreeMap::new(),
             monitor: Monitor::default(),
@@ -110,6 +120,23 @@ impl Scaler {
     /// The record of the latest step, and that of this optimizer's latest.
     pub fn records(&self, part: Portion) -> [DispatchTensor; 2] {
         [&self.run.latest, self.latest_of(part)].map(|step| step.words.tensor())
+    }
+
+    /// A scaler whose next step starts from this scale and these [`records`](Self::records), and reads nothing.
+    #[cfg(feature = "kernels")]
+    pub fn standing_in(&self, scale: Tensor<1>, records: [DispatchTensor; 2]) -> Self {
+        let [latest, start] = records.map(|words| {
+            Arc::new(StepRecord {
+                words: crate::device::readback::Readback::new(words),
+                params: Arc::default(),
+                decided: None,
+            })
+        });
+        let run = Run::of(scale, [latest, start], &State::default());
+        Self {
+            run,
+            ..self.clone()
+        }
     }
 
     /// Whether the latest step took another part of the same backward pass. Gradients that come to the same

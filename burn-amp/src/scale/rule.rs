@@ -62,7 +62,7 @@ const KEPT_NORMS: usize = 128;
 const SPIKE_PATIENCE: u32 = 8;
 
 /// The checked settings.
-#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[cfg_attr(feature = "kernels", derive(CubeType, CubeLaunch))]
 pub struct Settings {
     pub init_scale: f32,

@@ -13,6 +13,9 @@ use crate::error::Result;
 
 /// The scaler learns of a step sooner than this, unless a multiple of [`INTERVAL`] optimizers take turns.
 const MOST_PENDING: usize = 3 * INTERVAL;
+/// The most positions that a step has rates for.
+#[cfg(feature = "kernels")]
+pub const MOST_RATES: usize = MOST_PENDING + 1;
 
 /// One of Burn's schedulers, advanced only by the steps that are applied. Pass `&mut schedule` to `step` in place of
 /// a number. With a fused optimizer that adds no read. Give each optimizer its own.

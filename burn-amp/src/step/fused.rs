@@ -1,8 +1,10 @@
 //! Drives the fused optimizers.
 
+use std::sync::Arc;
+
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::Module;
-use burn_amp_core::extension::{self, Route};
+use burn_amp_core::extension::{self, Fallible, Route, Tensors};
 
 use super::plan::Weights;
 use super::prepared::{Prepared, Stepped, warn_if_no_kernels};
@@ -15,6 +17,12 @@ use crate::optim::FusedOptimizer;
 use crate::optim::average::{Average, Counter};
 use crate::params::taken::TakenWeights;
 
+/// Runs the update in place of [`extension::run`], for a graph.
+#[derive(Clone)]
+pub struct Runner(pub Arc<dyn Fn(Update, Tensors) -> Fallible<Tensors> + Send + Sync>);
+
+burn_amp_core::debug_as_name!(Runner);
+
 /// One operation does it all, and the host does not learn what it has decided. It writes to the masters and the
 /// moments only once it has every buffer that it needs, so after an error they are as they were.
 pub fn update<M: Module>(
@@ -22,7 +30,7 @@ pub fn update<M: Module>(
     mut average: Option<&mut Average>,
     Weights { module, masters }: Weights<M>,
     prepared: Prepared,
-    decision: Option<Decision>,
+    (decision, runner): (Option<Decision>, Option<&Runner>),
 ) -> Result<Stepped> {
     let (plan, mut inputs) = (prepared.plan, prepared.inputs);
     let (recipe, device) = (optim.recipe()?, device_of(&inputs[0]));
@@ -41,6 +49,8 @@ pub fn update<M: Module>(
         first_position: prepared.upcoming.first,
         averaging: average.as_ref().map(|it| it.rate),
         launches: plan.launches.clone(),
+        #[cfg(feature = "kernels")]
+        resident: None,
     };
     let state = &mut optim.state;
     let planes = state.moments.planes.len();
@@ -68,6 +78,7 @@ pub fn update<M: Module>(
     // Fusion would skip an operation that has a lost input, and free the weights with it.
     update.consumes_weights = compact
         && !are_held
+        && runner.is_none()
         && extension::route(&update, &inputs[0]) == Route::Kernels
         && succeeded(inputs.iter().chain(&stores).cloned().collect(), &device).is_ok();
     let consumes_weights = update.consumes_weights;
@@ -81,7 +92,11 @@ pub fn update<M: Module>(
     inputs.extend(weights.into_iter().chain(stores));
 
     // The module gets its new weights while Burn's threads are at work on them.
-    let result = extension::run(update, inputs).and_then(|outputs| {
+    let outputs = match runner {
+        Some(runner) => (runner.0)(update, inputs),
+        None => extension::run(update, inputs),
+    };
+    let result = outputs.and_then(|outputs| {
         let mut outputs = outputs.into_iter();
         let [record, scale] = ops::next(&mut outputs);
         taken.refill(module, outputs.by_ref().take(plan.params.len()));

@@ -8,6 +8,8 @@ mod average;
 mod fused;
 mod plan;
 mod prepared;
+#[cfg(feature = "kernels")]
+mod replayed;
 mod sharded;
 mod stock;
 
@@ -16,7 +18,10 @@ use std::sync::Arc;
 
 use burn::module::{Module, ParamId};
 
+pub use fused::Runner;
 pub use plan::{Weights, learning_rates};
+#[cfg(feature = "kernels")]
+pub use replayed::Outline;
 pub use sharded::{Scanned, ShardExchange, Shards};
 #[cfg(feature = "train")]
 pub use stock::ranked;
@@ -28,9 +33,9 @@ use crate::optim::any::{OptimizerMut, Rule};
 use crate::params::Parameter;
 use crate::params::statistics::{self, Statistics};
 use crate::scale::rule::outcome;
-use crate::scale::{Coverage, Rate, Scaler};
+use crate::scale::{Coverage, Portion, Rate, Scaler};
 use plan::StepPlan;
-use prepared::{Prepared, grad_limit, is_queued};
+use prepared::{Prepared, Stepped, grad_limit, is_queued};
 
 const SHARDED: &str = "this optimizer or model has only one rank's part of a sharded state. Step it through its `Distributed`, \
     or take the whole from `Distributed::gather`";
@@ -42,6 +47,8 @@ pub struct Stepper {
     pub statistics: Statistics,
     /// The plan of each optimizer's latest step.
     plans: BTreeMap<u64, Arc<StepPlan>>,
+    /// Set only during a captured step.
+    pub runner: Option<Runner>,
 }
 
 impl Stepper {
@@ -50,6 +57,7 @@ impl Stepper {
             scaler,
             statistics: Statistics::default(),
             plans: BTreeMap::new(),
+            runner: None,
         }
     }
 
@@ -119,7 +127,7 @@ impl Stepper {
         shards: Option<Shards>,
     ) -> Result<()> {
         let (scaler, plans) = (&mut self.scaler, &mut self.plans);
-        let device = scaler.device.clone();
+        let (device, runner) = (scaler.device.clone(), self.runner.as_ref());
         scaler.poll()?;
         grads.check_fault()?;
         if grads.count.is_some_and(|count| count.samples == 0) {
@@ -128,12 +136,8 @@ impl Stepper {
         if shards.is_none() && (optim.is_sharded() || weights.masters.sharded.is_some()) {
             return Err(Error::Sharded(SHARDED.into()));
         }
-        let of_entry = |entry: &Entry| Coverage {
-            param: entry.param.clone(),
-            has_gradient: entry.grad.is_some(),
-        };
         let mut foreign = grads.take_foreign();
-        let own: Vec<_> = grads.entries.iter().map(of_entry).collect();
+        let own = coverage(&grads);
         let coverage = shards.as_ref().map_or(&own[..], |shards| shards.coverage);
         if !coverage.iter().any(|it| it.has_gradient) {
             scaler.note_gradients(coverage, grads.reached_any);
@@ -172,14 +176,16 @@ impl Stepper {
         let stepped = match (rule, shards.zip(foreign_pieces)) {
             (Rule::Fused(optim), Some((shards, foreign))) => {
                 let update = |prepared, decision| {
-                    fused::update(optim, average, lent, prepared, Some(decision))
+                    fused::update(optim, average, lent, prepared, (Some(decision), runner))
                 };
                 shards.update(prepared, foreign, check, scaler.records(portion), update)
             }
             (rule, _) => {
                 let prepared = prepared?.expect("a parameter has a gradient");
                 match rule {
-                    Rule::Fused(optim) => fused::update(optim, average, lent, prepared, None),
+                    Rule::Fused(optim) => {
+                        fused::update(optim, average, lent, prepared, (None, runner))
+                    }
                     Rule::Burn(optim) => stock::update(optim, average, lent, prepared),
                 }
             }
@@ -199,8 +205,20 @@ impl Stepper {
             stepped.record.words.get()?;
         }
         scaler.note_gradients(coverage, grads.reached_any);
-        scaler.push(portion, stepped.record, stepped.scale);
-        rate.used(scaler.latest_of(portion));
-        scaler.poll()
+        conclude(scaler, portion, stepped, rate)
     }
+}
+
+fn coverage(grads: &ScaledGradients) -> Vec<Coverage> {
+    let of_entry = |entry: &Entry| Coverage {
+        param: entry.param.clone(),
+        has_gradient: entry.grad.is_some(),
+    };
+    grads.entries.iter().map(of_entry).collect()
+}
+
+fn conclude(scaler: &mut Scaler, portion: Portion, stepped: Stepped, rate: Rate) -> Result<()> {
+    scaler.push(portion, stepped.record, stepped.scale);
+    rate.used(scaler.latest_of(portion));
+    scaler.poll()
 }

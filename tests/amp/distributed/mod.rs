@@ -1,5 +1,6 @@
 //! Several processes, under Open MPI's `mpirun`.
 
+mod capture;
 mod defaults;
 mod faults;
 mod layers;

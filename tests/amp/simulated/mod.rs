@@ -1,5 +1,6 @@
 //! What only the simulated driver can show. `scripts/simulate-cuda test` runs these.
 
+mod capture;
 mod devices;
 mod kernels;
 mod models;

@@ -23,7 +23,7 @@ fn a_step_over_160_tensors_takes_12_launches() {
 }
 
 /// Takes every free stretch of at least `elements`.
-fn all_memory(elements: usize) -> Vec<Tensor<1>> {
+pub fn all_memory(elements: usize) -> Vec<Tensor<1>> {
     let take = || Tensor::<1>::empty([elements], (&gpu().inner(), DType::F32));
     std::iter::repeat_with(take)
         .take_while(|it| it.clone().slice(0..1).try_into_data().is_ok())

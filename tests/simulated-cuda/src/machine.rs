@@ -157,6 +157,7 @@ impl Kernel {
     }
 }
 
+#[derive(Clone)]
 pub struct Launch {
     pub kernel: &'static Kernel,
     pub device: usize,

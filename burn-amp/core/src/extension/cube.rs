@@ -8,6 +8,7 @@ use burn::backend::{
 };
 use burn::tensor::{DType, ExecutionError};
 use burn_cubecl::CubeBackend;
+use burn_cubecl::fusion::FusionCubeRuntime;
 use burn_cubecl::tensor::CubeTensor;
 use burn_fusion::custom::{
     CustomOpIr, HandleContainer, Operation, OperationIr, StreamId, TensorIr,
@@ -26,16 +27,28 @@ pub fn queue(
     outputs: Vec<Spec>,
     work: impl Fn(Buffers) -> Fallible<Buffers> + Send + Sync + 'static,
 ) -> Fallible<Tensors> {
+    let (work, device) = (Box::new(work), None);
+    run(Job { name, work, device }, inputs, outputs)
+}
+
+/// The same without inputs. So buffers become tensors.
+pub fn make(
+    name: &'static str,
+    device: &CubeDevice,
+    outputs: Vec<Spec>,
+    work: impl Fn() -> Fallible<Buffers> + Send + Sync + 'static,
+) -> Fallible<Tensors> {
+    let (work, device) = (Box::new(move |_| work()), Some(device.clone()));
+    run(Job { name, work, device }, Vec::new(), outputs)
+}
+
+fn run(job: Job, inputs: Tensors, outputs: Vec<Spec>) -> Fallible<Tensors> {
     let mut inputs = inputs.into_iter().map(|tensor| match tensor.kind {
         DispatchTensorKind::Cube(tensor) => tensor,
         _ => unreachable!("callers check that all operands are on one device"),
     });
     let mut results = Vec::with_capacity(outputs.len());
     let lift = <DispatchTensor as DispatchKindConversion<Cube>>::from_backend;
-    let job = Job {
-        name,
-        work: Box::new(work),
-    };
     Cube::queue(job, &mut inputs, outputs, &mut |it| results.push(lift(it)))?;
     Ok(results)
 }
@@ -48,6 +61,8 @@ pub fn drain(device: &CubeDevice) -> Fallible<()> {
 struct Job {
     name: &'static str,
     work: Box<dyn Fn(Buffers) -> Fallible<Buffers> + Send + Sync>,
+    /// If it has no input to tell.
+    device: Option<CubeDevice>,
 }
 
 /// Fusion is the application's choice, so the backend is one of two types.
@@ -64,21 +79,23 @@ trait Queue: Backend {
     }
 }
 
-fn typed<B: Backend<IntTensorPrimitive = T, FloatTensorPrimitive = T>, T>(
-    dtype: DType,
-    tensor: T,
-) -> BackendTensor<B> {
-    match dtype.is_float() {
-        true => BackendTensor::Float(tensor),
-        false => BackendTensor::Int(tensor),
+fn typed<B, T>(dtype: DType, tensor: T) -> BackendTensor<B>
+where
+    B: Backend<IntTensorPrimitive = T, FloatTensorPrimitive = T, BoolTensorPrimitive = T>,
+{
+    match dtype {
+        _ if dtype.is_float() => BackendTensor::Float(tensor),
+        DType::Bool(_) => BackendTensor::Bool(tensor),
+        _ => BackendTensor::Int(tensor),
     }
 }
 
-fn untyped<B: Backend<IntTensorPrimitive = T, FloatTensorPrimitive = T>, T>(
-    tensor: BackendTensor<B>,
-) -> T {
+fn untyped<B, T>(tensor: BackendTensor<B>) -> T
+where
+    B: Backend<IntTensorPrimitive = T, FloatTensorPrimitive = T, BoolTensorPrimitive = T>,
+{
     match tensor {
-        BackendTensor::Int(tensor) => tensor,
+        BackendTensor::Int(tensor) | BackendTensor::Bool(tensor) => tensor,
         other => other.float(),
     }
 }
@@ -99,7 +116,11 @@ impl Queue for CubeBackend {
 
 impl<B> Queue for Fusion<B>
 where
-    B: FusionBackend<FloatTensorPrimitive = CubeTensor, IntTensorPrimitive = CubeTensor>,
+    B: FusionBackend<
+            FusionRuntime = FusionCubeRuntime,
+            FloatTensorPrimitive = CubeTensor,
+            IntTensorPrimitive = CubeTensor,
+        >,
 {
     fn queue(
         job: Job,
@@ -108,7 +129,8 @@ where
         result: &mut dyn FnMut(BackendTensor<Self>),
     ) -> Fallible<()> {
         let mut inputs = inputs.map(untyped).peekable();
-        let Some(client) = inputs.peek().map(|first| first.client.clone()) else {
+        let of_device = || job.device.as_ref().map(burn_fusion::get_client::<B>);
+        let Some(client) = inputs.peek().map(|it| it.client.clone()).or_else(of_device) else {
             return Ok(());
         };
         let declare = |(shape, dtype)| TensorIr::uninit(client.create_empty_handle(), shape, dtype);

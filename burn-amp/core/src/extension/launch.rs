@@ -94,6 +94,24 @@ pub fn view(
     wrap(like, part, shape, dtype)
 }
 
+/// The whole buffer that `tensor` is a part of, and the byte at which it starts there.
+pub fn whole(tensor: &CubeTensor) -> (Handle, usize) {
+    let mut handle = tensor.handle.clone();
+    let start = handle.offset_start.take().unwrap_or(0);
+    handle.offset_end = None;
+    (handle, start as usize)
+}
+
+pub fn share_a_buffer(first: &CubeTensor, second: &CubeTensor) -> bool {
+    first.handle.memory.descriptor().id == second.handle.memory.descriptor().id
+}
+
+/// Whether they start at the same byte of the same buffer.
+pub fn coincide(first: &CubeTensor, second: &CubeTensor) -> bool {
+    let start = |it: &CubeTensor| it.handle.offset_start.unwrap_or(0);
+    share_a_buffer(first, second) && start(first) == start(second)
+}
+
 /// Whether it starts where the widest vector can be read.
 pub fn is_aligned(tensor: &CubeTensor) -> bool {
     tensor.handle.offset_start.unwrap_or(0).is_multiple_of(16)

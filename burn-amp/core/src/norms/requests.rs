@@ -1,7 +1,7 @@
 //! Requests to all the norms in a module. Only a mapper reaches a layer, and it can carry no message, so the thread holds that.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -18,7 +18,26 @@ pub enum Request {
     KeepBatches(Arc<AtomicBool>),
     /// A step has failed. The layer answers with the statistics that it had before that step's batches.
     TakeBackBatches,
+    /// The layer leaves its [`Tally`].
+    GiveTally,
+    /// The layer counts the [`Tally`] that has been left for it as its own.
+    AddTally,
 }
+
+/// What a layer has counted.
+#[derive(Clone, Default)]
+pub struct Tally {
+    pub fallbacks: u64,
+    /// Of the latest batch that fell back.
+    pub shape: Vec<usize>,
+    /// A batch has moved its statistics.
+    pub has_updated: bool,
+    /// Rejected updates per channel.
+    pub rejected: Option<Tensor<1>>,
+}
+
+/// By the layers' paths.
+pub type Tallies = BTreeMap<String, Tally>;
 
 /// A request on its way through a module.
 pub struct Pending {
@@ -26,6 +45,7 @@ pub struct Pending {
     /// Of the field that is being mapped.
     path: Vec<String>,
     answers: HashMap<String, Tensor<1>>,
+    pub tallies: Tallies,
 }
 
 impl Pending {
@@ -64,27 +84,40 @@ impl Drop for Carrier {
     }
 }
 
-fn ask<M: Module>(module: M, request: Request) -> (M, HashMap<String, Tensor<1>>) {
+fn ask<M: Module>(module: M, request: Request, tallies: Tallies) -> (M, Pending) {
     let (path, answers, mut carrier) = (Vec::new(), HashMap::new(), Carrier);
     PENDING.set(Some(Pending {
         request,
         path,
         answers,
+        tallies,
     }));
     let module = module.map(&mut carrier);
-    (
-        module,
-        PENDING.take().map(|it| it.answers).unwrap_or_default(),
-    )
+    (module, PENDING.take().expect("a mapper makes no request"))
 }
 
 pub fn request<M: Module>(module: M, request: Request) -> M {
-    ask(module, request).0
+    ask(module, request, Tallies::new()).0
 }
 
 /// The answers to [`Request::TakeBackBatches`], by the paths of the statistics.
 pub fn take_back_batches(module: &impl Module) -> HashMap<String, Tensor<1>> {
-    ask(module.clone(), Request::TakeBackBatches).1
+    ask(module.clone(), Request::TakeBackBatches, Tallies::new())
+        .1
+        .answers
+}
+
+/// For a module that has been on one device.
+pub fn tallies(module: &impl Module) -> Tallies {
+    ask(module.clone(), Request::GiveTally, Tallies::new())
+        .1
+        .tallies
+}
+
+pub fn add_tallies(module: &impl Module, tallies: Tallies) {
+    if !tallies.is_empty() {
+        ask(module.clone(), Request::AddTally, tallies);
+    }
 }
 
 /// Shows a layer what it is asked, if anything, while it is being mapped.

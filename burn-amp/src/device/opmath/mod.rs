@@ -19,6 +19,11 @@ use burn::backend::Backend;
 use burn::tensor::Device;
 
 use super::error::{DeviceError, Obstacle};
+#[cfg(feature = "kernels")]
+pub use {
+    kernels::random::scramble,
+    provider::{Draws, random_settings},
+};
 
 static IS_REGISTERED: OnceLock<bool> = OnceLock::new();
 

@@ -7,14 +7,8 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
-use super::types::{FIRST_FACTOR, Mask, SECOND_FACTOR};
-
-#[cube]
-fn scramble(word: u32) -> u32 {
-    let word = (word ^ (word >> 16)) * FIRST_FACTOR;
-    let word = (word ^ (word >> 13)) * SECOND_FACTOR;
-    word ^ (word >> 16)
-}
+use super::types::Mask;
+use crate::device::opmath::scramble;
 
 /// A thread has one of `count` vectors.
 #[cube(launch_unchecked)]

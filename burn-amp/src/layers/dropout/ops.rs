@@ -3,7 +3,8 @@
 use burn::backend::DispatchTensor;
 use burn_amp_core::extension::{self, Fallible, counted, spec};
 
-use super::types::{FIRST_FACTOR, Mask, SECOND_FACTOR};
+use super::types::Mask;
+use crate::device::random::{FIRST_FACTOR, SECOND_FACTOR};
 use crate::device::tensor::{cast, device_of, flatten, from_floats, read_words, unflatten};
 
 /// The random number of the element `at`, in row-major order. With one round, the masks of two seeds would be

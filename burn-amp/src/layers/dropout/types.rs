@@ -19,7 +19,3 @@ impl Mask {
         Self { threshold, gain }
     }
 }
-
-/// The multipliers of MurmurHash3's finalizer.
-pub const FIRST_FACTOR: u32 = 0x85eb_ca6b;
-pub const SECOND_FACTOR: u32 = 0xc2b2_ae35;

@@ -2,7 +2,7 @@
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
-use burn_amp_core::extension::launch::{bind, is_aligned, view};
+use burn_amp_core::extension::launch::{bind, is_aligned, share_a_buffer, view, whole};
 use burn_cubecl::kernel::{into_contiguous, untile};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::ir::{DeviceProperties, ElemType, HardwareProperties};
@@ -298,6 +298,39 @@ pub fn batches<K: PartialEq>(
     batches
 }
 
+/// Where the weights lie that an update overwrites: for each the number of its buffer, and its first element there.
+#[derive(PartialEq)]
+pub struct Homes(Vec<(usize, usize)>);
+
+impl Homes {
+    pub fn of(weights: &[CubeTensor]) -> Self {
+        let mut buffers: Vec<&CubeTensor> = Vec::new();
+        let home = |weight| {
+            let known = buffers.iter().position(|it| share_a_buffer(it, weight));
+            buffers.extend(known.is_none().then_some(weight));
+            (
+                known.unwrap_or(buffers.len() - 1),
+                whole(weight).1 / weight.dtype.size(),
+            )
+        };
+        Self(weights.iter().map(home).collect())
+    }
+
+    /// A launch has one output, so only weights of one buffer can share it.
+    pub fn buffer(homes: Option<&Self>, source: &Source) -> Option<usize> {
+        homes.map(|it| it.0[source.index].0)
+    }
+
+    /// Has `batches` write there.
+    pub fn direct(&self, batches: &mut [Batch]) {
+        for batch in batches {
+            for (offset, source) in batch.offsets.iter_mut().zip(&batch.sources) {
+                *offset = self.0[source.index].1;
+            }
+        }
+    }
+}
+
 impl Batch {
     pub fn len(&self) -> usize {
         self.offsets[self.sources.len()]
@@ -370,6 +403,12 @@ impl Batch {
     /// One buffer for this launch's outputs. One binding and one allocation then serve them all.
     pub fn allocate(&self, client: &Client, dtype: DType) -> Handle {
         client.empty(self.len() * dtype.size())
+    }
+
+    /// The same, unless there are weights that are `overwritten`.
+    pub fn output(&self, client: &Client, dtype: DType, overwritten: &[CubeTensor]) -> Handle {
+        let home = overwritten.get(self.first().index);
+        home.map_or_else(|| self.allocate(client, dtype), |it| whole(it).0)
     }
 
     /// Puts each tensor's view of that `buffer` at its index in `views`. It is shaped like its gradient.

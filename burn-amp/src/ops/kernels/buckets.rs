@@ -48,24 +48,30 @@ pub fn fill<G: Numeric, O: Numeric, N: Size, K: Size>(
 
 pub fn packed(op: &Pack, tensors: Buffers) -> CubeTensor {
     let bucket = blank(&tensors[0], [op.len], op.dtype);
+    fill_with(&bucket, &op.offsets, tensors);
+    bucket
+}
+
+/// Integers must be packed, and of the bucket's type.
+pub fn fill_with(bucket: &CubeTensor, offsets: &[usize], tensors: Buffers) {
     let (client, device) = (&bucket.client, bucket.client.properties());
     let (word, _) = tuning::words(device);
     let plainest = |tensor: CubeTensor| {
         let tensor = addressable(tensor);
         let bytes = tensor.meta.num_elements() * tensor.dtype.size();
         let is_packed = tensor.is_contiguous() && launch::is_aligned(&tensor);
-        match tensor.dtype == op.dtype && is_packed && bytes.is_multiple_of(16) {
+        match tensor.dtype == bucket.dtype && is_packed && bytes.is_multiple_of(16) {
             true => launch::wrap(&tensor, tensor.handle.clone(), [bytes / word.size()], word),
             false => tensor,
         }
     };
     let tensors: Buffers = tensors.into_iter().map(plainest).collect();
-    let stored = |dtype: DType| if dtype == word { word } else { op.dtype };
+    let stored = |dtype: DType| if dtype == word { word } else { bucket.dtype };
     let sources = Source::all(&tensors, |at| stored(tensors[at].dtype), false);
     let room = |_: &Source| batch::slot_count(&device.hardware, 1, 1);
     for batch in batch::batches(device, sources, |_| (), room, usize::MAX) {
         let (stored, (read, read_count)) = (stored(batch.first().dtype), batch.storage(device));
-        let offset = |at: usize| (Some(op.offsets[at] * op.dtype.size() / stored.size()), 0);
+        let offset = |at: usize| (Some(offsets[at] * bucket.dtype.size() / stored.size()), 0);
         // SAFETY: a thread stays below its slot's length, which is that of the tensor and of its part of the bucket.
         unsafe {
             fill::launch_unchecked(
@@ -78,12 +84,11 @@ pub fn packed(op: &Pack, tensors: Buffers) -> CubeTensor {
                 bind_handle(&bucket.handle, stored),
                 batch.slots(CHUNK, offset),
                 batch.layouts(),
-                stored == word,
+                !stored.is_float(),
                 [read, dtype_to_storage_type(stored)],
             );
         }
     }
-    bucket
 }
 
 pub fn pack(op: &Pack, inputs: Buffers) -> Fallible<Buffers> {

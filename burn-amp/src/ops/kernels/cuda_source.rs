@@ -94,7 +94,7 @@ impl WithFormula for Variant {
                 emit(&name, kernel, dtype);
             }
         }
-        let counts = described::<prepare::Counts>(prepare::CountsLaunch::new(0, 0, 0, 0, 0));
+        let counts = described::<prepare::Counts>(prepare::CountsLaunch::new(0, 0, 0));
         let kernel = kernel!(UNITS => prepare::prepare::Prepare<F>:
             BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, BUFFER, described::<F>(formula.argument()), (), counts, ());
         emit(&format!("prepare-all-{}", self.name), kernel, DType::F32);

@@ -10,13 +10,15 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::server::Handle;
 use cubecl::zspace::metadata::Metadata;
 
+use super::batch::Homes;
 use super::compact::{self, CompactLaunches};
 use super::scan::{Output, ScanLaunches};
 use super::table::Table;
 use super::update::{self, Destination, UpdateLaunches};
+use super::uploads::Layout;
 use super::{decide, empty_like, prepare};
 use crate::device::queue;
-use crate::ops::types::{Target, Update};
+use crate::ops::types::{Target, Update, next};
 
 pub fn launch(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
     let (inputs, mut state) = op.operands(inputs);
@@ -30,28 +32,36 @@ pub fn launch(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
         false => target.master.is_none().then(|| packed(weight.clone())),
     };
     let mut read: Vec<_> = state.weights.iter().zip(&*op.targets).map(needed).collect();
+    let homes = op.resident.as_ref().map(|_| Homes::of(&state.weights));
+    let overwritten = homes.as_ref().map_or(Vec::new(), |_| state.weights.clone());
     if !op.consumes_weights {
         // The old half weights of whole masters end here, so the new ones get their memory.
         state.weights.clear();
     }
 
     // A launch with a lost buffer would take the masters with it. So every allocation comes first.
-    let (client, launches) = (&inputs.scale.client, Launches::of(op, &inputs.grads));
+    let (client, launches) = (&inputs.scale.client, Launches::of(op, &inputs.grads, homes));
     let Launches { scan, update, .. } = &*launches;
     let (whole, compact) = match update {
-        Updates::Whole(plan) => (plan.allocate(client), Vec::new()),
-        Updates::Compact(plan) => (update::Fresh::default(), plan.allocate(op, client)),
+        Updates::Whole(plan) => (plan.allocate(client, &overwritten), Vec::new()),
+        Updates::Compact(plan) => (
+            update::Fresh::default(),
+            plan.allocate(op, client, &overwritten),
+        ),
     };
-    let rows = op.targets.len();
-    let (table, decision) = match &op.decision {
-        None => inputs.allocate(&op.check, rows),
-        Some(given) => inputs.around(Table::applying(client, &given.record(&op.check), rows)),
+    let layout = Layout {
+        partials: scan.of_tensor.clone(),
+        step_counts: state.steps.meta.num_elements(),
     };
-    let (partials, of_target) = match &op.decision {
-        None => (scan.allocate(client).remove(0), scan.of_tensor.clone()),
-        Some(given) => prepare::partials_of(&given.norms, client),
+    let mut uploads = layout.buffers(op, client)?.into_iter();
+    let [requests] = next(&mut uploads);
+    let (table, decision) = match uploads.next() {
+        None => inputs.allocate(&op.check, op.targets.len()),
+        Some(decided) => inputs.around(Table::over(decided, op.check.words())),
     };
-    let requests = prepare::requests(op, &of_target, &state.steps);
+    let partials = uploads
+        .next()
+        .unwrap_or_else(|| scan.allocate(client).remove(0));
     let new_steps = empty_like(&state.steps);
     let new_averaged = state
         .averaged
@@ -133,6 +143,7 @@ pub fn launch(op: &Update, inputs: Buffers) -> Fallible<Buffers> {
 /// The launches of an update with certain targets, for as long as its gradients keep their layouts.
 struct Launches {
     layouts: Vec<(Metadata, DType, bool)>,
+    homes: Option<Homes>,
     scan: ScanLaunches,
     update: Updates,
 }
@@ -143,12 +154,14 @@ enum Updates {
 }
 
 impl Launches {
-    fn of(op: &Update, grads: &[CubeTensor]) -> Arc<Self> {
+    fn of(op: &Update, grads: &[CubeTensor], homes: Option<Homes>) -> Arc<Self> {
         let aligned = launch::is_aligned;
         let layouts = || grads.iter().map(|it| (&*it.meta, it.dtype, aligned(it)));
         let holds = |known: &Arc<Launches>| {
             let mut pairs = known.layouts.iter().zip(layouts());
-            known.layouts.len() == grads.len() && pairs.all(|((a, b, c), now)| (a, *b, *c) == now)
+            known.homes == homes
+                && known.layouts.len() == grads.len()
+                && pairs.all(|((a, b, c), now)| (a, *b, *c) == now)
         };
         let mut kept = lock(&op.launches);
         let known = kept.take().and_then(|it| it.downcast().ok());
@@ -166,9 +179,15 @@ impl Launches {
                 layouts: layouts().map(owned).collect(),
                 scan: ScanLaunches::new(grads, Output::None),
                 update: match op.compact {
-                    true => Updates::Compact(CompactLaunches::new(op, applied)),
-                    false => Updates::Whole(UpdateLaunches::new(applied, destinations, planes)),
+                    true => Updates::Compact(CompactLaunches::new(op, applied, homes.as_ref())),
+                    false => Updates::Whole(UpdateLaunches::new(
+                        applied,
+                        destinations,
+                        planes,
+                        homes.as_ref(),
+                    )),
                 },
+                homes,
             })
         });
         *kept = Some(launches.clone());

@@ -20,10 +20,12 @@ mod fused;
 mod prepare;
 mod reduce;
 mod scan;
+pub mod shelf;
 mod slots;
 mod table;
 mod tuning;
 mod update;
+mod uploads;
 mod words;
 
 use burn::tensor::DType;
@@ -34,6 +36,7 @@ use cubecl::ir::HardwareProperties;
 
 pub use buckets::{mean, pack, unpack};
 pub use fused::launch as update;
+pub use uploads::Resident;
 
 use super::types::*;
 use crate::device::queue;
@@ -161,9 +164,10 @@ pub fn assign(op: &Assign, mut inputs: Buffers) -> Fallible<Buffers> {
         ..Default::default()
     });
     let client = &proposed[0].client;
-    let plan = UpdateLaunches::new(&proposed, destinations.collect(), 0);
-    let fresh = plan.allocate(client);
-    let table = Table::applying(client, &op.words(), proposed.len());
+    let plan = UpdateLaunches::new(&proposed, destinations.collect(), 0, None);
+    let fresh = plan.allocate(client, &[]);
+    let words = Table::applying(&op.words(), proposed.len());
+    let table = Table::over(uploads::upload(client, &words), op.record.len());
     let tensors = proposed.iter().chain(weights.iter().flatten());
     let handles = tensors.map(|tensor| &tensor.handle).chain(fresh.handles());
     queue::check(client, handles.chain([&table.buffer]))?;

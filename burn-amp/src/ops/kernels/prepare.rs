@@ -26,7 +26,7 @@ use crate::scale::rule::{
 pub const BINDINGS: u32 = 7;
 
 /// Words that the host sends per step count: row, first and last partial, weight decay. A parameter
-/// without a gradient has no partials. [`Update::lrs`] follow.
+/// without a gradient has no partials. Then come [`Update::first_position`], the number of positions, and [`Update::lrs`].
 const REQUEST_WORDS: usize = 4;
 
 #[derive(CubeType, CubeLaunch)]
@@ -34,8 +34,6 @@ pub struct Counts {
     requests: u32,
     rows: u32,
     first_row: u32,
-    positions: u32,
-    first_position: u32,
 }
 
 #[cube(launch_unchecked)]
@@ -70,10 +68,10 @@ pub fn prepare<F: Formula>(
             }
             let (first, second) = unscale_factors(scale[0]);
             let reached = table[POSITION_WORD];
-            let position = rate_index(reached, counts.first_position, counts.positions);
+            let rates_at = counts.requests as usize * REQUEST_WORDS;
+            let position = rate_index(reached, requests[rates_at], requests[rates_at + 1]);
             let rate = position * counts.rows + requests[request];
-            let lr =
-                f32::from_bits(requests[counts.requests as usize * REQUEST_WORDS + rate as usize]);
+            let lr = f32::from_bits(requests[rates_at + 2 + rate as usize]);
             let (step_size, correction) = F::schedule(&formula, lr, step);
             let weight_decay = f32::from_bits(requests[request + 3]);
             let rates = Rates {
@@ -153,23 +151,22 @@ pub fn launch_averages(requests: &Handle, counts: [&[CubeTensor; 2]; 2], table: 
 }
 
 /// What the scan would have found in gradients of these norms: a [`Partial`] for each.
-pub fn partials_of(norms: &[f32], client: &Client) -> (Handle, Vec<Range<usize>>) {
+pub fn partials_of(norms: &[f32]) -> Vec<u32> {
     let partial = |norm: &f32| [norm * norm, (norm * SHRINK).powi(2), 0.0, 0.0];
-    let partials: Vec<_> = norms.iter().flat_map(partial).collect();
-    let buffer = client.create_from_slice(f32::as_bytes(&partials));
-    (buffer, (0..norms.len()).map(|at| at..at + 1).collect())
+    norms.iter().flat_map(partial).map(f32::to_bits).collect()
 }
 
-/// `partials` has each target's.
-pub fn requests(op: &Update, partials: &[Range<usize>], steps: &CubeTensor) -> Handle {
-    let mut requests = vec![[0; REQUEST_WORDS]; steps.meta.num_elements()];
+/// For so many step `counts`. `partials` has each target's.
+pub fn requests(op: &Update, partials: &[Range<usize>], counts: usize) -> Vec<u32> {
+    let mut requests = vec![[0; REQUEST_WORDS]; counts];
     for (row, (target, partials)) in op.targets.iter().zip(partials).enumerate() {
         let (start, end) = (partials.start as u32, partials.end as u32);
         requests[target.moments.index] = [row as u32, start, end, target.weight_decay.to_bits()];
     }
     let mut words = requests.into_flattened();
+    words.extend([op.first_position, op.positions()]);
     words.extend(op.lrs.iter().map(|lr| lr.to_bits()));
-    steps.client.create_from_slice(u32::as_bytes(&words))
+    words
 }
 
 /// Writes a [`Row`] per target, and the new step counts.
@@ -203,13 +200,7 @@ impl WithFormula for Launch<'_> {
                 self.table.bind(),
                 formula.argument(),
                 self.op.clipping.norm,
-                CountsLaunch::new(
-                    count,
-                    self.op.targets.len() as u32,
-                    self.table.first_row,
-                    self.op.positions(),
-                    self.op.first_position,
-                ),
+                CountsLaunch::new(count, self.op.targets.len() as u32, self.table.first_row),
                 SHRINK,
             );
         }

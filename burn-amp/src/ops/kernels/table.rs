@@ -85,17 +85,17 @@ pub struct Table {
 impl Table {
     pub fn empty(client: &Client, record_words: usize, rows: usize) -> Self {
         let buffer = client.empty((record_words + rows * ROW_WORDS) * WORD);
-        let first_row = record_words as u32;
-        Self { buffer, first_row }
+        Self::over(buffer, record_words)
     }
 
-    /// With rows that say only that each update is to be applied.
-    pub fn applying(client: &Client, record: &[u32], rows: usize) -> Self {
-        let words = [record, &vec![1; rows * ROW_WORDS]].concat();
-        Self {
-            buffer: client.create_from_slice(u32::as_bytes(&words)),
-            first_row: record.len() as u32,
-        }
+    /// The words of a table whose rows say only that each update is to be applied.
+    pub fn applying(record: &[u32], rows: usize) -> Vec<u32> {
+        [record, &vec![1; rows * ROW_WORDS]].concat()
+    }
+
+    pub fn over(buffer: Handle, record_words: usize) -> Self {
+        let first_row = record_words as u32;
+        Self { buffer, first_row }
     }
 
     /// The record alone, on the device of `like`.

@@ -2,7 +2,7 @@
 //! write the half weight.
 //!
 //! Per element, Adam with half gradients reads 14 bytes and writes 14. Masters and moments change in place. What
-//! the module holds goes to fresh memory, since another stream would not wait for a write in place.
+//! the module holds goes to fresh memory, since another stream would not wait for a write in place. Only a graph overwrites it.
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::DType;
@@ -12,7 +12,7 @@ use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
-use super::batch::{self, Batch, Slot, Source, Strides, write};
+use super::batch::{self, Batch, Homes, Slot, Source, Strides, write};
 use super::scan::peak;
 use super::slots::{Span, fetch, read};
 use super::table::{Row, Table, read_row, read_shares};
@@ -224,20 +224,32 @@ impl Fresh {
 }
 
 impl UpdateLaunches {
-    pub fn new(grads: &[CubeTensor], destinations: Vec<Destination>, planes: usize) -> Self {
+    pub fn new(
+        grads: &[CubeTensor],
+        destinations: Vec<Destination>,
+        planes: usize,
+        homes: Option<&Homes>,
+    ) -> Self {
         let device = grads[0].client.properties();
         let narrowest = |at: usize| destinations[at].half.unwrap_or(grads[at].dtype);
         let sources = Source::all(grads, narrowest, false);
         let buffers = |source: &Source| {
             let to = destinations[source.index];
             let masters = to.master.map(|place| place.arena);
-            (masters, to.half, to.moments.arena)
+            (
+                masters,
+                to.half,
+                to.moments.arena,
+                Homes::buffer(homes, source),
+            )
         };
         let room = |source: &Source| {
-            let (master, half, _) = buffers(source);
+            let (master, half, ..) = buffers(source);
             slots(&device.hardware, planes, master.is_some(), half.is_some())
         };
-        let batches = batch::batches(device, sources, buffers, room, batch::MAX_SHARED_ELEMENTS);
+        let mut batches =
+            batch::batches(device, sources, buffers, room, batch::MAX_SHARED_ELEMENTS);
+        homes.inspect(|it| it.direct(&mut batches));
         Self {
             batches,
             destinations,
@@ -245,11 +257,11 @@ impl UpdateLaunches {
         }
     }
 
-    pub fn allocate(&self, client: &Client) -> Fresh {
+    pub fn allocate(&self, client: &Client, overwritten: &[CubeTensor]) -> Fresh {
         let buffers = |batch: &Batch| {
             let Destination { master, half, .. } = self.destinations[batch.first().index];
             [master.is_none().then_some(DType::F32), half]
-                .map(|it| Some(batch.allocate(client, it?)))
+                .map(|it| Some(batch.output(client, it?, overwritten)))
         };
         Fresh(self.batches.iter().map(buffers).collect())
     }

@@ -10,7 +10,7 @@ use crate::memory::POISON;
 use crate::settings::SETTINGS;
 use crate::{Result, ptx};
 
-type Status = c_uint;
+pub type Status = c_uint;
 const SUCCESS: Status = 0;
 const OUT_OF_MEMORY: Status = 2;
 const DEVICE_UNAVAILABLE: Status = 46;
@@ -20,6 +20,9 @@ const NOT_READY: Status = 600;
 
 /// Bytes of shared memory that a block has without asking.
 const DEFAULT_SHARED: usize = 48 << 10;
+
+/// The most launches that [`catch_up`] runs.
+const CAUGHT_UP: usize = 2;
 
 /// A pointer to a result, which the caller need not have initialized.
 pub type Out<'a, T> = &'a mut std::mem::MaybeUninit<T>;
@@ -189,11 +192,10 @@ const NO_EVENT: &str = "the event does not exist";
 pub extern "C" fn cuStreamWaitEvent(stream: usize, event: usize, _flags: c_uint) -> Status {
     done(|driver| {
         let recorded = *driver.events.get(&event).ok_or(NO_EVENT)?;
-        driver
-            .stream(stream)?
-            .queue
-            .extend(recorded.map(Work::Wait));
-        Ok(())
+        let device = driver.stream(stream)?.device;
+        recorded.map_or(Ok(()), |mark| {
+            driver.enqueue(stream, device, Work::Wait(mark))
+        })
     })
 }
 
@@ -263,6 +265,7 @@ pub extern "C" fn cuEventElapsedTime_v2(
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemAlloc_v2(address: Out<u64>, len: usize) -> Status {
     with(|driver| {
+        driver.graphs.forbid("allocating memory")?;
         let (device, heap) = (current()?, &mut driver.machine.heap);
         Ok(match len <= SETTINGS.memory - heap.in_use(device) {
             true => give(address, heap.allocate(device, len)),
@@ -275,6 +278,7 @@ pub extern "C" fn cuMemAlloc_v2(address: Out<u64>, len: usize) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemFree_v2(address: u64) -> Status {
     wait_for(|driver| {
+        driver.graphs.forbid("freeing memory")?;
         driver.finish_device(current()?)?;
         Ok(driver.machine.heap.free(address)?)
     });
@@ -290,6 +294,7 @@ pub extern "C" fn cuMemAllocHost_v2(address: Out<usize>, len: usize) -> Status {
         .as_mut_ptr()
         .expose_provenance()
         .next_multiple_of(PAGE);
+    with(|driver| driver.graphs.forbid("allocating page-locked memory"));
     super::lock().pinned.insert(start, memory);
     give(address, start)
 }
@@ -297,6 +302,7 @@ pub extern "C" fn cuMemAllocHost_v2(address: Out<usize>, len: usize) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemFreeHost(address: usize) -> Status {
     wait_for(|driver| {
+        driver.graphs.forbid("freeing page-locked memory")?;
         (0..SETTINGS.devices).try_for_each(|device| driver.finish_device(device))?;
         let freed = driver.pinned.remove(&address).map(drop);
         Ok(freed.ok_or_else(|| format!("{address:#x} is not page-locked memory"))?)
@@ -304,10 +310,22 @@ pub extern "C" fn cuMemFreeHost(address: usize) -> Status {
     SUCCESS
 }
 
+/// Even among empty launches, a read of a few `bytes` gets the work of the last small ones. burn-amp would otherwise find its known
+/// cases wrong, and compute in f32.
+fn catch_up(driver: &mut Driver, bytes: usize, stream: usize) -> Result<bool> {
+    let skipped = std::mem::take(&mut driver.skipped);
+    for launch in skipped.into_iter().filter(|_| bytes <= 8) {
+        driver.enqueue(stream, launch.device, Work::Launch(launch))?;
+    }
+    Ok(bytes <= 8)
+}
+
 /// Page-locked memory is read or written when the copy runs. Other host memory is read at once, and
 /// a copy to it waits.
 unsafe fn copy(mut transfer: Transfer, stream: usize) -> Status {
-    if let (Side::Host(at), true) = (&transfer.to.0, SETTINGS.empty_launches) {
+    if let (Side::Host(at), true) = (&transfer.to.0, SETTINGS.empty_launches)
+        && !with(|driver| catch_up(driver, transfer.span(transfer.to.1), stream))
+    {
         let first = std::ptr::with_exposed_provenance_mut::<u8>(*at);
         // SAFETY: the caller's destination has that many bytes.
         unsafe { first.write_bytes(0, transfer.span(transfer.to.1)) };
@@ -420,6 +438,7 @@ pub unsafe extern "C" fn cuModuleLoadData(module: Out<usize>, text: *const c_cha
     let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
     let kernels = ptx::load(&text, SETTINGS.model.capability);
     done(|driver| {
+        driver.graphs.forbid("loading a module")?;
         let (module, device) = (*module.write(driver.new_handle()), current()?);
         let function = |kernel| Function {
             kernel,
@@ -506,7 +525,14 @@ pub unsafe extern "C" fn cuLaunchKernel(
             return Err("the kernel was loaded on another device".into());
         }
         launch.check(function.most_shared)?;
+        driver.count("launches", 1);
         if SETTINGS.empty_launches && !launch.is_probe() {
+            let is_small = launch.grid == [1; 3];
+            driver.skipped.push_back(launch);
+            let kept = if is_small { CAUGHT_UP } else { 0 };
+            driver
+                .skipped
+                .drain(..driver.skipped.len().saturating_sub(kept));
             return Ok(());
         }
         driver.enqueue(stream, launch.device, Work::Launch(launch))

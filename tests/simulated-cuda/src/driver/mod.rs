@@ -6,6 +6,7 @@
 #![allow(clippy::missing_safety_doc, reason = "the contracts are NVIDIA's")]
 
 mod cuda;
+mod graphs;
 mod nccl;
 mod processes;
 mod streams;
@@ -13,14 +14,14 @@ mod streams;
 mod tests;
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::{CStr, c_char};
 use std::io::Write;
 use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::Result;
-use crate::machine::Machine;
+use crate::machine::{Launch, Machine};
 use crate::memory::Traffic;
 use crate::ptx::Kernel;
 use crate::settings::SETTINGS;
@@ -46,7 +47,10 @@ struct Driver {
     /// Page-locked host memory, by address.
     pinned: BTreeMap<usize, Vec<u128>>,
     nccl: nccl::State,
-    /// For events and modules.
+    graphs: graphs::State,
+    /// If launches are empty: the latest ones since the last read, for as long as they have had one block each.
+    skipped: VecDeque<Launch>,
+    /// For events, modules and graphs.
     last_handle: usize,
     counts: HashMap<String, u64>,
 }
@@ -115,7 +119,7 @@ impl Driver {
     }
 }
 
-/// For tests: `traffic`, `bytes to the host`, `bytes to other machines`, `contexts on device N`, or the calls of an NCCL function.
+/// For tests: `traffic`, `launches`, `graph launches`, `bytes to the host`, `bytes to other machines`, `contexts on device N`, or the calls of an NCCL function.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn simulatedCount(name: *const c_char) -> u64 {
     // SAFETY: the caller passes a C string.

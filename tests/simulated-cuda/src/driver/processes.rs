@@ -22,6 +22,7 @@ pub struct Member {
 }
 
 /// A part of a call, between this process's memory and a file.
+#[derive(Clone)]
 pub struct Message {
     file: PathBuf,
     /// The kind of call, on which both sides must agree.

@@ -15,6 +15,7 @@ pub struct Mark {
     pub position: usize,
 }
 
+#[derive(Clone)]
 pub enum Work {
     Launch(Launch),
     Copy(Transfer),
@@ -56,6 +57,7 @@ impl From<Fault> for Stop {
 }
 
 /// One side of a copy.
+#[derive(Clone)]
 pub enum Side {
     Device(u64),
     Host(usize),
@@ -64,6 +66,7 @@ pub enum Side {
 }
 
 /// Each side has the distance between its rows.
+#[derive(Clone)]
 pub struct Transfer {
     pub from: (Side, usize),
     pub to: (Side, usize),
@@ -84,21 +87,22 @@ impl Driver {
     }
 
     pub(super) fn end_of(&mut self, stream: usize) -> Result<Mark> {
+        self.graphs
+            .forbid_on(stream, "recording an event, or waiting,")?;
         let found = self.stream(stream)?;
         let position = found.done() + found.queue.len();
         Ok(Mark { stream, position })
     }
 
     pub(super) fn enqueue(&mut self, stream: usize, device: usize, work: Work) -> Result<()> {
-        match self.stream(stream)? {
-            found if found.device == device => found.queue.push_back(work),
-            found => {
-                let other = found.device;
-                return Err(format!(
-                    "work for device {device} is on a stream of device {other}"
-                ));
-            }
+        let other = self.stream(stream)?.device;
+        if other != device {
+            return Err(format!(
+                "work for device {device} is on a stream of device {other}"
+            ));
         }
+        let work = self.graphs.keep(stream, work)?;
+        self.stream(stream)?.queue.extend(work);
         Ok(())
     }
 
@@ -113,6 +117,7 @@ impl Driver {
     }
 
     pub(super) fn reach(&mut self, mark: Mark) -> Result<(), Stop> {
+        self.graphs.forbid("waiting for a stream or an event")?;
         let stream = self.stream(mark.stream)?;
         let needed = stream
             .queue

@@ -5,6 +5,7 @@ use std::ffi::CString;
 use std::mem::MaybeUninit;
 
 use super::cuda::*;
+use super::graphs::*;
 use super::nccl::*;
 
 fn made<T>(call: impl FnOnce(Out<T>) -> u32) -> T {
@@ -127,25 +128,101 @@ fn an_all_reduce_waits_for_its_own_streams_and_no_others() {
     assert_eq!(words.each_ref().map(Word::get), [3.0; 2]);
 }
 
+/// Runs `body` in a process of its own, once for each of `cases`. Returns what each has printed before it was ended, if it was.
+fn faults_of(cases: usize, body: impl FnOnce(usize)) -> Vec<Option<String>> {
+    if let Ok(case) = std::env::var("CASE") {
+        body(case.parse().unwrap());
+        std::process::exit(0);
+    }
+    let run = |case: usize| {
+        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+        child.args(["--exact", std::thread::current().name().unwrap()]);
+        let output = child.env("CASE", case.to_string()).output().unwrap();
+        (!output.status.success()).then(|| String::from_utf8_lossy(&output.stderr).into_owned())
+    };
+    (0..cases).map(run).collect()
+}
+
 #[test]
 fn a_fault_ends_the_process_with_a_message() {
-    const NAME: &str = "driver::tests::a_fault_ends_the_process_with_a_message";
-    if std::env::var_os("FAULTING").is_some() {
+    let faults = faults_of(1, |_| {
         let mut word = Word::new(0);
         word.address += 2;
         word.set(1.0);
         cuStreamSynchronize(word.stream);
-        return;
-    }
-    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
-    let output = child
-        .args(["--exact", NAME])
-        .env("FAULTING", "1")
-        .output()
-        .unwrap();
-    let text = String::from_utf8_lossy(&output.stderr);
+    });
     assert!(
-        !output.status.success() && text.contains("simulated CUDA: `k`, block 0"),
-        "{text}"
+        faults[0]
+            .as_ref()
+            .unwrap()
+            .contains("simulated CUDA: `k`, block 0"),
+        "{faults:?}"
     );
+}
+
+#[test]
+fn captured_work_runs_only_when_its_graph_is_launched_and_reads_memory_anew() {
+    let faults = faults_of(1, |_| {
+        let word = Word::new(0);
+        let source: *mut f32 =
+            std::ptr::with_exposed_provenance_mut(made(|it| cuMemAllocHost_v2(it, 4)));
+        cuStreamBeginCapture_v2(word.stream, 0);
+        // SAFETY: the source has 4 bytes, and is never freed.
+        unsafe { cuMemcpyHtoDAsync_v2(word.address, source.expose_provenance(), 4, word.stream) };
+        let graph = made(|it| cuStreamEndCapture(word.stream, it));
+        let executable = made(|it| cuGraphInstantiateWithFlags(it, graph, 0));
+        cuGraphDestroy(graph);
+        assert!(word.get().is_nan());
+        for value in [1.0, 2.0] {
+            // SAFETY: as above.
+            unsafe { source.write(value) };
+            cuGraphLaunch(executable, word.stream);
+            assert_eq!(word.get(), value);
+        }
+    });
+    assert_eq!(faults, [None]);
+}
+
+#[test]
+fn a_call_that_is_illegal_during_a_capture_is_a_fault() {
+    type Call = fn(&Word, &Word);
+    let calls: [(Call, &str); 10] = [
+        (
+            |_, _| _ = made(|it| cuMemAlloc_v2(it, 8)),
+            "allocating memory",
+        ),
+        (
+            |_, _| std::thread::spawn(|| _ = Word::new(1)).join().unwrap(),
+            "allocating memory",
+        ),
+        (
+            |_, _| _ = made(|it| cuMemAllocHost_v2(it, 8)),
+            "allocating page-locked",
+        ),
+        (|word, _| _ = cuMemFree_v2(word.address), "freeing memory"),
+        (|word, _| word.set(1.0), "loading a module"),
+        (|word, _| _ = word.get(), "being captured"),
+        (
+            |_, other| _ = cuStreamSynchronize(other.stream),
+            "waiting for a stream",
+        ),
+        (|word, other| word.wait_for(other), "outside its capture"),
+        (|word, other| other.wait_for(word), "recording an event"),
+        (
+            |word, _| _ = cuStreamBeginCapture_v2(word.stream, 0),
+            "beginning a capture",
+        ),
+    ];
+    let faults = faults_of(calls.len(), |case| {
+        let word = Word::new(0);
+        let other = word.on_another_stream();
+        cuStreamBeginCapture_v2(word.stream, 0);
+        calls[case].0(&word, &other);
+    });
+    for (fault, (_, words)) in faults.into_iter().zip(calls) {
+        assert!(
+            fault.as_ref().is_some_and(|it| it.contains(words)),
+            "{words}: {fault:?}"
+        );
+    }
 }

@@ -6,6 +6,7 @@ use cubecl::prelude::Sequence;
 use offline_cuda::*;
 
 use super::conv::{Layout, Steps, Window, convolution, layout, weight_sums};
+use super::random::{Law, draw};
 use super::sum::{self, Axis, strided_sum};
 
 #[test]
@@ -34,4 +35,19 @@ fn the_convolutions_and_the_sum_become_cuda_for_both_half_types() {
             emit(&name, kernel, dtype);
         }
     }
+}
+
+#[test]
+fn the_kernels_of_a_graph_become_cuda() {
+    for dtype in [DType::F16, DType::BF16, DType::F32, DType::I32] {
+        for law in [Law::Uniform, Law::Bernoulli, Law::Normal] {
+            let kernel = kernel!(draw::Draw: BUFFER, BUFFER, (), (), (), (), 4, law, dtype_to_storage_type(dtype));
+            emit(&format!("draw-all-{}-{law:?}", dtype.name()), kernel, dtype);
+        }
+    }
+    emit(
+        "touch",
+        kernel!(crate::device::graph::touch::Touch: BUFFER, ()),
+        DType::U32,
+    );
 }

@@ -2,8 +2,8 @@
 //!
 //! A segment begins with an operation on a half tensor, and ends before the next product or custom operation. So where it
 //! ends follows from the program alone, and the layers of a model share their plans. Operations between segments go to Burn's
-//! own fusers. The exceptions are a convolution's gradient in f32, where autotune could choose a faulty kernel for it, and an
-//! interpolation's, which Burn cannot run.
+//! own fusers. The exceptions are a convolution's gradient in f32, where autotune could choose a faulty kernel for it, an
+//! interpolation's, which Burn cannot run, and a random operation, whose plan must also serve while a graph is made.
 //!
 //! Burn keeps a copy of the fuser for each group of related operations, and searches on while any fuser of any group is
 //! open. At a sync it runs whatever no fuser has taken, in half. So this one holds Burn's five, which are out of the registry, and
@@ -21,6 +21,7 @@ use burn_ir::{OperationIr as Op, TensorId};
 use super::checked::Checked;
 use super::fusers::{Fuser, Fusers};
 use super::kinds::{Kind, has_half, is_dense_conv_gradient, kind, lacking_interpolation, place};
+use super::random::random_settings;
 use super::segment::Segment;
 use super::unfused::Operations;
 use crate::device::speed::{accelerates, is_tuned};
@@ -135,7 +136,8 @@ impl OperationFuser<CubeOptimization> for Collector {
         let needs_mending = is_tuned()
             && is_dense_conv_gradient(op)
             && accelerates(&self.device.client(), DType::F32)
-            || lacking_interpolation(op).is_some();
+            || lacking_interpolation(op).is_some()
+            || random_settings(op).is_some();
         self.has_refused = self.has_refused || !lock(&self.search).admits(op, needs_mending);
         if self.has_refused {
             return;

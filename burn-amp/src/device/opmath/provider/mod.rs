@@ -13,6 +13,7 @@ mod kinds;
 mod ledger;
 mod plan;
 mod products;
+mod random;
 mod rewrite;
 mod rounding;
 mod schedule;
@@ -25,6 +26,7 @@ use burn_cubecl::fusion::{self, CubeFuser, OptimizationProvider, RegistryError};
 
 #[cfg(feature = "serve")]
 pub use ledger::Observation;
+pub use random::{Draws, random_settings};
 
 struct Provider;
 

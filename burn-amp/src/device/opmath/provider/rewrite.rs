@@ -111,13 +111,8 @@ impl Rewriter {
         for node in self.nodes.drain(..).rev() {
             // A random operation moves the generator on.
             let has_effect = matches!(node.work, Work::Burns(_))
-                && matches!(
-                    node.op,
-                    Op::Custom(_)
-                        | Op::Distributed(_)
-                        | Op::Float(_, burn_ir::FloatOperationIr::Random(_))
-                        | Op::NumericInt(_, Numeric::IntRandom(_))
-                );
+                && (matches!(node.op, Op::Custom(_) | Op::Distributed(_))
+                    || super::random::random_settings(&node.op).is_some());
             if has_effect || node.op.outputs().any(|it| needed.contains(&it.id)) {
                 needed.extend(node.op.inputs().map(|it| it.id));
                 nodes.push(node);

@@ -52,6 +52,7 @@ impl FusedOperation for Segment {
         let originals = Originals {
             operations: &self.operations,
             fallback,
+            device: &self.device,
         };
         plan.run(context, &originals, &mut ledger);
     }

@@ -5,17 +5,17 @@ use std::sync::Arc;
 
 use burn::backend::TensorMetadata;
 use burn::tensor::DType;
-use burn_cubecl::CubeBackend;
 use burn_cubecl::fusion::FallbackOperation;
 use burn_cubecl::kernel::cast;
 use burn_cubecl::tensor::CubeTensor;
+use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_ir::{OperationIr as Op, TensorId};
 use serde::{Deserialize, Serialize};
 
 use super::kinds::lacking_interpolation;
 use super::rewrite::{Node, Work};
 use super::tensors::{Context, Fallbacks, fetch, store, take};
-use super::{interpolation, products};
+use super::{interpolation, products, random};
 use crate::device::opmath::kernels::sum::sum;
 
 /// A segment as Burn saves it.
@@ -31,6 +31,7 @@ pub struct Operations {
 pub struct Originals<'a> {
     pub operations: &'a Arc<Operations>,
     pub fallback: Fallbacks<'a>,
+    pub device: &'a CubeDevice,
 }
 
 struct Original {
@@ -42,6 +43,7 @@ struct Original {
 pub struct Unfused {
     node: Arc<Node>,
     original: Option<Original>,
+    device: CubeDevice,
 }
 
 impl Unfused {
@@ -54,7 +56,12 @@ impl Unfused {
             }),
             _ => None,
         };
-        Self { node, original }
+        let device = originals.device.clone();
+        Self {
+            node,
+            original,
+            device,
+        }
     }
 }
 
@@ -66,6 +73,7 @@ impl FallbackOperation for Unfused {
         }
         let inputs: Vec<_> = op.inputs().map(|it| fetch(it, context)).collect();
         let outputs = match (work, &self.original) {
+            _ if let Some(drawn) = random::served(op, &self.device, context) => vec![drawn],
             _ if let Some(options) = lacking_interpolation(op) => {
                 vec![interpolation::backward(
                     &inputs[0].shape(),

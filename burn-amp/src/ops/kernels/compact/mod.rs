@@ -12,7 +12,7 @@ use cubecl::server::Handle;
 
 pub use kernel::{Form, update_compact};
 
-use super::batch::{self, Batch, Source};
+use super::batch::{self, Batch, Homes, Source};
 use super::table::Table;
 use super::{buckets, tuning};
 use crate::device::queue;
@@ -61,13 +61,13 @@ fn stored(op: &Update, batch: &Batch) -> DType {
 }
 
 impl CompactLaunches {
-    pub fn new(op: &Update, grads: &[CubeTensor]) -> Self {
+    pub fn new(op: &Update, grads: &[CubeTensor], homes: Option<&Homes>) -> Self {
         let device = grads[0].client.properties();
         let sources = Source::all(grads, |at| grads[at].dtype, false);
         let buffers = |source: &Source| {
             let target = op.targets[source.index];
             let masters = target.master.map(|(place, half)| (place.arena, half));
-            (masters, target.moments.arena)
+            (masters, target.moments.arena, Homes::buffer(homes, source))
         };
         let room = |source: &Source| {
             let is_half = op.targets[source.index].master.is_some();
@@ -77,14 +77,20 @@ impl CompactLaunches {
         let most = (elements / SHARES).clamp(LEAST_ELEMENTS, batch::MAX_SHARED_ELEMENTS);
         let mut batches = batch::batches(device, sources, buffers, room, most);
         batches.sort_by_key(|it| std::cmp::Reverse(it.len() * stored(op, it).size()));
+        homes.inspect(|it| it.direct(&mut batches));
         Self(batches)
     }
 
     /// Room for the new weights: those of the first launch if the update is [consuming](Update::consumes_weights), and else of all.
-    pub fn allocate(&self, op: &Update, client: &Client) -> Vec<Handle> {
+    pub fn allocate(
+        &self,
+        op: &Update,
+        client: &Client,
+        overwritten: &[CubeTensor],
+    ) -> Vec<Handle> {
         let count = if op.consumes_weights { 1 } else { usize::MAX };
         let batches = self.0.iter().take(count);
-        let allocate = |batch: &Batch| batch.allocate(client, stored(op, batch));
+        let allocate = |batch: &Batch| batch.output(client, stored(op, batch), overwritten);
         batches.map(allocate).collect()
     }
 }
