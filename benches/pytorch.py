@@ -2,7 +2,8 @@
 
 python benches/pytorch.py norm|train [CASE ...]
 
-With --pytorch, the step benchmark runs this by itself, in turns with its own side.
+The step benchmark with --pytorch, and the host cases of the train benchmark, run this by themselves, in turns
+with their own sides.
 """
 
 import argparse
@@ -11,7 +12,6 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -66,15 +66,6 @@ def optimizer_step(shapes: Shapes, channels_last: bool) -> Callable[[], None]:
         scaler.update()
 
     return step
-
-
-def take_turns() -> None:
-    """The first line of input is the case. Each later one is a number of steps to time."""
-    case = json.loads(sys.stdin.readline())
-    step = optimizer_step(case["shapes"], case["channels_last"])
-    print(f"{torch.__version__} on {ADAPTER}, threads: {torch.get_num_threads()}", flush=True)
-    for line in sys.stdin:
-        print(seconds_per_step(step, int(line)), flush=True)
 
 
 class Cnn(nn.Module):
@@ -209,20 +200,42 @@ class Gpt2(nn.Module):
         return F.cross_entropy(F.linear(hidden.flatten(0, 1), self.tokens.weight), self.targets)
 
 
+class TinyEncoder(nn.Module):
+    """Its step is all the host's."""
+
+    def __init__(self, layers: int) -> None:
+        super().__init__()
+        batch, length, width, heads = 2, 8, 16, 2
+        self.x = torch.randn(batch, length, width, device=DEVICE)
+        self.mask = nn.Transformer.generate_square_subsequent_mask(length, device=DEVICE)
+        layer = nn.TransformerEncoderLayer(
+            width, heads, 4 * width, 0.0, activation="gelu", batch_first=True, norm_first=True
+        )
+        self.encoder = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
+
+    def forward(self) -> torch.Tensor:
+        return self.encoder(self.x, self.mask, is_causal=True).float().square().mean()
+
+
 @dataclass
 class Trainer:
     """Autocast, GradScaler for f16, and fused AdamW. The network gives its own loss, on a fixed batch."""
 
     net: nn.Module
     dtype: torch.dtype
+    for_graph: bool = False
 
     def __post_init__(self) -> None:
         params = self.net.to(DEVICE).parameters()
-        self.optimizer = torch.optim.AdamW(params, lr=1e-4, eps=1e-5, weight_decay=1e-4, fused=True)
+        self.optimizer = torch.optim.AdamW(
+            params, lr=1e-4, eps=1e-5, weight_decay=1e-4, fused=True, capturable=self.for_graph
+        )
         self.scaler = torch.amp.GradScaler(DEVICE, init_scale=SCALE, enabled=self.dtype == torch.float16)
 
     def loss(self) -> torch.Tensor:
-        with torch.autocast(DEVICE, self.dtype) if self.dtype != torch.float32 else nullcontext():
+        if self.dtype == torch.float32:
+            return self.net()
+        with torch.autocast(DEVICE, self.dtype, cache_enabled=not self.for_graph):
             return self.net()
 
     def step(self) -> None:
@@ -230,6 +243,37 @@ class Trainer:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+
+    def stepper(self) -> Callable[[], None]:
+        """The step, or the replay of its CUDA graph. With a fused optimizer, the scaler reads nothing."""
+        if not self.for_graph:
+            return self.step
+        aside = torch.cuda.Stream()
+        aside.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(aside):
+            for _ in range(3):
+                self.step()
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self.step()
+        return graph.replay
+
+
+def take_turns() -> None:
+    """The first line of input is the case. Each later one is a number of steps to time."""
+    case = json.loads(sys.stdin.readline())
+    if "layers" in case:
+        # The CPU stands in for a GPU's host. It is fastest with one thread, and without casts.
+        torch.set_num_threads(1)
+        dtype = torch.float16 if GPU else torch.float32
+        trainer = Trainer(TinyEncoder(case["layers"]), dtype, case["graph"])
+        step = trainer.stepper()
+    else:
+        step = optimizer_step(case["shapes"], case["channels_last"])
+    print(f"{torch.__version__} on {ADAPTER}, threads: {torch.get_num_threads()}", flush=True)
+    for line in sys.stdin:
+        print(seconds_per_step(step, int(line)), flush=True)
 
 
 def time_training(case: str, dtype: torch.dtype) -> tuple[float, int | None]:
@@ -254,14 +298,16 @@ def time_real_model(model: str, precision: str) -> Figures:
     """The peak comes after cuDNN's trials. It includes the batch, the weights and the optimizer's state."""
     torch.cuda.empty_cache()
     before = torch.cuda.memory_allocated()
-    trainer = Trainer(REAL_MODELS[model](), DTYPES[precision])
+    is_captured = precision == "captured"
+    trainer = Trainer(REAL_MODELS[model](), DTYPES["f16" if is_captured else precision], is_captured and GPU)
     first_loss = trainer.loss().item()
-    trainer.step()
+    step = trainer.stepper()
+    step()
     torch.cuda.empty_cache()
     if GPU:
         torch.cuda.reset_peak_memory_stats()
     figures: Figures = {
-        "ms": milliseconds(trainer.step),
+        "ms": milliseconds(step),
         "peak_bytes": torch.cuda.max_memory_allocated() - before if GPU else None,
         "reserved_bytes": torch.cuda.max_memory_reserved() if GPU else None,
         "parameters": sum(it.numel() for it in trainer.net.parameters()),
@@ -331,7 +377,7 @@ BENCHMARKS: dict[str, tuple[Callable[[str], Figures], list[str]]] = {
     "train": (
         time_train,
         ["transformer", "cnn", "cnn-groupnorm", "transformer-fused", "cross-entropy"]
-        + [f"{model}-{dtype}" for model in REAL_MODELS for dtype in DTYPES],
+        + [f"{model}-{dtype}" for model in REAL_MODELS for dtype in [*DTYPES, "captured"]],
     ),
 }
 

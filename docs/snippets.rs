@@ -31,3 +31,6 @@ mod distributed {}
 
 #[doc = include_str!("learner.md")]
 mod learner {}
+
+#[doc = include_str!("capture.md")]
+mod capture {}

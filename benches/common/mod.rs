@@ -3,6 +3,8 @@
 
 #[path = "../../examples/common/backend.rs"]
 mod backend;
+pub mod pytorch;
+pub mod threads;
 
 use std::ffi::OsString;
 use std::path::Path;

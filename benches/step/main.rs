@@ -7,7 +7,6 @@
 mod common;
 mod compact;
 mod host;
-mod pytorch;
 mod shapes;
 mod tensors;
 
@@ -20,8 +19,8 @@ use burn::optim::{AdamWConfig, GradientsParams};
 use burn::tensor::{DType, Tensor};
 use serde_json::{Value, json};
 
+use common::pytorch::PyTorch;
 use common::{Bench, rounded};
-use pytorch::PyTorch;
 use tensors::{LEARNING_RATE, Ours, SCALE, Tensors, distance, for_pairs};
 
 /// The f16 gradient is read twice. The f32 weight and both moments are read and written, and the f16
@@ -74,7 +73,8 @@ fn compare(bench: &Bench, case: &str, with_pytorch: bool) -> Result<Value> {
         bench.device.clone().inner(),
         case.ends_with("channels-last"),
     );
-    let pytorch = with_pytorch.then(|| PyTorch::start(&shapes, channels_last, bench.large));
+    let theirs = json!({ "shapes": shapes, "channels_last": channels_last });
+    let pytorch = with_pytorch.then(|| PyTorch::start(&theirs, bench.large));
     let mut pytorch = pytorch.transpose()?;
     let [scaled, wide] = [DType::F16, DType::F32].map(|dtype| {
         let grads = Tensors::random(&shapes, 1, dtype, &inner);

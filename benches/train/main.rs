@@ -9,14 +9,18 @@ mod common;
 mod deep;
 #[path = "../../examples/language/encoder.rs"]
 mod encoder;
+mod features;
 mod fused;
 #[path = "../../examples/gpt2/net.rs"]
 mod gpt2;
+mod host;
 mod loss;
 mod models;
 mod passes;
 mod real;
+mod recurrent;
 mod resnet;
+mod silent;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -36,6 +40,13 @@ use models::{Images, Movable, Text, Workload};
 
 const LEARNING_RATE: f64 = 1e-4;
 
+#[derive(clap::Args)]
+struct Flags {
+    /// Makes it an error if the `host` cases cannot run PyTorch. PYTHON names the interpreter [default: python3]
+    #[arg(long)]
+    pytorch: bool,
+}
+
 fn main() -> ExitCode {
     run(std::env::args_os().collect())
 }
@@ -49,13 +60,23 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
         "deep",
         "transformer-fused",
         "cross-entropy",
+        "host",
+        "host-48",
+        "lstm",
+        "features",
+        "features-x10",
     ];
     let cases = [&own[..], &passes::CASES, &real::CASES].concat();
-    common::run(args, &cases, |bench, case| {
+    common::run_with(args, &cases, |bench, case, flags: &Flags| {
         let (large, device) = (bench.large, &bench.device);
         device.seed(0);
         match case {
             "transformer" => compare(bench, &Text::new(large, device)),
+            "host" => host::measure(bench, 12, flags.pytorch),
+            "host-48" => host::measure(bench, 48, flags.pytorch),
+            "lstm" => recurrent::measure(bench),
+            "features" => features::measure(bench, 2),
+            "features-x10" => features::measure(bench, 20),
             "deep" => deep::measure(bench),
             "transformer-fused" => fused::measure(bench),
             "cross-entropy" => loss::measure(bench),
@@ -65,6 +86,14 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
             _ => compare(bench, &Images::new(large, case == "cnn-groupnorm", device)),
         }
     })
+}
+
+fn wrapped<N: Module>(precision: Precision, net: N) -> Result<MixedPrecision<N>> {
+    // A scale that no step overflows at, so that no step is cheaper than the others.
+    let scaler = LossScalerConfig::new().with_init_scale(1024.0);
+    Ok(MixedPrecisionConfig::new(precision)
+        .with_scaler(scaler)
+        .init(net)?)
 }
 
 #[allow(clippy::large_enum_variant, reason = "there are only four")]
@@ -83,10 +112,7 @@ impl<N: Module> Trainer<N> {
     }
 
     fn mixed_in(precision: Precision, net: N) -> Result<Self> {
-        // A scale that no step overflows at, so that no step is cheaper than the others.
-        let scaler = LossScalerConfig::new().with_init_scale(1024.0);
-        let config = MixedPrecisionConfig::new(precision).with_scaler(scaler);
-        let model = config.init(net)?;
+        let model = wrapped(precision, net)?;
         let dtype = model
             .cast(Tensor::<1>::zeros([1], &model.devices()[0]))
             .dtype();

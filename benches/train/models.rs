@@ -14,7 +14,7 @@ use burn::tensor::activation::relu;
 use burn::tensor::{DType, Device, Distribution, Int, Tensor};
 
 /// A classifier with a fixed random batch.
-pub trait Workload {
+pub trait Workload: Sync {
     type Net: Module;
     fn build(&self, device: &Device) -> Self::Net;
     /// `dtype` is that of the weights.

@@ -6,22 +6,24 @@ use anyhow::{Result, ensure};
 use burn::module::{Module, ModuleMapper, Param};
 use burn::optim::AdamWConfig;
 use burn::tensor::{DType, Device, Distribution, Int, Tensor};
-use burn_amp::{CrossEntropyLoss, Precision};
+use burn_amp::{CrossEntropyLoss, FusedAdamWConfig, Precision};
 use serde_json::{Value, json};
 
-use super::Trainer;
 use super::common::{Bench, rounded};
 use super::gpt2::{Net, Sizes};
 use super::models::{Workload, random_ints};
 use super::resnet::ResNet;
+use super::{LEARNING_RATE, Trainer, wrapped};
 
-pub const CASES: [&str; 6] = [
+pub const CASES: [&str; 8] = [
     "resnet50-f16",
     "resnet50-bf16",
     "resnet50-f32",
     "gpt2-f16",
     "gpt2-bf16",
     "gpt2-f32",
+    "resnet50-captured",
+    "gpt2-captured",
 ];
 
 struct Photos {
@@ -138,7 +140,7 @@ impl Workload for Prose {
 
 pub fn measure(bench: &Bench, case: &str) -> Result<Value> {
     let precision = match case.rsplit('-').next() {
-        Some("f16") => Precision::F16,
+        Some("f16" | "captured") => Precision::F16,
         Some("bf16") => Precision::Bf16,
         _ => Precision::F32,
     };
@@ -148,20 +150,38 @@ pub fn measure(bench: &Bench, case: &str) -> Result<Value> {
         return Ok(json!({ "unsupported": precision }));
     }
     let before = bench.bytes_in_use()?;
-    match case.starts_with("gpt2") {
-        true => train(
-            bench,
-            &Prose::new(bench.large, &bench.device),
-            precision,
-            before,
-        ),
-        false => train(
-            bench,
-            &Photos::new(bench.large, &bench.device),
-            precision,
-            before,
-        ),
+    let (large, device) = (bench.large, &bench.device);
+    match (case.starts_with("gpt2"), case.ends_with("captured")) {
+        (true, false) => train(bench, &Prose::new(large, device), precision, before),
+        (false, false) => train(bench, &Photos::new(large, device), precision, before),
+        (true, true) => replay(bench, &Prose::new(large, device)),
+        (false, true) => replay(bench, &Photos::new(large, device)),
     }
+}
+
+/// The step in f16 as a graph. The batch stays where it is, as in PyTorch's case.
+fn replay(bench: &Bench, work: &impl Workload) -> Result<Value> {
+    let model = wrapped(Precision::F16, work.build(&bench.device))?;
+    let dtype = model.computes_in().dtype();
+    let mut step = model.capture(FusedAdamWConfig::new().init(), |model, ()| {
+        work.loss(work.logits(model, dtype), DType::F32)
+    });
+    let first_loss: f64 = step.run((), LEARNING_RATE)?.try_into_scalar()?;
+    bench.device.memory_cleanup();
+    let [time] = bench.alternate([&mut || Ok(step.run((), LEARNING_RATE).map(drop)?)])?;
+    let last_loss: f64 = step.run((), LEARNING_RATE)?.try_into_scalar()?;
+    let figures = json!({
+        "ours_ms": time.ms(),
+        "reserved_bytes": bench.device.memory_pool_usage().map(|it| it.bytes_reserved),
+        "first_loss": rounded(first_loss),
+        "last_loss": rounded(last_loss),
+    });
+    let has_learned = last_loss < first_loss && step.scaler().report()?.skipped_steps() == 0;
+    ensure!(
+        has_learned,
+        "the loss on one batch did not fall, or a step was skipped: {figures}"
+    );
+    Ok(figures)
 }
 
 /// The peak is what the pool has in use beyond `before`: the batch, weights, optimizer state, activations and gradients.

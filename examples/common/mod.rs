@@ -3,7 +3,6 @@
 
 mod backend;
 mod batches;
-pub mod causal;
 mod classifier;
 mod flags;
 mod hardware;

@@ -9,8 +9,6 @@ use burn_amp::{Embedding, EmbeddingConfig};
 use burn_safe_norm::{LayerNorm, LayerNormConfig};
 use serde::Deserialize;
 
-use super::common::causal;
-
 /// The score of a later position. It fits in f16, and is far below the scores of any GPT-2.
 const HIDDEN: f32 = -3e4;
 
@@ -103,7 +101,8 @@ impl Net {
     pub fn hidden(&self, tokens: Tensor<2, Int>) -> Tensor<3> {
         let [_, length] = tokens.dims();
         let x = self.wte.forward(tokens) + self.wpe.weight.val().narrow(0, 0, length).unsqueeze();
-        let bias = causal::bias(length, HIDDEN, (&x.device(), x.dtype()));
+        let bias = Tensor::<2>::ones([length, length], (&x.device(), x.dtype())).triu(1) * HIDDEN;
+        let bias = bias.unsqueeze();
         let x = self.h.iter().fold(self.dropout.forward(x), |x, block| {
             block.forward(x, bias.clone())
         });

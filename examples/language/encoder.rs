@@ -10,8 +10,6 @@ use burn::tensor::{Device, Tensor};
 use burn_amp::activations::{Dropout, Gelu, softmax};
 use burn_safe_norm::{LayerNorm, LayerNormConfig};
 
-use super::common::causal;
-
 /// The score of a later position. It fits in f16.
 const HIDDEN: f32 = -1e4;
 
@@ -76,7 +74,8 @@ impl Encoder {
     pub fn forward(&self, x: Tensor<3>) -> Tensor<3> {
         let [_, length, _] = x.dims();
         // The backward pass keeps nothing of a sum, and it would keep a mask.
-        let bias = causal::bias(length, HIDDEN, (&x.device(), x.dtype()));
+        let bias = Tensor::<2>::ones([length, length], (&x.device(), x.dtype())).triu(1) * HIDDEN;
+        let bias = bias.unsqueeze();
         self.layers
             .iter()
             .fold(x, |x, block| block.forward(x, bias.clone()))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 PRECISIONS = ["f16", "bf16", "f32"]
 MODELS = ["resnet50", "gpt2"]
+HOSTS = ["host", "host-48"]
 UPDATES = ["resnet50", "gpt2", "small", "large", "resnet50-channels-last"]
 NORMS = [
     shape + suffix
@@ -23,6 +24,7 @@ KERNEL_TESTS = tuple(
         "half::products",
         "half::rule",
         "precision",
+        "capture::replays",
         "cache",
     ]
 )
@@ -82,6 +84,16 @@ class Planner:
             Stage(4, [self.pytorch("train", "steps", cases), *timed]),
         ]
 
+    def captured_steps(self, backend: str) -> Stage:
+        """The host cases run PyTorch in turns, with and without its CUDA graphs."""
+        cases = [f"{model}-captured" for model in MODELS]
+        jobs = [
+            self.benchmark(backend, "train", "host", ["--pytorch", *(HOSTS[:1] if self.small else HOSTS)]),
+            self.pytorch("train", "captured", cases),
+            *(self.benchmark(backend, "train", f"captured {it}", [it]) for it in cases),
+        ]
+        return Stage(2, jobs)
+
     def parts(self, backend: str) -> Stage:
         updates, norms = (["small"], ["mlp-f16", "layer-norm-f16"]) if self.small else (UPDATES, NORMS)
         jobs = [
@@ -119,5 +131,8 @@ class Planner:
 
     def phases(self, backends: list[str]) -> list[list[Stage]]:
         """A phase starts when the one before it is over. A job of PyTorch's that comes twice runs once."""
-        main = [[self.testing(it), *self.whole_steps(it), self.parts(it)] for it in backends]
+        main = [
+            [self.testing(it), *self.whole_steps(it), self.captured_steps(it), self.parts(it)]
+            for it in backends
+        ]
         return [*main, [self.others(it) for it in backends]]

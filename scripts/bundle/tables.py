@@ -82,6 +82,25 @@ class Report:
             for head, rows in [(time_head, times), (peak_head, peaks)]
         ]
 
+    def captured_steps(self, backend: str) -> str:
+        times: dict[str, list[float | None]] = {}
+        for case, own in self.cases(f"{backend} host").items():
+            keys = ["eager_clock_ms", "captured_ms", "pytorch_ms", "pytorch_graph_ms"]
+            times[case] = [own[key] for key in keys]
+        for model in MODELS:
+            kinds = [("steps", f"{model}-f16"), ("captured", f"{model}-captured")]
+            ours = [self.cases(f"{backend} {job}").get(case, {}) for job, case in kinds]
+            theirs = [self.cases(f"pytorch {job}").get(case, {}) for job, case in kinds]
+            times[model] = [it.get("ours_ms") for it in ours]
+            times[model] += [rival(own, other).get("ms") for own, other in zip(ours, theirs, strict=True)]
+        rows = [
+            [f"`{case}`", *map(number, ms), ratio(ms[2], ms[1], "×"), ratio(ms[3], ms[1], "×")]
+            for case, ms in times.items()
+            if ms[1] is not None
+        ]
+        head = ["Ordinary, ms", "Captured", "PyTorch", "Its graph", "Speedup over PyTorch", "Over its graph"]
+        return table(["Step in f16", *head], 1, rows)
+
     def parts(self, backend: str) -> str:
         rows = []
         for part in ["update", "norms", "loss"]:
@@ -111,7 +130,7 @@ class Report:
         blocks = [f"{about} PyTorch ran on {self.adapters('pytorch')}.{sizes}"]
         for backend in report["backends"]:
             blocks += [f"### {backend}, on {self.adapters(backend)}", self.tests(backend)]
-            blocks += [*self.whole_steps(backend), self.parts(backend)]
+            blocks += [*self.whole_steps(backend), self.captured_steps(backend), self.parts(backend)]
         if failed := [name for name, it in self.results.items() if it["status"] == "failed"]:
             blocks += ["### Failed", "\n".join(f"- `{name}`" for name in failed)]
         return "\n\n".join(blocks) + "\n"

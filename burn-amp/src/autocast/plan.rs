@@ -5,6 +5,7 @@ use burn::tensor::{DType, bf16, f16};
 
 use super::policy::{self, Compute, Keep};
 use super::tensor::{AmpTensor, Carried, Descent, Form, Mark, Term};
+use crate::device::convert::cast_on;
 use crate::device::opmath::sums_in_f32;
 use crate::dtype::Precision;
 use crate::notice::warn_once;
@@ -134,14 +135,14 @@ impl CastPlan {
         }
         let rounded = tensor.stored_as(self.precision.dtype());
         match self.emulates::<B>() {
-            true => B::float_cast(rounded, DType::F32.into()),
+            true => cast_on::<B>(rounded, DType::F32),
             false => rounded,
         }
     }
 
     pub fn lift<B: Backend>(&self, mut stored: B::FloatTensorPrimitive) -> AmpTensor<B> {
         if self.emulates::<B>() {
-            stored = B::float_cast(stored, self.precision.dtype().into());
+            stored = cast_on::<B>(stored, self.precision.dtype());
         }
         let first = self.first.map(|mark| mark.form);
         let terms = (self.first.and_then(|it| it.term), self.term);
@@ -149,7 +150,7 @@ impl CastPlan {
         let narrows = self.keep == Keep::LikeFirst || self.keep == Keep::HalfIfLinear && is_linear;
         let form = match self.keep {
             _ if narrows && first == Some(Form::Half) && !self.is_all_f32() => {
-                stored = B::float_cast(stored, self.precision.dtype().into());
+                stored = cast_on::<B>(stored, self.precision.dtype());
                 Form::Half
             }
             _ if !self.in_half() => Form::Plain,

@@ -8,6 +8,7 @@ use burn::backend::{
 use burn::tensor::{DType, Shape};
 
 use super::failure::Slot;
+use crate::device::convert::cast_on;
 use crate::dtype::Precision;
 
 /// A device of [`Amp`](crate::Amp): a device of the inner backend, and the precision to use on it.
@@ -176,7 +177,7 @@ impl<B: Backend> AmpTensor<B> {
     pub(crate) fn stored_as(self, dtype: DType) -> B::FloatTensorPrimitive {
         match self.stored_dtype() == dtype {
             true => self.stored.take(),
-            false => B::float_cast(self.stored.take(), dtype.into()),
+            false => cast_on::<B>(self.stored.take(), dtype),
         }
     }
 }

@@ -1,9 +1,10 @@
 //! Which tensor lies where in which bucket.
 
-use burn::backend::DispatchTensor;
+use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Shape, Tensor};
-use burn_amp_core::extension::{self, Spec, Tensors};
+use burn_amp_core::extension::{self, Route, Spec, Tensors};
 
+use crate::device::tensor::cast;
 use crate::error::Result;
 use crate::ops::{Pack, Span, Unpack};
 use crate::params::flat::Place;
@@ -78,4 +79,31 @@ impl Bucket {
         }
         Ok(())
     }
+}
+
+/// Casts each of `tensors`. On a GPU the small ones share their launches and their memory, since each allocation there takes time with
+/// the number of those before it.
+pub fn cast_all(tensors: Tensors, dtype: DType) -> Tensors {
+    const SMALL: usize = 1 << 14;
+    let probe = Unpack { parts: Vec::new() };
+    let is_small = |it: &&DispatchTensor| {
+        (1..=SMALL).contains(&it.shape().num_elements())
+            && it.device() == tensors[0].device()
+            && extension::route(&probe, it) == Route::Kernels
+    };
+    let specs = tensors
+        .iter()
+        .map(|it| Some(it).filter(is_small).map(extension::spec));
+    let mut all = vec![None; tensors.len()];
+    for bucket in Bucket::all_for(specs, 1) {
+        let parts = bucket.parts.iter().map(|it| tensors[it.index].clone());
+        // Whatever it leaves out is cast by itself.
+        _ = bucket
+            .pack(parts.collect(), dtype)
+            .and_then(|packed| bucket.unpack(packed, &mut all));
+    }
+    let pairs = all.into_iter().zip(tensors);
+    pairs
+        .map(|(done, tensor)| done.unwrap_or_else(|| cast(tensor, dtype)))
+        .collect()
 }

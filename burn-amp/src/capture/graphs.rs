@@ -63,6 +63,10 @@ fn script<'a, M: Module, B>(
     }
 }
 
+fn is_alone<M>(model: &DataParallel<M>) -> bool {
+    model.devices.len() == 1 && model.model.world.ranks.is_none()
+}
+
 fn find<T>(graphs: &[(BatchShape, T)], shape: &BatchShape) -> Option<usize> {
     graphs.iter().position(|it| it.0 == *shape)
 }
@@ -98,8 +102,7 @@ impl Graphs {
         step: Step<M, impl AmpOptimizer, B>,
         lr: impl AmpLearningRate,
     ) -> Result<()> {
-        let is_alone = step.model.devices.len() == 1 && step.model.world.ranks.is_none();
-        self.stream.executes(|| match is_alone {
+        self.stream.executes(|| match is_alone(step.model) {
             true => self.step_alone(step, lr),
             false => self.step_together(step, lr),
         })
@@ -173,8 +176,8 @@ impl Graphs {
         self.wholes.retain(|it| it.1.holds(&stores, optim));
         let (stage, module) = (&self.stages[0], model.parts_mut().0.module);
         stage.take_in(&settled_values(module))?;
-        let mut views = stage.weights.views()?;
-        views.extend(stage.states.views()?);
+        // Clones share the running states, so the module keeps its own until it leaves the stage.
+        let views = stage.weights.views()?;
         (*module, self.is_on_stage) = (walk::replace(module.clone(), &views), true);
         Ok(())
     }
@@ -260,7 +263,9 @@ impl Graphs {
             if self.is_on_stage {
                 let (stage, values) = (&self.stages[0], settled_values::<M>(model));
                 let mut copies = stage.weights.copies_of(&values)?;
-                copies.extend(stage.states.copies_of(&values)?);
+                if is_alone(model) {
+                    copies.extend(stage.states.copies_of(&stage.states.views()?)?);
+                }
                 let (weights, stepper) = model.model.model.parts_mut();
                 *weights.module = walk::replace(weights.module.clone(), &copies);
                 stepper
@@ -279,6 +284,13 @@ impl Graphs {
         self.stream.executes(|| {
             // Without the memory for them, only the counts of rejected updates are lost.
             _ = self.flush::<M>(model);
+            if self.is_on_stage
+                && is_alone(model)
+                && let Ok(states) = self.stages[0].states.views()
+            {
+                let _ = model.valid();
+                walk::replace(M::clone(model), &states);
+            }
             let model = &mut model.model.model;
             stores(model, optim.reborrow())
                 .into_iter()

@@ -42,7 +42,7 @@ use parts::{Dealt, LossOf};
 /// copy the batch to the graph's memory and replay. They give the bits of ordinary steps, but other random numbers.
 ///
 /// So the closure must do the same at every call. Whatever changes from step to step goes into the batch, as a tensor. So does, or is
-/// made before, whatever comes from the host, as with `from_data` or `arange`. The closure cannot read a tensor.
+/// made before, whatever comes from the host, as with `from_data`. The closure cannot read a tensor.
 ///
 #[doc = crate::example::start!()]
 /// let mut step = model.capture(optim, |model, (x, y): (Tensor<2>, Tensor<2>)| {

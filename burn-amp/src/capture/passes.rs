@@ -1,6 +1,6 @@
 //! One device's forward and backward passes on fixed memory, and the checks that a graph can stand for them.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use burn::backend::DispatchTensor;
 use burn::module::Module;
@@ -105,8 +105,8 @@ impl Passes {
         passes.trace = passes.perform(script, false, |_| Ok(()))?.0;
         if let Some((shape, dtype)) = &passes.trace.upload {
             let problem = format!(
-                "the closure uploads {} data of shape {:?} from the host, as `from_data`, `arange`, `triu` and the masks of attention do. Make that \
-                 tensor before the closure, or pass it in the batch",
+                "the closure uploads {} data of shape {:?} from the host, as `from_data` does, and with autodiff `full`. Make that \
+                 tensor before the closure, pass it in the batch, or compute it from `ones`",
                 dtype.name(),
                 shape.as_slice()
             );
@@ -128,7 +128,7 @@ impl Passes {
     ) -> Result<(Trace, Tallies, T)> {
         let (Stage { weights, states }, real): (_, &M) = (script.stage, script.replica);
         let _restore = Restore(real, states.select(&settled_values(real)));
-        let rejected: Buffers = self.rejected.iter().map(|it| it.1.clone()).collect();
+        let rejected = self.rejected_counts();
         let fixed = [
             std::slice::from_ref(&self.scale),
             &weights.buffers,
@@ -161,7 +161,13 @@ impl Passes {
                 script.parts.iter().map(part).collect(),
                 script.replica.with(module, scale),
             );
-            parts::run(&mut replica, parts, script.loss_of).map(|()| replica)
+            let passes = AssertUnwindSafe(|| parts::run(&mut replica, parts, script.loss_of));
+            // As in an ordinary step, where the other ranks must hear of it.
+            let panicked = |panic: Box<_>| Error::Replica {
+                rank: script.replica.rank(),
+                message: format!("it panicked: {}", panic_text(&*panic)),
+            };
+            catch_unwind(passes).map_err(panicked)?.map(|()| replica)
         };
         let (served, traced) = self
             .draws
@@ -212,14 +218,13 @@ impl Passes {
 
     /// Fails if the closure reads, or no longer does what it did.
     pub fn probe<M: Module, B: Batch>(&self, script: &Script<M, B>) -> Result<()> {
-        match catch_unwind(AssertUnwindSafe(|| self.perform(script, true, |_| Ok(())))) {
-            Ok(performed) => self.expect(&performed?.0),
-            Err(panic) if panic_text(&*panic).contains(NO_VALUE) => {
+        match self.perform(script, true, |_| Ok(())) {
+            Err(Error::Replica { message, .. }) if message.contains(NO_VALUE) => {
                 let problem = "the closure reads a tensor, as `into_scalar`, `into_data` and printing do, and a replay would not. Read the \
                     loss that `run` returns, and make a choice on the device, as with `mask_where`";
                 Err(Error::capture(Uncapturable::Read, problem))
             }
-            Err(panic) => resume_unwind(panic),
+            performed => self.expect(&performed?.0),
         }
     }
 
@@ -241,18 +246,29 @@ impl Passes {
     }
 
     /// The graph of the passes and of `rest`. That overwrites `kept`, and must leave it as it was in a rehearsal.
-    pub fn record<M: Module, B: Batch, T>(
+    pub fn record<M: Module, B: Batch, A: Default, T>(
         &self,
         script: &Script<M, B>,
         kept: &[CubeTensor],
-        mut rest: impl FnMut(Replica<M>) -> Result<T>,
-    ) -> Result<(Graph, T)> {
-        let kept = [kept, &script.stage.weights.buffers].concat();
-        let recorded = Graph::record(&self.scale.device, &kept, || {
-            self.rehearse(script, &mut rest)
+        mut rest: impl FnMut(Replica<M>, &A) -> Result<T>,
+    ) -> Result<(Graph, A, T)> {
+        let Stage { weights, states } = script.stage;
+        let kept = [
+            kept,
+            &weights.buffers,
+            &states.buffers,
+            &self.rejected_counts(),
+        ]
+        .concat();
+        let recorded = Graph::record(&self.scale.device, kept, |attempt| {
+            self.rehearse(script, |replica| rest(replica, attempt))
         })?;
         self.clear_rejected();
         Ok(recorded)
+    }
+
+    fn rejected_counts(&self) -> Buffers {
+        self.rejected.iter().map(|it| it.1.clone()).collect()
     }
 
     fn clear_rejected(&self) {
@@ -283,7 +299,7 @@ impl Passes {
         if self.rejected.is_empty() || self.flushed_at == self.replays {
             return Ok(());
         }
-        let copies = shelf::copies(&Vec::from_iter(self.rejected.iter().map(|it| it.1.clone())));
+        let copies = shelf::copies(&self.rejected_counts());
         check_all(&copies)?;
         let on_device = |(path, it): (&String, &Tally)| {
             (

@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::gradients::ScaledGradients;
 use crate::ops::shelf;
 use crate::parallel::Replica;
+use crate::params::statistics::Statistics;
 use crate::params::walk;
 
 pub struct PassesGraph {
@@ -27,7 +28,18 @@ impl PassesGraph {
     pub fn record<M: Module, B: Batch>(script: &Script<M, B>) -> Result<Self> {
         script.stage.take_in(&settled_values::<M>(script.replica))?;
         let passes = Passes::new(script, |replica| replica.grads.check_fault())?;
-        let (graph, grads) = passes.record(script, &[], |replica: Replica<M>| Ok(replica.grads))?;
+        let rest = |replica: Replica<M>, (): &()| {
+            // The update cannot see what the statistics were before the last part. With several devices an ordinary step cannot either.
+            if replica.is_alone() {
+                let (earlier, device) = (
+                    replica.grads.clone().take_statistics(),
+                    replica.device().clone().inner(),
+                );
+                Statistics::default().repair(&*replica, earlier, &device);
+            }
+            Ok(replica.grads)
+        };
+        let (graph, (), grads) = passes.record(script, &[], rest)?;
         let losses = grads
             .losses
             .iter()

@@ -5,8 +5,8 @@ use burn::module::{Module, ParamId};
 use burn_amp_core::extension::Buffers;
 use burn_amp_core::extension::launch::coincide;
 
-use crate::device::queue::{buffers_of, check_all, tensors_of};
-use crate::error::Result;
+use crate::device::queue::{buffers_of, check_all, spec_of, tensors_of};
+use crate::error::{Error, Result, Uncapturable};
 use crate::ops::shelf;
 use crate::params::{Table, Values, walk};
 use crate::precision::MixedPrecision;
@@ -77,6 +77,18 @@ impl Shelved {
     /// Copies its parameters' `values` here, unless they are here.
     pub fn take_in(&self, values: &Values) -> Result<()> {
         let found = self.find(values)?;
+        let specs = found
+            .iter()
+            .map(spec_of)
+            .zip(self.buffers.iter().map(spec_of));
+        if let Some((now, was)) = specs.into_iter().find(|(now, was)| now != was) {
+            let [now, was] =
+                [now, was].map(|(shape, dtype)| format!("{} {:?}", dtype.name(), shape.as_slice()));
+            let problem = format!(
+                "a running state has changed from {was} to {now}, and a graph has fixed memory. Keep its type and shape"
+            );
+            return Err(Error::capture(Uncapturable::Branch, problem));
+        }
         // A lost one would take its neighbours on the shelf with it.
         check_all(&found)?;
         shelf::copy(&found, &self.buffers);

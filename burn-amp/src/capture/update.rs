@@ -99,7 +99,7 @@ impl UpdateGraph {
     }
 
     fn record(op: &Update, given: &[CubeTensor], in_place: Range<usize>) -> Result<Self> {
-        let (inputs, resident) = (with_room(given, &in_place), Resident::default());
+        let inputs = with_room(given, &in_place);
         shelf::copy(given, &inputs);
         halt(&inputs[2]);
         let undecided = |decision: &Decision| Decision {
@@ -108,11 +108,17 @@ impl UpdateGraph {
         };
         let op = Update {
             decision: op.decision.as_ref().map(undecided),
-            resident: Some(resident.clone()),
             ..op.clone()
         };
-        let launch = || Ok(op.launch(inputs.clone())?);
-        let (graph, outputs) = Graph::record(&given[0].device, &given[in_place.clone()], launch)?;
+        let launch = |resident: &Resident| {
+            let resident = Some(resident.clone());
+            Ok(Update {
+                resident,
+                ..op.clone()
+            }
+            .launch(inputs.clone())?)
+        };
+        let (graph, resident, outputs) = Graph::record(&given[0].device, inputs.clone(), launch)?;
         Ok(Self {
             graph,
             op,

@@ -168,10 +168,13 @@ impl Whole {
             model,
             counters(optim).into_iter().map(|it| it.clone()).collect(),
         )?;
-        let (stores, resident) = (pinned(model, optim)?, Resident::default());
+        let stores = pinned(model, optim)?;
         passes.scale = inputs[0].clone();
-        let rest = |replica| update(model, optim, (&inputs, resident.clone()), replica);
-        let (graph, (outline, outputs)) = passes.record(script, &stores, rest)?;
+        let rest = |replica, resident: &Resident| {
+            update(model, optim, (&inputs, resident.clone()), replica)
+        };
+        let kept = [&stores[..], &inputs].concat();
+        let (graph, resident, (outline, outputs)) = passes.record(script, &kept, rest)?;
         Ok(Self {
             graph,
             passes,

@@ -114,8 +114,12 @@ pub fn load<M: Module>(
         masters: Masters::default(),
         misfits: Vec::new(),
         failure: None,
+        unverified: Vec::new(),
+        unverified_elements: 0,
     };
     let module = module.map(&mut load);
+    let verified = load.verify();
+    load.or_fail(verified);
     let mut unused: Vec<_> = load
         .saved
         .keys()
@@ -141,7 +145,13 @@ struct Load<'a> {
     masters: Masters,
     misfits: Vec<String>,
     failure: Option<Error>,
+    /// The latest weights, which the device may not have had the memory for.
+    unverified: Vec<DispatchTensor>,
+    unverified_elements: usize,
 }
+
+/// To verify is to wait for Burn's threads, so small weights share that.
+const MOST_UNVERIFIED: usize = 1 << 16;
 
 fn upload<const D: usize, K: Basic>(stored: &Stored, device: &Device) -> Result<Tensor<D, K>> {
     make_room(&stored.shape, device);
@@ -196,9 +206,29 @@ impl Load<'_> {
             }
         }
         if value.shape().num_elements() > 0 {
-            verify(vec![value.clone()], &device_of(&value))?;
+            if self
+                .unverified
+                .first()
+                .is_some_and(|it| it.device() != value.device())
+            {
+                self.verify()?;
+            }
+            self.unverified_elements += value.shape().num_elements();
+            self.unverified.push(value.clone());
+        }
+        if self.unverified_elements >= MOST_UNVERIFIED {
+            self.verify()?;
         }
         Ok(value)
+    }
+
+    fn verify(&mut self) -> Result<()> {
+        let (tensors, _) = (
+            std::mem::take(&mut self.unverified),
+            std::mem::take(&mut self.unverified_elements),
+        );
+        let device = tensors.first().map(device_of);
+        Ok(device.map_or(Ok(()), |device| verify(tensors, &device))?)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Devices: finding them, running our operations on them, and moving data among them.
 
+pub mod convert;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod error;

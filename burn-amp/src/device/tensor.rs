@@ -41,6 +41,35 @@ pub fn unshared(tensor: DispatchTensor) -> DispatchTensor {
     }
 }
 
+/// The parts of a vector that have these first elements and shapes. They share its memory.
+pub fn parts_of(vector: DispatchTensor, spans: Vec<(usize, Shape)>) -> Vec<DispatchTensor> {
+    // Burn's `slice` copies a part whose end is not aligned.
+    #[cfg(feature = "kernels")]
+    if matches!(vector.device(), burn::backend::DispatchDevice::Cube(_)) {
+        use burn_amp_core::extension::{cube, launch};
+        let specs = spans
+            .iter()
+            .map(|it| (it.1.clone(), vector.dtype()))
+            .collect();
+        let cut = move |mut buffers: cube::Buffers| {
+            let whole = launch::packed(buffers.remove(0));
+            let view = |(start, shape): &(_, Shape)| {
+                launch::view(&whole, &whole.handle, *start, shape.clone(), whole.dtype)
+            };
+            Ok(spans.iter().map(view).collect())
+        };
+        return burn_amp_core::or_panic(cube::queue("burn_amp::parts", vec![vector], specs, cut));
+    }
+    let part = |(start, shape): (usize, Shape)| {
+        let range = [(start..start + shape.num_elements()).into()];
+        match vector.dtype().is_float() {
+            true => Dispatch::float_reshape(Dispatch::float_slice(vector.clone(), &range), shape),
+            false => Dispatch::int_reshape(Dispatch::int_slice(vector.clone(), &range), shape),
+        }
+    };
+    spans.into_iter().map(part).collect()
+}
+
 pub fn times(tensor: DispatchTensor, factor: f32) -> DispatchTensor {
     if factor == 1.0 {
         return tensor;

@@ -7,6 +7,7 @@ use std::thread::ThreadId;
 
 use burn::backend::StreamId;
 use burn_amp_core::extension::cube::{self, Buffers};
+use burn_amp_core::extension::settings::{Settings, noting};
 use burn_amp_core::extension::{Fallible, Spec, Tensors};
 use burn_amp_core::lock;
 use burn_cubecl::CubeDevice;
@@ -21,6 +22,8 @@ const OPENING: &str = "burn_amp::trace";
 pub struct Trace {
     /// Each one's name, and the hash of all that describes it.
     operations: Vec<(String, u64)>,
+    /// Those of our own operations.
+    settings: Vec<Settings>,
     /// The first tensor that was made from the host's data.
     pub upload: Option<Spec>,
     pub random_operations: u32,
@@ -38,16 +41,24 @@ impl Trace {
     ) -> Fallible<(Self, T)> {
         let tracer = Arc::new(Tracer(StreamId::current(), Mutex::default()));
         let _observation = FusionObservation::new(tracer.clone());
-        let output = code(cube::make(OPENING, device, specs, make)?);
+        let tensors = cube::make(OPENING, device, specs, make)?;
+        let (settings, output) = noting(|| code(tensors));
         cube::drain(device)?;
         let state = lock(&tracer.1).take();
-        Ok((state.map(|it| it.trace).unwrap_or_default(), output))
+        let trace = state.map(|it| it.trace).unwrap_or_default();
+        Ok((Self { settings, ..trace }, output))
     }
 
     /// Where `later` first departs from it, in words.
     pub fn difference(&self, later: &Self) -> Option<String> {
         let (ours, theirs) = (&self.operations, &later.operations);
-        let at = (0..ours.len().max(theirs.len())).find(|at| ours.get(*at) != theirs.get(*at))?;
+        let Some(at) =
+            (0..ours.len().max(theirs.len())).find(|at| ours.get(*at) != theirs.get(*at))
+        else {
+            let mut pairs = self.settings.iter().zip(&later.settings);
+            let ((name, _), _) = pairs.find(|(before, now)| before != now)?;
+            return Some(format!("`{name}` has other settings"));
+        };
         let [before, now] = [ours, theirs].map(|it| it.get(at).map_or("the end", |it| &it.0));
         let number = at + 1;
         Some(match before == now {

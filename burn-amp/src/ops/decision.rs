@@ -2,7 +2,6 @@
 
 use burn::backend::DispatchTensor;
 use burn::module::Module;
-use burn::tensor::{DType, FloatDType, Int, Tensor};
 use burn_amp_core::extension::{self, Fallible, Tensors};
 use serde::{Deserialize, Serialize};
 
@@ -100,10 +99,17 @@ pub fn decide(
 
 /// The positive values, each times a factor that depends on its place.
 fn tilted(tensor: DispatchTensor) -> DispatchTensor {
+    const PERIOD: usize = 251;
     let values = flatten(tensor);
     let ([len], device) = (values.dims(), values.device());
-    let places = Tensor::<1, Int>::arange(0..len as i64, (&device, DType::I32));
-    let factors = places.remainder_scalar(251).cast(FloatDType::F32) + 256.0;
+    // Under Fusion, `arange` takes time with the square of its length.
+    let period = from_floats((256..256 + PERIOD).map(|it| it as f32).collect(), &device);
+    let rows = len.div_ceil(PERIOD);
+    let factors = period
+        .unsqueeze::<2>()
+        .expand([rows, PERIOD])
+        .reshape([rows * PERIOD])
+        .narrow(0, 0, len);
     (values.clamp_min(0.0) * factors).into_dispatch()
 }
 

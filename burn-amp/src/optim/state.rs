@@ -16,6 +16,7 @@ use crate::device::tensor::{device_of, from_words, make_room, read_words};
 use crate::error::{Error, Result};
 use crate::params::flat::Flat;
 use crate::params::plane::Plane;
+use crate::params::reader::Reader;
 use crate::params::{Parameter, Params, Source, Table, compact};
 
 /// One parameter's moments or average, outside a store.
@@ -195,17 +196,23 @@ impl Shardable for State {
 
     /// Of every parameter that has been updated. Waits for the device.
     fn own(&self) -> Result<SavedState> {
-        let (mut all, store) = (self.waiting.clone(), Arc::new(self.moments.clone()));
+        let (mut all, store) = (self.waiting.clone(), Arc::new(Reader::new(&self.moments)));
         let counts = self.steps.clone().map_or(Ok(Vec::new()), read_words)?;
-        let is_compact = store.planes.iter().any(|it| *it != Plane::FLOATS);
-        for (param, steps) in store.params().into_iter().zip(counts).filter(|it| it.1 > 0) {
+        let is_compact = self.moments.planes.iter().any(|it| *it != Plane::FLOATS);
+        for (param, steps) in self
+            .moments
+            .params()
+            .into_iter()
+            .zip(counts)
+            .filter(|it| it.1 > 0)
+        {
             let (id, len) = (param.id, param.elements());
             let source = |moment| {
                 let store = store.clone();
                 Source::deferred(move || match is_compact {
                     true => Ok(compact::decode_moment(
-                        &store.words(id, 0)?,
-                        &store.words(id, 1)?,
+                        &store.store.words(id, 0)?,
+                        &store.store.words(id, 1)?,
                         moment,
                         len,
                     )),

@@ -174,6 +174,11 @@ impl<M: Module> Replica<M> {
     }
 
     #[cfg(feature = "kernels")]
+    pub(crate) fn is_alone(&self) -> bool {
+        self.count == 1
+    }
+
+    #[cfg(feature = "kernels")]
     pub(crate) fn scale(&self) -> Tensor<1> {
         self.copy.scale.clone()
     }

@@ -9,14 +9,14 @@ use std::sync::{Arc, Mutex};
 
 use burn::backend::{DispatchTensor, StreamId};
 use burn::module::ParamId;
-use burn::tensor::{Device, Int, Tensor};
+use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
 
 use super::plane::Plane;
 use super::{Parameter, Params, Values};
 use crate::device::queue::verify;
 use crate::device::tensor::{
-    bytes_of, device_of, flatten, read_floats, read_words, unflatten, unshared,
+    bytes_of, device_of, flatten, parts_of, read_floats, read_words, unshared,
 };
 use crate::device::{is_cpu, ordered};
 use crate::error::Result;
@@ -82,19 +82,20 @@ fn room(param: &Parameter) -> usize {
     param.elements().next_multiple_of(Place::ALIGN)
 }
 
-/// It shares the arena's memory, unless its end is not aligned. Words come as a vector.
-fn part(arena: DispatchTensor, plane: Plane, place: &Place, param: &Parameter) -> DispatchTensor {
-    if plane != Plane::FLOATS {
-        let words = plane.len(place.offset)..plane.len(place.offset + room(param));
-        let arena = Tensor::<1, Int>::from_dispatch(arena);
-        return arena.slice(words).into_dispatch();
-    }
-    let mut view =
-        Tensor::<1>::from_dispatch(arena).slice(place.offset..place.offset + room(param));
-    if param.elements() < room(param) {
-        view = view.slice(..param.elements());
-    }
-    unflatten(view, param.shape.clone())
+/// They share the arena's memory. Words come as vectors.
+fn parts<'a>(
+    arena: DispatchTensor,
+    plane: Plane,
+    of: impl Iterator<Item = &'a (Place, Arc<Parameter>)>,
+) -> Tensors {
+    let span = |(place, param): &(Place, Arc<Parameter>)| match plane == Plane::FLOATS {
+        true => (place.offset, param.shape.clone()),
+        false => (
+            plane.len(place.offset),
+            [plane.len(place.offset + room(param)) - plane.len(place.offset)].into(),
+        ),
+    };
+    parts_of(arena, of.map(span).collect())
 }
 
 impl Flat {
@@ -245,6 +246,10 @@ impl Flat {
         Ok(buffers)
     }
 
+    pub fn is_pinned(&self) -> bool {
+        self.arenas.first().is_some_and(|it| lock(it).is_pinned)
+    }
+
     /// Once no graph is left.
     #[cfg(feature = "kernels")]
     pub fn unpin(&mut self) {
@@ -271,28 +276,44 @@ impl Flat {
             }
             arena.lend().remove(0)
         };
-        let mut arenas = vec![None; self.arenas.len()];
         let mut places: Vec<_> = self.places.values().filter(|it| wanted(it.1.id)).collect();
         places.sort_unstable_by_key(|(place, _)| place.index);
-        let view = |(place, param): &(Place, Arc<Parameter>)| {
-            let arena = arenas[place.arena].get_or_insert_with(|| lend(&self.arenas[place.arena]));
-            (param.id, part(arena.clone(), self.planes[0], place, param))
-        };
-        places.into_iter().map(view).collect()
+        let mut views = Values::new();
+        for places in places.chunk_by(|first, second| first.0.arena == second.0.arena) {
+            let parts = parts(
+                lend(&self.arenas[places[0].0.arena]),
+                self.planes[0],
+                places.iter().copied(),
+            );
+            views.extend(places.iter().map(|it| it.1.id).zip(parts));
+        }
+        views
     }
 
     /// Lets `read` see a parameter's part of a plane as it is now. The next step overwrites that, so `read` must not keep it.
     pub fn peek<T>(&self, id: ParamId, plane: usize, read: impl FnOnce(DispatchTensor) -> T) -> T {
-        let (place, param) = &self.places[&id];
+        let placed = &self.places[&id];
         self.on_its_stream(|| {
-            let arena = lock(&self.arenas[place.arena]).planes[plane].clone();
-            read(part(arena, self.planes[plane], place, param))
+            let arena = lock(&self.arenas[placed.0.arena]).planes[plane].clone();
+            read(parts(arena, self.planes[plane], std::iter::once(placed)).remove(0))
         })
     }
 
-    /// A parameter's part of a plane of floats. Waits for the device.
-    pub fn floats(&self, id: ParamId, plane: usize) -> Result<Vec<f32>> {
-        Ok(self.peek(id, plane, |part| read_floats(flatten(part)))?)
+    /// At most `len` floats of an arena's plane, from `start` on. Waits for the device.
+    pub(super) fn floats(
+        &self,
+        (arena, plane): (usize, usize),
+        start: usize,
+        len: usize,
+    ) -> Result<Vec<f32>> {
+        self.on_its_stream(|| {
+            let (whole, rest) = {
+                let arena = lock(&self.arenas[arena]);
+                (arena.planes[plane].clone(), arena.len - start)
+            };
+            let part = parts_of(whole, vec![(start, [len.min(rest)].into())]).remove(0);
+            Ok(read_floats(flatten(part))?)
+        })
     }
 
     /// A parameter's part of a plane of words. Waits for the device.

@@ -172,7 +172,7 @@ impl Masters {
 
     /// Whether [`values`](Self::values) needs no new memory for this master.
     pub fn is_at_hand(&self, id: ParamId) -> bool {
-        self.unpacked.contains_key(&id) || self.is_in(false, id)
+        self.unpacked.contains_key(&id) || self.is_in(false, id) && !self.flat.is_pinned()
     }
 
     /// Whether that store has the master as it is now.

@@ -5,6 +5,7 @@ pub mod flat;
 pub mod groups;
 mod masters;
 pub mod plane;
+pub mod reader;
 mod source;
 pub mod statistics;
 pub mod survey;

@@ -23,6 +23,7 @@ pub(crate) use module::forward_module;
 use policy::Policy;
 pub use shared::{Wrapped, backward_shared};
 
+use crate::buckets::cast_all;
 use crate::device::queue::{end_segment, verify};
 use crate::device::tensor::{cast, for_half_module};
 use crate::diagnose::Warning;
@@ -61,9 +62,13 @@ pub struct MixedPrecision<M> {
 impl<M: Module> MixedPrecision<M> {
     fn narrow(module: M, survey: Survey, policy: Policy, mut scaler: LossScaler) -> Self {
         let (mut masters, mut working) = (Values::new(), Values::new());
-        let stored = policy.stored.dtype();
+        let (stored, mut seen, mut narrowed) = (
+            policy.stored.dtype(),
+            HashSet::new(),
+            [Vec::new(), Vec::new()],
+        );
         for found in &survey.found {
-            if working.contains_key(&found.id) {
+            if working.contains_key(&found.id) || seen.contains(&found.id) {
                 continue;
             }
             let wide = stored == DType::F32 || survey.is_kept(&found.path);
@@ -84,9 +89,15 @@ impl<M: Module> MixedPrecision<M> {
             if wide {
                 working.insert(found.id, master);
             } else {
-                working.insert(found.id, cast(master.clone(), stored));
+                seen.insert(found.id);
+                // The first step frees those that it replaces, unless frozen ones share their memory.
+                narrowed[usize::from(found.trained_on.is_some())].push((found.id, master.clone()));
                 masters.extend((!policy.inference).then_some((found.id, master)));
             }
+        }
+        for group in narrowed {
+            let (ids, wide): (Vec<_>, _) = group.into_iter().unzip();
+            working.extend(ids.into_iter().zip(cast_all(wide, stored)));
         }
         let mut masters = Masters::new(masters);
         if policy.frozen_on_host {

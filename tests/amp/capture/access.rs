@@ -103,3 +103,18 @@ fn steps_may_come_from_other_threads() {
     let (model, captured_optim) = captured.into_parts();
     assert_eq!(state(&model, &captured_optim), state(&plain, &optim));
 }
+
+#[test]
+fn statistics_that_are_read_through_an_earlier_clone_stay_as_they_were() {
+    let device = gpu();
+    let model = model(Precision::F16, &device);
+    let clone = Net::clone(&model);
+    let mut captured = model.capture(adamw(), loss_of);
+    captured.run(sample(0, 6, &device), 0.01).unwrap();
+    let taken = clone.burns.norm.running_mean.value();
+    let before = held(taken.clone());
+    captured.run(sample(1, 6, &device), 0.01).unwrap();
+    assert_eq!(held(taken), before);
+    let (model, _) = captured.into_parts();
+    assert_ne!(held(model.burns.norm.running_mean.value()), before);
+}

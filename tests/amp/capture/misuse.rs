@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use burn::optim::AdamWConfig;
 
-use super::super::harness::{assert_says, panic_of};
+use super::super::harness::assert_says;
 use super::*;
 
 #[track_caller]
@@ -164,7 +164,60 @@ fn a_failure_or_a_panic_in_the_middle_of_the_recording_loses_nothing() {
         loss
     };
     after_two_steps(panics, |run| {
-        assert_says(&panic_of(run).unwrap_err(), &["the user's own"])
+        assert_refused(run(), Uncapturable::Device, &["the user's own"])
+    });
+    after_two_steps(
+        |_, _, _| panic!("at once"),
+        |run| {
+            assert!(
+                matches!(run(), Err(Error::Replica { message, .. }) if message.contains("at once"))
+            )
+        },
+    );
+}
+
+#[test]
+fn a_recording_that_the_device_refuses_once_is_made_again() {
+    let (device, calls) = (gpu(), AtomicUsize::new(0));
+    let closure = |net: &Replica<Net>, batch: Sample| {
+        if calls.fetch_add(1, Ordering::SeqCst) == 5 {
+            drop(vector(&[1.0], net.device()));
+        }
+        net.loss(batch)
+    };
+    let mut captured = model(Precision::F16, &device).capture(adamw(), closure);
+    let (mut plain, mut optim) = (model(Precision::F16, &device), adamw());
+    for step in 0..3 {
+        captured.run(sample(step, 6, &device), 0.01).unwrap();
+        ordinary_step((&mut plain, &mut optim), sample(step, 6, &device), 0.01).unwrap();
+    }
+    let (model, captured_optim) = captured.into_parts();
+    assert_eq!(state(&model, &captured_optim), state(&plain, &optim));
+    assert!(calls.into_inner() > 8);
+}
+
+#[test]
+fn a_read_of_a_random_number_is_refused() {
+    let skips = |net: &Net, batch: Sample, _| {
+        let coin = Tensor::<1>::random([1], burn::tensor::Distribution::Default, &batch.0.device());
+        assert!(coin.into_scalar::<f32>() >= 0.0);
+        net.loss(batch)
+    };
+    after_two_steps(skips, |run| {
+        assert_refused(run(), Uncapturable::Device, &["must not read"])
+    });
+}
+
+#[test]
+fn a_setting_of_a_fused_layer_from_the_host_is_named() {
+    let closure = |net: &Net, (x, y, factor): Sample, call: usize| {
+        let dropout = activations::Dropout::from(
+            burn::nn::DropoutConfig::new(0.1 + 0.01 * call as f64).init(),
+        );
+        net.loss((dropout.forward(x), y, factor))
+    };
+    after_two_steps(closure, |run| {
+        assert_refused(run(), Uncapturable::Branch, &[])
     });
 }
 

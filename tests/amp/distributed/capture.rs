@@ -19,10 +19,10 @@ fn ranks_with_unequal_parts_replay_to_the_bits_of_ordinary_steps_sharded_or_not(
             let (mut plain, mut optim, mut schedules) = (fresh(), adamw(), [warm_up(), warm_up()]);
             let mut captured = fresh().capture(adamw(), loss_of);
             for step in 0..7 {
-                // In one step, the second rank has no data.
+                // In one step the second rank has no data, and in another a NaN follows a good part.
                 let rows: &[usize] = [&[6, 3][..], &[5][..usize::from(step != 5)]][rank];
                 let parts = || {
-                    (3 * step + 2 * rank..)
+                    (3 * step + 2 * rank + 2..)
                         .zip(rows)
                         .map(|(at, rows)| (sample(at, *rows, &device), *rows))
                 };

@@ -13,6 +13,8 @@ pub mod launch;
 pub mod remote;
 #[cfg(feature = "kernels")]
 pub mod rows;
+#[cfg(feature = "kernels")]
+pub mod settings;
 
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchDevice, DispatchTensor, TensorMetadata};
@@ -207,6 +209,7 @@ pub fn run<O: Op>(op: O, inputs: Tensors) -> Fallible<Tensors> {
         #[cfg(feature = "kernels")]
         Route::Kernels => {
             let outputs = op.outputs(&inputs);
+            settings::note(&op);
             cube::queue(O::NAME, inputs, outputs, move |buffers| op.launch(buffers))
         }
         #[cfg(feature = "serve")]

@@ -3,12 +3,14 @@
 use burn::backend::{Backend, BackendTypes, TensorMetadata, read_sync};
 use burn::tensor::{DType, TensorData};
 
+use crate::device::convert::cast_on;
+
 pub type Float<B> = <B as BackendTypes>::FloatTensorPrimitive;
 
 pub fn in_type<B: Backend>(tensor: Float<B>, dtype: DType) -> Float<B> {
     match tensor.dtype() == dtype {
         true => tensor,
-        false => B::float_cast(tensor, dtype.into()),
+        false => cast_on::<B>(tensor, dtype),
     }
 }
 
@@ -25,7 +27,7 @@ pub fn read<B: Backend>(tensor: Float<B>) -> Vec<f32> {
         return Vec::new();
     }
     let data = burn_amp_core::or_panic(read_sync(B::float_into_data(tensor)));
-    data.iter::<f32>().collect()
+    burn_amp_core::or_panic(data.try_into_vec_as())
 }
 
 /// The bits of an f32 that TF32 has. Its fraction is f16's, so a reference in it would round as the run does, and miss that harm.

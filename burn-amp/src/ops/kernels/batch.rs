@@ -41,16 +41,14 @@ pub struct Slot {
     pub moments: u32,
 }
 
-/// Maps row-major positions to memory, for up to four dimensions.
+/// Maps row-major positions to memory, for up to three dimensions, which a channels-last weight has.
 #[derive(CubeType, CubeLaunch, CubeTypeMut)]
 pub struct Strides {
     pub size_0: u32,
     pub size_1: u32,
-    pub size_2: u32,
     pub stride_0: u32,
     pub stride_1: u32,
     pub stride_2: u32,
-    pub stride_3: u32,
 }
 
 /// A thread's share of its cube's chunk: from `start` to `end`, in steps of the size of the cube.
@@ -87,11 +85,9 @@ pub fn locate(slots: &Sequence<Slot>, layouts: &Sequence<Strides>, span: u32) ->
     let mut strides = Strides {
         size_0: 1,
         size_1: 1,
-        size_2: 1,
         stride_0: 0,
         stride_1: 0,
         stride_2: 0,
-        stride_3: 0,
     };
     #[unroll]
     for t in 0..slots.len() {
@@ -109,11 +105,9 @@ pub fn locate(slots: &Sequence<Slot>, layouts: &Sequence<Strides>, span: u32) ->
             let layout = layouts.index(t);
             strides.size_0 = select(reached, layout.size_0, strides.size_0);
             strides.size_1 = select(reached, layout.size_1, strides.size_1);
-            strides.size_2 = select(reached, layout.size_2, strides.size_2);
             strides.stride_0 = select(reached, layout.stride_0, strides.stride_0);
             strides.stride_1 = select(reached, layout.stride_1, strides.stride_1);
             strides.stride_2 = select(reached, layout.stride_2, strides.stride_2);
-            strides.stride_3 = select(reached, layout.stride_3, strides.stride_3);
         }
     }
     let begin = (cube - found.first_cube) * span;
@@ -218,9 +212,9 @@ impl Source {
 
     fn strides(&self) -> StridesLaunch {
         let dim = |d: usize| self.dims.get(d).copied().unwrap_or((1, 0));
-        let [size_0, size_1, size_2] = [0, 1, 2].map(|d| dim(d).0 as u32);
-        let [a, b, c, d] = [0, 1, 2, 3].map(|d| dim(d).1 as u32);
-        StridesLaunch::new(size_0, size_1, size_2, a, b, c, d)
+        let [size_0, size_1] = [0, 1].map(|d| dim(d).0 as u32);
+        let [a, b, c] = [0, 1, 2].map(|d| dim(d).1 as u32);
+        StridesLaunch::new(size_0, size_1, a, b, c)
     }
 }
 
@@ -244,7 +238,7 @@ fn merged_dims(tensor: &CubeTensor, any_order: bool) -> Vec<(usize, usize)> {
 /// In a layout that [`Strides`] can describe; copied only if it is not.
 pub fn addressable(tensor: CubeTensor) -> CubeTensor {
     let tensor = untile(tensor);
-    match tensor.meta.num_dims() > 4 && merged_dims(&tensor, false).len() > 4 {
+    match tensor.meta.num_dims() > 3 && merged_dims(&tensor, false).len() > 3 {
         true => into_contiguous(tensor),
         false => tensor,
     }

@@ -31,7 +31,7 @@ fn slots(count: usize) -> SequenceCompilationArg<Slot> {
 
 fn layouts(count: usize, strided: bool) -> SequenceCompilationArg<Strides> {
     let strided = (0..count).filter(|_| strided);
-    let layout = |_| StridesLaunch::new(0, 0, 0, 0, 0, 0, 0);
+    let layout = |_| StridesLaunch::new(0, 0, 0, 0, 0);
     described::<Sequence<Strides>>(strided.map(layout).collect())
 }
 

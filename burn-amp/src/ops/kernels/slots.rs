@@ -110,23 +110,21 @@ fn address(strides: &Strides, i: u32) -> u32 {
 #[cube]
 fn addresses<N: Size>(strides: &Strides, i: u32) -> Vector<u32, N> {
     let rows = i / strides.size_0;
-    let planes = rows / strides.size_1;
-    let mut d = planes / strides.size_2;
+    let mut c = rows / strides.size_1;
     let mut a = i - rows * strides.size_0;
-    let mut b = rows - planes * strides.size_1;
-    let mut c = planes - d * strides.size_2;
+    let mut b = rows - c * strides.size_1;
     let mut places = Vector::<u32, N>::new(0);
     #[unroll]
     for lane in 0..N::value() {
-        let inner = a * strides.stride_0 + b * strides.stride_1;
-        places.insert(lane, inner + c * strides.stride_2 + d * strides.stride_3);
+        places.insert(
+            lane,
+            a * strides.stride_0 + b * strides.stride_1 + c * strides.stride_2,
+        );
         a += 1;
         b += u32::cast_from(a == strides.size_0);
         a = select(a == strides.size_0, 0u32, a);
         c += u32::cast_from(b == strides.size_1);
         b = select(b == strides.size_1, 0u32, b);
-        d += u32::cast_from(c == strides.size_2);
-        c = select(c == strides.size_2, 0u32, c);
     }
     places
 }

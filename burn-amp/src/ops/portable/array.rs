@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use burn::backend::ops::{FloatTensorOps, IntTensorOps};
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata, read_sync};
-use burn::tensor::{Bytes, DType, Device, Shape, TensorData, bf16, f16};
+use burn::tensor::{Bytes, DType, Device, Shape, TensorData, bf16};
 use burn_amp_core::extension::{Fallible, Tensors};
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 
+use crate::device::convert::{narrow_to_f16, widen_f16};
 use crate::device::tensor::{device_of, read_error};
 
 /// Row-major, in f16, bf16, f32 or i32.
@@ -144,7 +145,7 @@ impl Array {
     pub fn widen<'a>(&self, range: Range<usize>, block: &'a mut [f32]) -> &'a mut [f32] {
         let block = &mut block[..range.len()];
         match self.dtype {
-            DType::F16 => cast_slice::<_, f16>(self.bytes())[range].convert_to_f32_slice(block),
+            DType::F16 => widen_f16(&cast_slice(self.bytes())[range], block),
             DType::BF16 => cast_slice::<_, bf16>(self.bytes())[range].convert_to_f32_slice(block),
             _ => block.copy_from_slice(&cast_slice(self.bytes())[range]),
         }
@@ -162,7 +163,7 @@ impl AsMut<[u8]> for Array {
 #[inline(always)]
 pub fn narrow(values: &[f32], dtype: DType, bytes: &mut [u8]) {
     match dtype {
-        DType::F16 => cast_slice_mut::<_, f16>(bytes).convert_from_f32_slice(values),
+        DType::F16 => narrow_to_f16(values, cast_slice_mut(bytes)),
         DType::BF16 => cast_slice_mut::<_, bf16>(bytes).convert_from_f32_slice(values),
         _ => cast_slice_mut(bytes).copy_from_slice(values),
     }

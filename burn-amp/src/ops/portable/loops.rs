@@ -107,7 +107,7 @@ pub fn replace<const N: usize, P: Fn(&mut Element)>(
     let (grad, range, weights, mut half) = (chunk.grad, chunk.range, chunk.weights, chunk.half);
     let [first, second, third, averages] = chunk.moments;
     let largest = largest_weight(half.as_ref().map(|(dtype, _)| *dtype));
-    let (mut block, mut old, mut strayed) = ([0.0; BLOCK], [0.0; BLOCK], 0);
+    let (mut block, mut strayed) = ([0.0; BLOCK], false);
     for own in pieces(0..range.len(), BLOCK) {
         let grads = grad.widen(range.start + own.start..range.start + own.end, &mut block);
         let (len, weights) = (grads.len(), &mut weights[own.start..][..grads.len()]);
@@ -117,7 +117,7 @@ pub fn replace<const N: usize, P: Fn(&mut Element)>(
         let second = &mut second[kept(1)];
         let third = &mut third[kept(2)];
         let averages = averages.get_mut(own.clone()).unwrap_or_default();
-        old[..averages.len()].copy_from_slice(&weights[..averages.len()]);
+        let mut peak = 0;
         for at in 0..len {
             let mut it = Element {
                 weight: weights[at],
@@ -127,9 +127,8 @@ pub fn replace<const N: usize, P: Fn(&mut Element)>(
                 moment_3: if N > 2 { third[at] } else { 0.0 },
             };
             propose(&mut it);
-            let strays = magnitude(it.weight) > largest.max(magnitude(weights[at]));
-            weights[at] = if strays { weights[at] } else { it.weight };
-            strayed |= u32::from(strays);
+            // A choice here would become a masked store, which some processors take ten times as long for.
+            (grads[at], peak) = (it.weight, peak.max(magnitude(it.weight)));
             if N > 0 {
                 first[at] = it.moment_1;
             }
@@ -140,14 +139,23 @@ pub fn replace<const N: usize, P: Fn(&mut Element)>(
                 third[at] = it.moment_3;
             }
         }
-        for ((average, old), new) in averages.iter_mut().zip(&old).zip(&*weights) {
+        let proposed = grads;
+        if peak > largest {
+            for (new, old) in proposed.iter_mut().zip(&*weights) {
+                if magnitude(*new) > largest.max(magnitude(*old)) {
+                    (*new, strayed) = (*old, true);
+                }
+            }
+        }
+        for ((average, old), new) in averages.iter_mut().zip(&*weights).zip(&*proposed) {
             *average = blend(*average, *old, *new, &shares);
         }
+        weights.copy_from_slice(proposed);
         if let Some((dtype, bytes)) = half.as_mut().filter(|it| !it.1.is_empty()) {
             narrow(weights, *dtype, &mut bytes[2 * own.start..2 * own.end]);
         }
     }
-    strayed != 0
+    strayed
 }
 
 /// One parameter's numbers for one step.
@@ -163,7 +171,17 @@ pub struct Row {
 pub fn update<F: Formula>(formula: F, moments: usize, row: Row, chunk: Chunk) -> bool {
     let propose = move |it: &mut Element| {
         let unscaled = it.grad * row.factors[0] * row.factors[1];
-        it.grad = unscaled.max(-row.limit).min(row.limit);
+        // It is finite, so these need not handle NaN as `max` and `min` do.
+        let raised = if unscaled > -row.limit {
+            unscaled
+        } else {
+            -row.limit
+        };
+        it.grad = if raised < row.limit {
+            raised
+        } else {
+            row.limit
+        };
         F::update(&formula, &row.rates, it);
     };
     match moments {

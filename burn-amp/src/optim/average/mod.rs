@@ -17,6 +17,7 @@ use crate::device::tensor::{device_of, flatten, from_words, read_floats, read_wo
 use crate::error::{Error, Result};
 use crate::params::flat::Flat;
 use crate::params::plane::Plane;
+use crate::params::reader::Reader;
 use crate::params::{Parameter, Params, Source, Table, Values, walk};
 use blend::Blend;
 
@@ -349,8 +350,9 @@ impl Shardable for Average {
             };
             all.insert(key, saved);
         }
-        let (steps, store) = (self.steps_of_flat()?, Arc::new(self.flat.clone()));
-        for param in store
+        let (steps, store) = (self.steps_of_flat()?, Arc::new(Reader::new(&self.flat)));
+        for param in self
+            .flat
             .params()
             .into_iter()
             .filter(|it| steps.contains_key(&it.id))

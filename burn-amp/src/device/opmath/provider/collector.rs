@@ -98,6 +98,8 @@ pub struct Collector {
     /// In a search of Burn's, only the first.
     ops: Vec<Op>,
     burns: Vec<Fuser>,
+    /// To reset them takes longer than to run a small segment.
+    has_fed_burns: bool,
     /// This group has the operation that ended the search.
     has_refused: bool,
 }
@@ -109,6 +111,7 @@ impl Collector {
             search: Arc::default(),
             ops: Vec::new(),
             burns: Fusers::new(device).all(),
+            has_fed_burns: false,
             has_refused: false,
         }
     }
@@ -147,6 +150,7 @@ impl OperationFuser<CubeOptimization> for Collector {
             self.ops.push(op.clone());
         }
         if !is_ours {
+            self.has_fed_burns = true;
             self.burns.iter_mut().for_each(|it| it.fuse(op));
         }
     }
@@ -169,7 +173,9 @@ impl OperationFuser<CubeOptimization> for Collector {
         // Copies of the old search may still be in use.
         self.search = Arc::default();
         self.ops.clear();
-        self.burns.iter_mut().for_each(|it| it.reset());
+        if std::mem::take(&mut self.has_fed_burns) {
+            self.burns.iter_mut().for_each(|it| it.reset());
+        }
         self.has_refused = false;
     }
 
@@ -204,6 +210,7 @@ impl OperationFuser<CubeOptimization> for Collector {
             search: self.search.clone(),
             ops: self.ops.clone(),
             burns: self.burns.iter().map(|it| it.clone_dyn()).collect(),
+            has_fed_burns: self.has_fed_burns,
             has_refused: self.has_refused,
         })
     }

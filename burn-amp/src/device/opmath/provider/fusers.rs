@@ -1,5 +1,6 @@
 //! Burn's five fusers, which write every fused kernel.
 
+use burn::tensor::DType;
 use burn_cubecl::CubeDevice;
 use burn_cubecl::fusion::CubeOptimization;
 use burn_cubecl_fusion::optim::elemwise::ElementWiseFuser;
@@ -9,6 +10,8 @@ use burn_cubecl_fusion::optim::reduce::{ReduceFuser, ReduceSettings};
 use burn_cubecl_fusion::optim::reduce_broadcasted::ReduceBroadcastedFuser;
 use burn_fusion::OperationFuser;
 use burn_ir::OperationIr as Op;
+
+use crate::device::speed::{accelerates, is_tuned};
 
 pub type Fuser = Box<dyn OperationFuser<CubeOptimization>>;
 
@@ -23,6 +26,7 @@ pub struct Fusers {
     pub rows: Fuser,
     /// Elementwise operations that write channels-last, and then a pooling.
     pub relayout: Fuser,
+    device: CubeDevice,
 }
 
 impl Fusers {
@@ -34,7 +38,13 @@ impl Fusers {
             reduction: Box::new(ReduceFuser::new(device(), ReduceSettings::Always)),
             rows: Box::new(ReduceBroadcastedFuser::new(device())),
             relayout: Box::new(NHWCRelayoutFuser::new(device())),
+            device: device(),
         }
+    }
+
+    /// Without autotune, [`matmul`](Self::matmul) has a kernel only for tensor cores. It would try that at each call, and then run its parts.
+    pub fn fuses_product(&self, dtype: DType) -> bool {
+        is_tuned() || accelerates(&self.device.client(), dtype)
     }
 
     /// In the order of Burn's registry, which decides between equal scores.

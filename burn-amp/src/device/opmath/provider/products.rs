@@ -6,9 +6,11 @@
 use burn::backend::ops::{ConvOptions, ConvTransposeOptions};
 use burn::tensor::{DType, Shape};
 use burn_amp_core::extension::launch::{fits, is_software};
+use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use burn_ir::ModuleOperationIr::{self as Layer, *};
 use burn_ir::OperationIr as Op;
+use cubecl::std::tensor::{MatrixBatchLayout, matrix_batch_layout};
 
 use super::tensors::{Context, widened};
 use super::{attention, gemm};
@@ -25,7 +27,7 @@ pub fn run(
     let Op::Module(layer) = op else {
         return match lacks_shared_memory(&inputs[0]) {
             true => burns(inputs.into_iter().map(widened).collect(), context),
-            false => burns(inputs, context),
+            false => burns(inputs.into_iter().map(as_matrices).collect(), context),
         };
     };
     let is_to_input = matches!(
@@ -45,6 +47,16 @@ pub fn run(
         return vec![output];
     }
     burns(inputs.into_iter().map(widened).collect(), context)
+}
+
+/// A copy of an operand whose batch axes lie inside its matrices, as those of attention's heads do. Burn would make one for each
+/// kernel that it tries.
+fn as_matrices(operand: CubeTensor) -> CubeTensor {
+    let layout = matrix_batch_layout(operand.meta.strides(), None);
+    match operand.dtype.is_float() && layout == MatrixBatchLayout::HighlyPermuted {
+        true => into_contiguous(operand),
+        false => operand,
+    }
 }
 
 /// Mesa ends a thread's loops after 65,535 rounds, and one of a convolution takes a round for each tap of each channel.

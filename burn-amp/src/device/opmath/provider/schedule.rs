@@ -58,7 +58,8 @@ fn role(node: &Node, fusers: &Fusers) -> Role {
     use Numeric::*;
     match &node.op {
         op if kind(op) == Kind::View => Role::View,
-        Op::Float(_, Float::Matmul(_)) => Role::Matmul,
+        Op::Float(_, Float::Matmul(it)) if fusers.fuses_product(it.lhs.dtype) => Role::Matmul,
+        Op::Float(_, Float::Matmul(_)) => Role::Alone,
         Op::NumericFloat(_, SumDim(it) | MeanDim(it) | ProdDim(it) | MaxDim(it) | MinDim(it))
             if it.input.shape[it.axis] != ONE =>
         {

@@ -5,9 +5,7 @@ use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde_json::json;
-
-use super::shapes::Shapes;
+use serde_json::Value;
 
 /// Each side's idle threads spin for a while, which must not fall into the other's turn.
 const SETTLE: Duration = Duration::from_millis(250);
@@ -21,7 +19,8 @@ pub struct PyTorch {
 }
 
 impl PyTorch {
-    pub fn start(shapes: &Shapes, channels_last: bool, on_gpu: bool) -> Result<Self> {
+    /// `case` is for `take_turns` in the script.
+    pub fn start(case: &Value, on_gpu: bool) -> Result<Self> {
         let python = std::env::var_os("PYTHON").unwrap_or("python3".into());
         let mut command = Command::new(&python);
         command.args(["-c", include_str!("../pytorch.py"), "turns"]);
@@ -38,7 +37,7 @@ impl PyTorch {
             requests,
             answers: BufReader::new(answers).lines(),
         };
-        let about = pytorch.ask(&json!({ "shapes": shapes, "channels_last": channels_last }));
+        let about = pytorch.ask(case);
         pytorch.about = about.with_context(|| {
             format!("{python:?} cannot run PyTorch. Install it there, or name another interpreter in PYTHON")
         })?;
