@@ -77,8 +77,10 @@ pub struct Judge {
 }
 
 fn largest(values: &[f32]) -> f32 {
-    let finite = values.iter().filter(|value| value.is_finite());
-    finite.fold(0.0, |most, value| value.abs().max(most))
+    // As integers, which vector instructions can compare in any order.
+    let magnitudes = values.iter().map(|value| value.abs().to_bits());
+    let finite = magnitudes.map(|it| if it < f32::INFINITY.to_bits() { it } else { 0 });
+    f32::from_bits(finite.fold(0, u32::max))
 }
 
 /// Whether every value is finite, or else minus infinity as in a mask.
@@ -88,20 +90,21 @@ fn is_mask(values: &[f32]) -> bool {
 
 /// The norm of the difference, and that of `expected`. Where that is not finite, or both are a mask, nothing counts.
 pub fn difference(actual: &[f32], expected: &[f32]) -> (f64, f64) {
-    let (mut gap, mut norm) = (0.0, 0.0);
-    for (&actual, &expected) in actual.iter().zip(expected) {
-        let is_masked = actual == f32::NEG_INFINITY && expected < -Precision::F16.largest();
-        if expected.is_finite() && !is_masked {
-            let square = (f64::from(actual) - f64::from(expected)).powi(2);
-            gap += if square.is_nan() {
-                f64::INFINITY
-            } else {
-                square
-            };
-            norm += f64::from(expected).powi(2);
+    const LANES: usize = 8;
+    let (mut gaps, mut norms, masked) = ([0.0; LANES], [0.0; LANES], -Precision::F16.largest());
+    for (actual, expected) in actual.chunks(LANES).zip(expected.chunks(LANES)) {
+        let sums = gaps.iter_mut().zip(&mut norms);
+        for ((gap, norm), (&actual, &expected)) in sums.zip(actual.iter().zip(expected)) {
+            let counts =
+                expected.is_finite() & !((actual == f32::NEG_INFINITY) & (expected < masked));
+            let [actual, expected] =
+                [actual, expected].map(|it| f64::from(if counts { it } else { 0.0 }));
+            *gap += (actual - expected).powi(2);
+            *norm += expected.powi(2);
         }
     }
-    (gap.sqrt(), f64::sqrt(norm))
+    let [gap, norm] = [gaps, norms].map(|it| it.iter().sum::<f64>().sqrt());
+    (if gap.is_nan() { f64::INFINITY } else { gap }, norm)
 }
 
 fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {

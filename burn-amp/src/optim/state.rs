@@ -14,6 +14,7 @@ use crate::device::ordered;
 use crate::device::queue::verify;
 use crate::device::tensor::{device_of, from_words, make_room, read_words};
 use crate::error::{Error, Result};
+use crate::params::filling::{Filling, SMALL};
 use crate::params::flat::Flat;
 use crate::params::plane::Plane;
 use crate::params::reader::Reader;
@@ -43,6 +44,18 @@ impl Saved {
     pub fn upload(&self, device: &Device) -> Result<Tensors> {
         let planes = self.planes.iter();
         planes.map(|it| it.upload(&self.shape, device)).collect()
+    }
+
+    pub fn filling(&self, device: &Device) -> Result<Filling> {
+        Ok(match self.shape.num_elements() <= SMALL {
+            true => Filling::Floats(
+                self.planes
+                    .iter()
+                    .map(Source::read)
+                    .collect::<Result<_>>()?,
+            ),
+            false => Filling::Tensors(self.upload(device)?),
+        })
     }
 }
 
@@ -164,10 +177,12 @@ impl State {
                     Some(saved) if recipe.compact => {
                         let encoded = compact::encode_moments(&saved.planes, param.elements())?;
                         make_room(&param.shape, device);
-                        Ok(encoded.map(|words| from_words(&words, device)).into())
+                        Ok(Filling::Tensors(
+                            encoded.map(|words| from_words(&words, device)).into(),
+                        ))
                     }
-                    Some(saved) => saved.upload(device),
-                    None => Ok(Vec::new()),
+                    Some(saved) => saved.filling(device),
+                    None => Ok(Filling::Tensors(Vec::new())),
                 }
             })?;
             (self.steps, self.kept) = (Some(steps), recipe.moments.len());

@@ -12,6 +12,7 @@ use burn::module::ParamId;
 use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
 
+use super::filling::{Filling, Run};
 use super::plane::Plane;
 use super::{Parameter, Params, Values};
 use crate::device::queue::verify;
@@ -138,14 +139,14 @@ impl Flat {
         self.stream.unwrap_or_else(StreamId::current).executes(work)
     }
 
-    /// Gives each parameter a place if it has none, and its `values`: one for each of the `planes`, or none for zeros. They are
+    /// Gives each parameter a place if it has none, and its `values` for the `planes`. They are
     /// asked for in turn. Newcomers join the last arena while that has room. After an error the store is as it was.
     pub fn fill(
         &mut self,
         params: &Params,
         planes: &[Plane],
         device: &Device,
-        mut values: impl FnMut(&Parameter) -> Result<Tensors>,
+        mut values: impl FnMut(&Parameter) -> Result<Filling>,
     ) -> Result<()> {
         let mut next = self.clone();
         next.planes = planes.to_vec();
@@ -177,7 +178,7 @@ impl Flat {
             let Some(writes) = writes.remove(&at) else {
                 continue;
             };
-            let write = |buffers: Tensors, first: usize, parts: Tensors| -> Tensors {
+            let write = |buffers: Tensors, (first, parts): (usize, Tensors)| -> Tensors {
                 let (mut parts, pairs) = (parts.into_iter(), buffers.into_iter().zip(planes));
                 let written = pairs.map(|(buffer, plane)| match parts.next() {
                     Some(part) => plane.write(buffer, first, part),
@@ -186,10 +187,18 @@ impl Flat {
                 written.collect()
             };
             let zeros = planes.iter().map(|plane| plane.zeros(len, device));
-            let mut planes = write(zeros.collect(), 0, lock(arena).lend());
+            let mut planes = write(zeros.collect(), (0, lock(arena).lend()));
+            let mut run = Run::default();
             for (offset, param) in writes {
-                planes = write(planes, offset, values(param)?);
+                if !run.reaches(offset) {
+                    planes = write(planes, run.upload(device));
+                }
+                match values(param)? {
+                    Filling::Tensors(parts) => planes = write(planes, (offset, parts)),
+                    Filling::Floats(parts) => run.push(offset, room(param), parts),
+                }
             }
+            planes = write(planes, run.upload(device));
             written.extend(planes.iter().cloned());
             *arena = shared(Arena {
                 planes,

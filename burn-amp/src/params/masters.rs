@@ -9,6 +9,7 @@ use burn::module::{Module, ParamId};
 use burn::tensor::{DType, Device, Shape};
 use burn_amp_core::extension::{Fallible, pass};
 
+use super::filling::Filling;
 use super::flat::Flat;
 use super::plane::Plane;
 use super::widen::Widen;
@@ -299,13 +300,13 @@ impl Masters {
         store.fill(&params, &[Plane::of_masters(compact)], device, |param| {
             let master = values.remove(&param.id).map(Ok);
             let master = master.unwrap_or_else(|| self.offloaded[&param.id].fetch())?;
-            Ok(vec![match compact {
+            Ok(Filling::Tensors(vec![match compact {
                 true => from_words(
                     &corrections_of(param, [master, halves[&param.id].clone()])?,
                     device,
                 ),
                 false => master,
-            }])
+            }]))
         })?;
         *self.store_mut(compact) = store;
 

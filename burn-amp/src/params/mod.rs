@@ -1,6 +1,7 @@
 //! A module's parameters: walking them, what is known about each, and where their masters are kept.
 
 pub mod compact;
+pub mod filling;
 pub mod flat;
 pub mod groups;
 mod masters;

@@ -11,7 +11,7 @@ use burn::backend::{Backend, TensorMetadata};
 use burn::tensor::DType;
 use burn_ir::TensorId;
 
-use super::values::{Float, in_type, may_use_tf32, read, widened, without_tf32};
+use super::values::{Float, in_type, may_use_tf32, read, read_both, widened, without_tf32};
 use crate::autocast::judge::{Call, History, Judge, PARAMETER, difference};
 use crate::autocast::policy::is_product;
 use crate::autocast::tensor::{AmpTensor, Form, Mark};
@@ -169,14 +169,15 @@ impl<B: Backend> Input<B> {
             seen.value = in_type::<B>(seen.value, self.dtype);
         }
         if let Some(origin) = shadow.unrounded.as_ref().filter(|_| takes_rounded) {
+            let [values, reference] = read_both::<B>([&seen.value, &seen.reference]);
             let call = Call {
                 operation: origin.operation,
                 inputs: &origin.inputs,
                 has_nan_scalar: false,
                 is_f16: self.dtype == DType::F16,
                 sums: true,
-                values: &read::<B>(seen.value.clone()),
-                reference: &read::<B>(seen.reference.clone()),
+                values: &values,
+                reference: &reference,
             };
             review.judge.count(&call);
             let mut unrounded = || read::<B>(shadow.value.clone());
@@ -250,25 +251,25 @@ impl<B: Backend> Operation<B> {
         let histories: Vec<_> = inputs.iter().map(|it| it.history.clone()).collect();
         let most = values().map(|value| value.shape().num_elements()).max();
         let outcomes = results.into_iter().zip(own).zip(references);
-        for (at, ((result, value), reference)) in outcomes.enumerate() {
+        for (at, ((result, value), mut reference)) in outcomes.enumerate() {
             let value = match is_wide[at] {
                 true => value,
                 false => in_type::<B>(value, result.dtype),
             };
-            let numbers = read::<B>(value.clone());
-            let reference = match (name, &inputs[..]) {
-                ("float_mask_fill", [input]) if !input.history.is_scaled => {
-                    clamped(input, &numbers).unwrap_or(reference)
-                }
-                _ => reference,
-            };
+            let [numbers, mut expected] = read_both::<B>([&value, &reference]);
+            if let ("float_mask_fill", [input]) = (name, &inputs[..])
+                && !input.history.is_scaled
+                && let Some(clamped) = clamped(input, &numbers)
+            {
+                (expected, reference) = (read::<B>(clamped.clone()), clamped);
+            }
             let call = Call {
                 operation: name,
                 inputs: &histories,
                 has_nan_scalar: self.inputs.has_nan_scalar,
                 is_f16: value.dtype() == DType::F16,
                 sums: Some(numbers.len()) < most || is_product(name),
-                reference: &read::<B>(reference.clone()),
+                reference: &expected,
                 values: &numbers,
             };
             let mut on_own_inputs = || {

@@ -1,7 +1,10 @@
 //! The values of a replay: reading them, widening them, and keeping them in f32 on a GPU whose f32 products are TF32.
 
+use burn::backend::ops::TransactionPrimitive;
 use burn::backend::{Backend, BackendTypes, TensorMetadata, read_sync};
 use burn::tensor::{DType, TensorData};
+use burn_amp_core::extension::counted;
+use burn_amp_core::or_panic;
 
 use crate::device::convert::cast_on;
 
@@ -26,8 +29,18 @@ pub fn read<B: Backend>(tensor: Float<B>) -> Vec<f32> {
     if tensor.shape().num_elements() == 0 {
         return Vec::new();
     }
-    let data = burn_amp_core::or_panic(read_sync(B::float_into_data(tensor)));
-    burn_amp_core::or_panic(data.try_into_vec_as())
+    let data = or_panic(read_sync(B::float_into_data(tensor)));
+    or_panic(data.try_into_vec_as())
+}
+
+/// Two of one shape, in one wait for the device.
+pub fn read_both<B: Backend>(tensors: [&Float<B>; 2]) -> [Vec<f32>; 2] {
+    if tensors[0].shape().num_elements() == 0 {
+        return Default::default();
+    }
+    let both = TransactionPrimitive::new(tensors.map(Clone::clone).into(), vec![], vec![], vec![]);
+    let both = or_panic(read_sync(B::tr_execute(both))).read_floats;
+    counted(both).map(|data: TensorData| or_panic(data.try_into_vec_as()))
 }
 
 /// The bits of an f32 that TF32 has. Its fraction is f16's, so a reference in it would round as the run does, and miss that harm.

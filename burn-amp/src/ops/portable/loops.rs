@@ -14,8 +14,8 @@ use crate::scale::rule::MAGNITUDE_MASK;
 
 /// Elements in one piece of work for a thread.
 pub const CHUNK: usize = 1 << 15;
-/// Elements that are converted at a time. They stay in the nearest cache.
-const BLOCK: usize = 512;
+/// Elements that are converted at a time. So few let the processor overlap one block's arithmetic with the next one's loads.
+const BLOCK: usize = 128;
 const LANES: usize = 16;
 
 /// `range` in pieces of `size`.

@@ -15,6 +15,7 @@ use super::state::{Saved, SavedState, Shardable, Sharding, appended};
 use crate::device::ordered;
 use crate::device::tensor::{device_of, flatten, from_words, read_floats, read_words, unflatten};
 use crate::error::{Error, Result};
+use crate::params::filling::Filling;
 use crate::params::flat::Flat;
 use crate::params::plane::Plane;
 use crate::params::reader::Reader;
@@ -255,10 +256,10 @@ impl Average {
         let since = appended(self.since.clone(), &steps, device)?;
         self.flat.fill(new, &[Plane::FLOATS], device, |param| {
             let Some(saved) = saved(param) else {
-                return Ok(Vec::new());
+                return Ok(Filling::Tensors(Vec::new()));
             };
             param.expect_like("an average", &saved.shape)?;
-            saved.upload(device)
+            saved.filling(device)
         })?;
         self.since = Some(since);
         self.waiting.retain(|id, _| self.flat.get(*id).is_none());
