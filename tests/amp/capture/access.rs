@@ -6,6 +6,7 @@ use super::*;
 
 #[test]
 fn evaluating_and_saving_leave_the_graph_and_the_run_alone() {
+    alone_on_cuda!();
     let (device, folder, calls) = (gpu(), tempfile::tempdir().unwrap(), AtomicUsize::new(0));
     let (mut plain, mut optim) = (model(Precision::F16, &device), adamw());
     let mut captured = model(Precision::F16, &device).capture(adamw(), |net, batch| {
@@ -40,6 +41,7 @@ fn evaluating_and_saving_leave_the_graph_and_the_run_alone() {
 
 #[test]
 fn a_clone_that_lives_on_keeps_its_values() {
+    alone_on_cuda!();
     let device = gpu();
     let (mut plain, mut optim) = (model(Precision::F16, &device), adamw());
     let (mut captured, mut kept) = (
@@ -61,6 +63,7 @@ fn a_clone_that_lives_on_keeps_its_values() {
 
 #[test]
 fn a_checkpoint_loads_between_replays_and_into_a_fresh_step() {
+    alone_on_cuda!();
     for device in devices() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("run");
@@ -92,6 +95,7 @@ fn a_checkpoint_loads_between_replays_and_into_a_fresh_step() {
 
 #[test]
 fn steps_may_come_from_other_threads() {
+    alone_on_cuda!();
     let device = gpu();
     let (mut plain, mut optim) = (model(Precision::F16, &device), adamw());
     let mut captured = model(Precision::F16, &device).capture(adamw(), loss_of);
@@ -106,6 +110,7 @@ fn steps_may_come_from_other_threads() {
 
 #[test]
 fn statistics_that_are_read_through_an_earlier_clone_stay_as_they_were() {
+    alone_on_cuda!();
     let device = gpu();
     let model = model(Precision::F16, &device);
     let clone = Net::clone(&model);

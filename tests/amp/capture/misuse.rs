@@ -43,6 +43,7 @@ fn after_two_steps(
 
 #[test]
 fn a_read_is_named() {
+    alone_on_cuda!();
     let of_the_loss = |net: &Net, batch, _| {
         let loss = net.loss(batch);
         match loss.clone().into_scalar::<f32>() > 1.0 {
@@ -64,6 +65,7 @@ fn a_read_is_named() {
 
 #[test]
 fn an_upload_is_named() {
+    alone_on_cuda!();
     let closure = |net: &Net, (x, y, factor): Sample, _| {
         let shift = typed(&[0.5, 1.5], [1, 2], DType::F32, &y.device());
         net.loss((x, y + shift, factor))
@@ -75,6 +77,7 @@ fn an_upload_is_named() {
 
 #[test]
 fn a_choice_or_a_number_from_the_host_is_named() {
+    alone_on_cuda!();
     let choice = |net: &Net, batch, call: usize| match call % 2 {
         0 => net.loss(batch).sqrt(),
         _ => net.loss(batch).exp(),
@@ -98,6 +101,7 @@ fn a_choice_or_a_number_from_the_host_is_named() {
 
 #[test]
 fn a_change_after_the_recording_is_found_by_the_next_check() {
+    alone_on_cuda!();
     let (device, epoch) = (gpu(), AtomicUsize::new(1));
     let closure = |net: &Replica<Net>, batch| net.loss(batch) / epoch.load(Ordering::SeqCst) as f32;
     let mut captured = model(Precision::F16, &device).capture(adamw(), closure);
@@ -114,6 +118,7 @@ fn a_change_after_the_recording_is_found_by_the_next_check() {
 
 #[test]
 fn another_module_that_trains_its_statistics_is_refused_and_keeps_them() {
+    alone_on_cuda!();
     let teacher = Net::new(&gpu());
     let closure =
         |net: &Net, batch: Sample, _| net.loss(batch.clone()) + teacher.loss(batch).detach();
@@ -125,6 +130,7 @@ fn another_module_that_trains_its_statistics_is_refused_and_keeps_them() {
 
 #[test]
 fn a_lazy_module_beside_the_model_is_a_constant() {
+    alone_on_cuda!();
     let device = gpu();
     let teacher = LinearConfig::new(5, 2).init(&device).no_grad();
     let closure = |net: &Replica<Net>, (x, _, factor): Sample| {
@@ -147,6 +153,7 @@ fn a_lazy_module_beside_the_model_is_a_constant() {
 
 #[test]
 fn a_failure_or_a_panic_in_the_middle_of_the_recording_loses_nothing() {
+    alone_on_cuda!();
     // Three runs and a probe come before the first rehearsal and its recording. wgpu refuses an upload there.
     let is_recorded = |call: usize| call >= 5 && call % 2 == 1;
     let uploads = |net: &Net, batch: Sample, call| {
@@ -178,6 +185,7 @@ fn a_failure_or_a_panic_in_the_middle_of_the_recording_loses_nothing() {
 
 #[test]
 fn a_recording_that_the_device_refuses_once_is_made_again() {
+    alone_on_cuda!();
     let (device, calls) = (gpu(), AtomicUsize::new(0));
     let closure = |net: &Replica<Net>, batch: Sample| {
         if calls.fetch_add(1, Ordering::SeqCst) == 5 {
@@ -198,6 +206,7 @@ fn a_recording_that_the_device_refuses_once_is_made_again() {
 
 #[test]
 fn a_read_of_a_random_number_is_refused() {
+    alone_on_cuda!();
     let skips = |net: &Net, batch: Sample, _| {
         let coin = Tensor::<1>::random([1], burn::tensor::Distribution::Default, &batch.0.device());
         assert!(coin.into_scalar::<f32>() >= 0.0);
@@ -210,6 +219,7 @@ fn a_read_of_a_random_number_is_refused() {
 
 #[test]
 fn a_setting_of_a_fused_layer_from_the_host_is_named() {
+    alone_on_cuda!();
     let closure = |net: &Net, (x, y, factor): Sample, call: usize| {
         let dropout = activations::Dropout::from(
             burn::nn::DropoutConfig::new(0.1 + 0.01 * call as f64).init(),
@@ -223,6 +233,7 @@ fn a_setting_of_a_fused_layer_from_the_host_is_named() {
 
 #[test]
 fn burns_optimizers_autocast_and_shared_norms_are_named_on_any_device() {
+    alone_on_cuda!();
     for device in devices() {
         let mut stock = model(Precision::F16, &device).capture(AdamWConfig::new().init(), loss_of);
         assert_refused(
@@ -260,6 +271,7 @@ fn burns_optimizers_autocast_and_shared_norms_are_named_on_any_device() {
 
 #[test]
 fn a_batch_on_another_device_a_bad_rate_and_a_loss_without_the_model_are_errors() {
+    alone_on_cuda!();
     let device = gpu();
     let mut captured = model(Precision::F16, &device).capture(adamw(), loss_of);
     assert!(matches!(

@@ -1,5 +1,16 @@
 //! A captured step, against ordinary ones.
 
+/// CUDA forbids other threads to use a GPU during a recording, so there the test runs in a process of its own.
+macro_rules! alone_on_cuda {
+    () => {
+        if backend() == BackendChoice::Cuda
+            && super::super::harness::stderr_of(&[], || ()).is_some()
+        {
+            return;
+        }
+    };
+}
+
 mod access;
 mod misuse;
 mod random;

@@ -45,6 +45,7 @@ fn mean(values: impl IntoIterator<Item = f32>) -> f32 {
 
 #[test]
 fn both_dropouts_draw_masks_that_are_independent_between_replays_and_between_layers() {
+    alone_on_cuda!();
     let burns = DropoutConfig::new(0.5).init();
     let ours = activations::Dropout::from(burns.clone());
     for precision in [Precision::F16, Precision::F32] {
@@ -68,6 +69,7 @@ fn both_dropouts_draw_masks_that_are_independent_between_replays_and_between_lay
 
 #[test]
 fn each_distribution_has_its_mean_and_its_deviation() {
+    alone_on_cuda!();
     let laws = [
         (Distribution::Default, 0.5, 0.2887),
         (Distribution::Uniform(-3.0, 1.0), -1.0, 1.1547),
@@ -96,6 +98,7 @@ fn each_distribution_has_its_mean_and_its_deviation() {
 
 #[test]
 fn a_seed_repeats_the_masks_and_a_step_without_any_leaves_the_generator_alone() {
+    alone_on_cuda!();
     alone(&[], || {
         let (device, dropout) = (gpu(), DropoutConfig::new(0.5).init());
         let masks = |seed| {

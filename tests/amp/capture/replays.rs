@@ -33,6 +33,7 @@ fn both_ways(precision: Precision, optim: Optimizer, steps: usize, device: &Devi
 
 #[test]
 fn two_hundred_replays_go_through_overflows_nan_batches_and_a_warm_up() {
+    alone_on_cuda!();
     for device in devices() {
         let State { counts, scale, .. } = both_ways(Precision::F16, adamw(), 200, &device);
         let [applied, overflows, bad_losses, rejected, _] = counts;
@@ -46,6 +47,7 @@ fn two_hundred_replays_go_through_overflows_nan_batches_and_a_warm_up() {
 
 #[test]
 fn every_fused_optimizer_replays_with_either_kind_of_state() {
+    alone_on_cuda!();
     let momentum = Some(burn::optim::momentum::MomentumConfig::new());
     let optimizers = [
         (Precision::F32, FusedSgdConfig::new().init()),
@@ -78,6 +80,7 @@ const PARTS: [usize; 4] = [6, 3, 5, 2];
 
 #[test]
 fn unequal_micro_batches_accumulate_within_the_graph() {
+    alone_on_cuda!();
     for device in devices() {
         let (mut plain, mut optim) = (model(Precision::F16, &device), adamw());
         let mut captured = model(Precision::F16, &device).capture(adamw(), loss_of);
@@ -104,6 +107,7 @@ fn unequal_micro_batches_accumulate_within_the_graph() {
 
 #[test]
 fn several_devices_replay_their_passes_and_the_update() {
+    alone_on_cuda!();
     for (devices, count) in local_device_sets(2)
         .into_iter()
         .flat_map(|it| [(it.clone(), 2), (it, 4)])
@@ -142,6 +146,7 @@ fn several_devices_replay_their_passes_and_the_update() {
 
 #[test]
 fn each_shape_has_a_graph_until_there_are_too_many() {
+    alone_on_cuda!();
     let device = gpu();
     let (mut plain, mut optim) = (model(Precision::F16, &device), adamw());
     let mut captured = model(Precision::F16, &device).capture(adamw(), loss_of);
@@ -162,6 +167,7 @@ fn each_shape_has_a_graph_until_there_are_too_many() {
 
 #[test]
 fn a_batch_may_have_any_kind_of_tensor_in_any_layout() {
+    alone_on_cuda!();
     type Odd = (Vec<Tensor<2>>, Tensor<1, Int>, Option<Tensor<2, Bool>>);
     let device = gpu();
     let loss = |net: &Linear, (halves, picks, mask): Odd| {
@@ -203,6 +209,7 @@ fn a_batch_may_have_any_kind_of_tensor_in_any_layout() {
 
 #[test]
 fn a_divergence_ends_the_run_in_the_step_where_it_ends_an_ordinary_one() {
+    alone_on_cuda!();
     let device = gpu();
     let batch = |step: usize| sample(if step < 3 { step } else { 9 }, 6, &device);
     let (mut plain, mut optim) = (model(Precision::F16, &device), adamw());
