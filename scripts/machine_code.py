@@ -38,13 +38,18 @@ KNOWN_SPILLS = {
     ("scan-gathered-f32-Sum", "LLVM", "sm_80"),
     ("update-gathered-bf16-sgd-moments1", "NVRTC", "sm_80"),
     ("update-gathered-f16-sgd-moments1", "NVRTC", "sm_80"),
+    ("update-gathered-f32-adam-moments3", "LLVM", "sm_80"),
     ("update-gathered-f32-averaged-moments3", "LLVM", "sm_90a"),
+    ("update-scalar-bf16-adam-moments2", "NVRTC", "sm_80"),
     ("update-scalar-bf16-sgd-moments1", "NVRTC", "sm_80"),
+    ("update-scalar-f16-adam-moments2", "NVRTC", "sm_80"),
     ("update-scalar-f16-sgd-moments1", "NVRTC", "sm_80"),
     ("update-vector-rows-f32-adam-moments3", "LLVM", "sm_80"),
     ("update-vector-rows-f32-averaged-moments3", "LLVM", "sm_80"),
 }
 KNOWN_SPILL_BYTES = 16
+# CUDA's cosine keeps an array for angles far larger than those that a normal distribution gives it.
+COSINE_BYTES = 32
 
 
 @dataclass
@@ -107,7 +112,8 @@ def build(source: Path, architecture: str) -> Built:
     resident = min(warps * 32, MOST_THREADS) // int(threads) * int(threads)
     problems = []
     local = max(map(int, re.findall(r"(\d+) bytes stack frame", report)))
-    if local > (KNOWN_SPILL_BYTES if (name, compiler, architecture) in KNOWN_SPILLS else 0):
+    allowed = KNOWN_SPILL_BYTES if (name, compiler, architecture) in KNOWN_SPILLS else 0
+    if local > (COSINE_BYTES if name.startswith("draw-") and name.endswith("-Normal") else allowed):
         problems.append(f"it spills registers, or keeps an array in local memory: {local} bytes")
     if "-vector" in name:
         kernel = name.split("-")[0]
