@@ -257,7 +257,8 @@ class Trainer:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             self.step()
-        return graph.replay
+        replay: Callable[[], None] = graph.replay
+        return replay
 
 
 def take_turns() -> None:
