@@ -111,7 +111,7 @@ impl UpdateGraph {
             ..op.clone()
         };
         let launch = |resident: &Resident| {
-            let resident = Some(resident.clone());
+            let resident = Some(resident.0.clone());
             Ok(Update {
                 resident,
                 ..op.clone()

@@ -112,7 +112,7 @@ fn update<M: Module>(
             let problem = "it allows too few buffers or threads for the update's kernels, which a captured step needs";
             return Err(ExecutionError::with_context(problem));
         }
-        (op.resident, op.check.position) = (Some(resident.clone()), None);
+        (op.resident, op.check.position) = (Some(resident.0.clone()), None);
         extension::run(op, inputs)
     };
     let (grads, module) = (std::mem::take(&mut replica.grads), &mut M::clone(&replica));

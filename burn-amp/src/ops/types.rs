@@ -103,7 +103,7 @@ pub struct Update {
     /// It is for a graph. Its weights are then on a [shelf](super::shelf), and are overwritten too.
     #[serde(skip)]
     #[cfg(feature = "kernels")]
-    pub resident: Option<super::Resident>,
+    pub resident: Option<LaunchCache>,
 }
 
 /// Where the kernels keep the launches of an [`Update`] from one step to the next.

@@ -1,7 +1,7 @@
 //! What the host sends to an update. A graph can hold no upload, so there it is written between replays.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use burn::tensor::{Bytes, ExecutionError};
 use burn_amp_core::extension::Fallible;
@@ -11,7 +11,7 @@ use cubecl::server::Handle;
 
 use super::prepare;
 use super::table::Table;
-use crate::ops::types::{Decision, Update};
+use crate::ops::types::{Decision, LaunchCache, Update};
 use crate::scale::MOST_RATES;
 
 pub fn upload(client: &Client, words: &[u32]) -> Handle {
@@ -51,13 +51,15 @@ impl Layout {
             resident: None,
             ..op.clone()
         };
-        let mut kept = lock(&resident.0);
-        let kept = kept.get_or_insert_with(|| Kept {
-            buffers: uploaded(&roomy),
-            op: roomy.clone(),
-            layout: self.clone(),
-            client: client.clone(),
+        lock(resident).get_or_insert_with(|| {
+            Arc::new(Kept {
+                buffers: uploaded(&roomy),
+                op: roomy.clone(),
+                layout: self.clone(),
+                client: client.clone(),
+            })
         });
+        let kept = Kept::of(resident);
         let changed = || ExecutionError::with_context("the gradients have changed their layouts");
         (kept.layout == self)
             .then(|| kept.buffers.clone())
@@ -67,7 +69,7 @@ impl Layout {
 
 /// The uploads of the update in one graph. Its first rehearsal makes them.
 #[derive(Clone, Default)]
-pub struct Resident(Arc<Mutex<Option<Kept>>>);
+pub struct Resident(pub LaunchCache);
 
 struct Kept {
     op: Update,
@@ -76,21 +78,32 @@ struct Kept {
     client: Client,
 }
 
+impl Kept {
+    fn of(cache: &LaunchCache) -> Arc<Self> {
+        let kept = lock(cache).clone().and_then(|it| it.downcast().ok());
+        kept.expect("it has been rehearsed")
+    }
+}
+
 impl Resident {
     /// Before a replay. The arguments are those of an [`Update`].
     pub fn write(&self, lrs: Vec<f32>, first_position: u32, decision: Option<Decision>) {
-        let mut kept = lock(&self.0);
         let Kept {
             op,
             layout,
             buffers,
             client,
-        } = kept.as_mut().expect("it has been rehearsed");
+        } = &*Kept::of(&self.0);
         assert!(
             lrs.len() <= MOST_RATES * op.targets.len(),
             "the rates outgrow their buffer"
         );
-        (op.lrs, op.first_position, op.decision) = (lrs, first_position, decision);
+        let op = &Update {
+            lrs,
+            first_position,
+            decision,
+            ..op.clone()
+        };
         for (buffer, words) in buffers.iter().zip(layout.words(op)) {
             client.write(buffer, Bytes::from_elems(words));
         }
