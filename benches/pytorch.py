@@ -13,10 +13,12 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -200,6 +202,86 @@ class Gpt2(nn.Module):
         return F.cross_entropy(F.linear(hidden.flatten(0, 1), self.tokens.weight), self.targets)
 
 
+class Projection(nn.Linear):
+    """With a `rank`, its weight is frozen and it has a LoRA adapter."""
+
+    def __init__(self, into: int, out: int, rank: int) -> None:
+        super().__init__(into, out, bias=False)
+        nn.init.normal_(self.weight, std=0.02)
+        self.factors = nn.ParameterList(
+            [torch.randn(rank, into) / into, torch.zeros(out, rank)] if rank else []
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        output = F.linear(x, self.weight)
+        return (
+            output + F.linear(2 * F.linear(x, self.factors[0]), self.factors[1]) if self.factors else output
+        )
+
+
+class LlamaBlock(nn.Module):
+    """With PyTorch's fused attention."""
+
+    def __init__(self, width: int, inner: int, depth: int, key_heads: int, rank: int) -> None:
+        super().__init__()
+        self.depth = depth
+        self.norms = nn.ModuleList(nn.RMSNorm(width, 1e-6) for _ in range(2))
+        self.project = nn.ModuleList(Projection(width, it, rank) for it in [width, *[key_heads * depth] * 2])
+        self.merge = Projection(width, width, rank)
+        self.gate, self.up = Projection(width, inner, rank), Projection(width, inner, rank)
+        self.down = Projection(inner, width, rank)
+
+    def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        normed = self.norms[0](x)
+        query, key, value = (it(normed).unflatten(2, [-1, self.depth]).transpose(1, 2) for it in self.project)
+        query, key = (it * cos + it.roll(self.depth // 2, 3) * sin for it in [query, key])
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        x = x + self.merge(mixed.transpose(1, 2).flatten(2))
+        normed = self.norms[1](x)
+        return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+
+
+class Llama(nn.Module):
+    """All cases but `llama` have checkpointing, and the chunked loss where PyTorch has that."""
+
+    def __init__(self, case: str, half: torch.dtype) -> None:
+        super().__init__()
+        rank = 8 if case == "llama-lora" else 0
+        sizes = (49_152, 576, 1536, 30, 64, 3) if GPU or rank else (4096, 128, 352, 12, 32, 4)
+        vocabulary, width, inner, layers, depth, key_heads = sizes
+        batch, length = (8, 1024) if GPU else (1, 32) if rank else (2, 512)
+        length *= 4 if case == "llama-lean-long" else 1
+        self.is_lean = case != "llama"
+        # With fewer rows than columns it only costs memory.
+        self.chunks = self.is_lean and hasattr(F, "linear_cross_entropy") and batch * length >= width
+        self.text = torch.randint(vocabulary, [batch, length], device=DEVICE)
+        self.targets = torch.randint(vocabulary, [batch * length], device=DEVICE)
+        angles = torch.arange(length)[:, None] * 1e4 ** (-torch.arange(0, depth, 2) / depth)
+        angles = torch.cat([-angles, angles], 1).to(DEVICE)
+        self.turns = angles.cos().to(half), angles.sin().to(half)
+        self.tokens = nn.Embedding(vocabulary, width)
+        nn.init.normal_(self.tokens.weight, std=0.02)
+        self.blocks = nn.ModuleList(LlamaBlock(width, inner, depth, key_heads, rank) for _ in range(layers))
+        self.norm = nn.RMSNorm(width, 1e-6)
+        for name, param in self.named_parameters():
+            if rank and "factors" not in name:
+                param.requires_grad_(False).data = param.to(half)
+
+    def forward(self) -> torch.Tensor:
+        x = self.tokens(self.text)
+        for block in self.blocks:
+            x = (
+                checkpoint(block, x, *self.turns, use_reentrant=False)
+                if self.is_lean
+                else block(x, *self.turns)
+            )
+        hidden = self.norm(x).flatten(0, 1)
+        if self.chunks:
+            options = nn.LinearCrossEntropyOptions()
+            return F.linear_cross_entropy(hidden, self.tokens.weight, self.targets, options=options)
+        return F.cross_entropy(F.linear(hidden, self.tokens.weight), self.targets)
+
+
 class TinyEncoder(nn.Module):
     """Its step is all the host's."""
 
@@ -224,6 +306,7 @@ class Trainer:
     net: nn.Module
     dtype: torch.dtype
     for_graph: bool = False
+    caches_casts: bool = True
 
     def __post_init__(self) -> None:
         params = self.net.to(DEVICE).parameters()
@@ -235,7 +318,7 @@ class Trainer:
     def loss(self) -> torch.Tensor:
         if self.dtype == torch.float32:
             return self.net()
-        with torch.autocast(DEVICE, self.dtype, cache_enabled=not self.for_graph):
+        with torch.autocast(DEVICE, self.dtype, cache_enabled=self.caches_casts and not self.for_graph):
             return self.net()
 
     def step(self) -> None:
@@ -319,6 +402,33 @@ def time_real_model(model: str, precision: str) -> Figures:
     return figures | {"first_loss": round(first_loss, 3), "last_loss": round(last_loss, 3)}
 
 
+def peak_on_cpu(trainer: Trainer) -> int:
+    """The weights and the optimizer's state, and the most that the allocator adds to them in a step."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        trainer.step()
+    events = [it for it in profile.profiler.kineto_results.events() if it.name() == "[memory]"]
+    changes = (it.nbytes() for it in sorted(events, key=lambda it: it.start_ns()))
+    state = (it for moments in trainer.optimizer.state.values() for it in moments.values())
+    return int(sum(it.nbytes for it in [*trainer.net.parameters(), *state]) + max(accumulate(changes)))
+
+
+LLAMAS = ["llama", "llama-lean", "llama-lean-long", "llama-lora"]
+
+
+def time_llama(case: str) -> Figures:
+    """In f16 on a GPU, as ours is. The CPU has fused kernels for bf16."""
+    torch.cuda.empty_cache()
+    before, half = torch.cuda.memory_allocated(), torch.float16 if GPU else torch.bfloat16
+    # The cache would hold a half copy of every weight through the whole forward pass.
+    trainer = Trainer(Llama(case, half), half, caches_casts=case == "llama")
+    trainer.step()
+    if GPU:
+        torch.cuda.reset_peak_memory_stats()
+    ms = milliseconds(trainer.step)
+    peak = torch.cuda.max_memory_allocated() - before if GPU else peak_on_cpu(trainer)
+    return {"ms": ms, "peak_bytes": peak, "chunked_loss": trainer.net.chunks}
+
+
 def time_cross_entropy() -> Figures:
     """Forward and backward from f16 logits, which autocast widens."""
     rows, classes = (4096, 50_257) if GPU else (512, 4096)
@@ -336,6 +446,8 @@ def time_cross_entropy() -> Figures:
 def time_train(case: str) -> Figures:
     if case == "cross-entropy":
         return time_cross_entropy()
+    if case in LLAMAS:
+        return time_llama(case)
     if (model := case.split("-")[0]) in REAL_MODELS:
         return time_real_model(model, case.removeprefix(f"{model}-"))
     ms, in_use = time_training(case, torch.float16)
@@ -377,7 +489,7 @@ BENCHMARKS: dict[str, tuple[Callable[[str], Figures], list[str]]] = {
     "norm": (time_norm, [case + suffix for suffix in ["", "-f16"] for case in [*NORM_SHAPES, *ROW_NORMS]]),
     "train": (
         time_train,
-        ["transformer", "cnn", "cnn-groupnorm", "transformer-fused", "cross-entropy"]
+        ["transformer", "cnn", "cnn-groupnorm", "transformer-fused", "cross-entropy", *LLAMAS]
         + [f"{model}-{dtype}" for model in REAL_MODELS for dtype in [*DTYPES, "captured"]],
     ),
 }

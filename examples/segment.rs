@@ -270,7 +270,7 @@ impl Task<Net> for Segment {
         logits.permute([0, 2, 3, 1]).flatten(0, 2)
     }
 
-    fn loss(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+    fn loss_of_logits(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
         CrossEntropyLoss::new(Some(IGNORED), &logits.device()).forward(logits, targets)
     }
 

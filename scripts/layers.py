@@ -61,7 +61,7 @@ def problems() -> Iterator[str]:
         except CycleError as error:
             circle = " <- ".join("::".join(module) for module in error.args[1])
             yield f"{crate} has a circle of imports: {circle}"
-    order = re.findall(r"^mod (\w+);", (ROOT / "burn-amp/src/lib.rs").read_text(), re.MULTILINE)
+    order = re.findall(r"^(?:pub )?mod (\w+);", (ROOT / "burn-amp/src/lib.rs").read_text(), re.MULTILINE)
     for (module, *inner), targets in among_siblings(ROOT / "burn-amp/src").items():
         for target, *_ in targets:
             if not inner and order.index(target) < order.index(module):

@@ -15,6 +15,8 @@ mod gpt2;
 mod language;
 #[path = "../examples/learner/main.rs"]
 mod learner;
+#[path = "../examples/llama/main.rs"]
+mod llama;
 #[path = "../benches/norm/main.rs"]
 mod norm;
 #[path = "../benches/parallel/main.rs"]
@@ -48,6 +50,7 @@ unsafe extern "C" fn __wrap_main(count: c_int, arguments: *const *const c_char) 
         Some("gpt2") => gpt2::run,
         Some("language") => language::run,
         Some("learner") => learner::run,
+        Some("llama") => llama::run,
         Some("norm") => norm::run,
         Some("parallel") => parallel::run,
         Some("segment") => segment::run,

@@ -3,6 +3,8 @@
 
 #[path = "../../examples/common/backend.rs"]
 mod backend;
+#[path = "../../examples/common/peak.rs"]
+pub mod peak;
 pub mod pytorch;
 pub mod threads;
 
@@ -14,15 +16,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use burn::backend::DispatchDevice;
 use burn::module::{ModuleMapper, Param};
 use burn::tensor::{DType, Device, Distribution, Tensor};
 use burn_amp::{BackendChoice, DeviceSet, Precision, Server};
 use burn_safe_norm::remote;
 use clap::Parser;
 use cpu_time::ProcessTime;
-use cubecl::MemoryScope;
-use cubecl::client::Client;
 use cubecl::logging::{LaunchObservation, LaunchObserver};
 use serde_json::{Map, Value, json};
 
@@ -61,6 +60,8 @@ pub struct Bench {
     pub is_gpu: bool,
     /// Whether the cases have their sizes for a real GPU.
     pub large: bool,
+    /// `--small` was given, so a run only tries the program.
+    pub is_trial: bool,
     pub backend: BackendChoice,
     pub rounds: usize,
     /// An autocast device that runs on `device`, once a case has asked for one.
@@ -89,7 +90,7 @@ pub fn run_with<Own: clap::Args>(
             );
         }
         let mut bench = Bench::open(args.backend, args.rounds.get())?;
-        bench.large &= !args.small;
+        (bench.large, bench.is_trial) = (bench.large && !args.small, args.small);
         let adapter = DeviceSet::name_of(&bench.device);
         eprintln!("backend {} on {adapter}", bench.backend);
 
@@ -159,6 +160,7 @@ impl Bench {
             device: devices.first()?.autodiff(),
             is_gpu: devices.is_gpu(),
             large: devices.is_gpu(),
+            is_trial: false,
             backend: devices.backend(),
             rounds,
             hosted: OnceLock::new(),
@@ -242,21 +244,13 @@ impl Bench {
 
     /// The most bytes that are in use at any launch of one step. `None` on the CPU backend.
     pub fn peak_bytes(&self, side: Side) -> Result<Option<u64>> {
-        struct Readings(Client, Sender<u64>);
-        impl LaunchObserver for Readings {
-            fn launched(&self, _: &'static str) {
-                let usage = self.0.memory_report(MemoryScope::Device).usage();
-                let _ = self.1.send(usage.bytes_in_use);
-            }
-        }
-        let DispatchDevice::Cube(device) = self.device.clone().inner().as_dispatch().clone() else {
-            return self.time(1, side).map(|_| None);
-        };
-        self.sync()?;
-        let (sender, readings) = channel();
-        let _observation = LaunchObservation::new(Arc::new(Readings(device.client(), sender)));
-        self.time(1, side)?;
-        Ok(readings.try_iter().max())
+        let step = || self.time(1, side);
+        Ok(peak::measure(
+            &self.device,
+            self.hosted.get().map_or(&[], std::slice::from_ref),
+            step,
+        )?
+        .1)
     }
 
     /// The processor time for one step, from an idle device to an idle device, of all threads but the kernels'.
@@ -303,7 +297,7 @@ impl Bench {
     /// Bytes read plus bytes written by an elementwise kernel on 256 MiB, more than any GPU caches.
     pub fn copy_bytes_per_ms(&self) -> Result<f64> {
         // With `--small` on a GPU, a run is only a trial of the program.
-        let elements: usize = if self.is_gpu && !self.large {
+        let elements: usize = if self.is_gpu && self.is_trial {
             1 << 16
         } else {
             1 << 24

@@ -14,12 +14,16 @@ mod fused;
 #[path = "../../examples/gpt2/net.rs"]
 mod gpt2;
 mod host;
+mod lean;
+#[path = "../../examples/llama/net.rs"]
+mod llama;
 mod loss;
 mod models;
 mod passes;
 mod real;
 mod recurrent;
 mod resnet;
+mod savers;
 mod silent;
 
 use std::ffi::OsString;
@@ -66,7 +70,14 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
         "features",
         "features-x10",
     ];
-    let cases = [&own[..], &passes::CASES, &real::CASES].concat();
+    let cases = [
+        &own[..],
+        &passes::CASES,
+        &real::CASES,
+        &lean::CASES,
+        &savers::CASES,
+    ]
+    .concat();
     common::run_with(args, &cases, |bench, case, flags: &Flags| {
         let (large, device) = (bench.large, &bench.device);
         device.seed(0);
@@ -82,6 +93,8 @@ pub fn run(args: Vec<OsString>) -> ExitCode {
             "cross-entropy" => loss::measure(bench),
             _ if passes::CASES.contains(&case) => passes::measure(bench, case),
             _ if real::CASES.contains(&case) => real::measure(bench, case),
+            _ if lean::CASES.contains(&case) => lean::measure(bench, case),
+            _ if savers::CASES.contains(&case) => savers::measure(bench, case),
             "soak" => soak(bench, &Images::new(false, false, device)),
             _ => compare(bench, &Images::new(large, case == "cnn-groupnorm", device)),
         }

@@ -42,7 +42,8 @@
 //! | devices of another machine | `Server` and `connect` |
 //! | Burn's `Learner` | `MixedPrecision::stopping` |
 //! | a program that opens its own GPU | [`install`] |
-//! | layers that keep less for the backward pass than Burn's | [`CrossEntropyLoss`], [`Embedding`] and [`activations`] |
+//! | layers that keep less for the backward pass than Burn's | [`layers`] and [`activations`] |
+//! | blocks that run again in the backward pass | [`recompute()`] |
 //! | saving a run | [`MixedPrecision::save_checkpoint`], or for any run [`CheckpointWriter`] |
 //! | a loss that is NaN, or half that is quietly wrong | `MixedPrecision::diagnose` and `audit` |
 //! | a schedule or a weight average that ignores skipped steps | [`Schedule`] and [`Averaged`] |
@@ -83,7 +84,9 @@ mod precision;
 
 mod autocast;
 
-mod layers;
+pub mod layers;
+
+mod recompute;
 
 mod scaler;
 
@@ -168,6 +171,7 @@ pub use optim::any::{AmpOptimizer, Averaged};
 pub use optim::configs::*;
 pub use parallel::{DataParallel, Replica};
 pub use precision::{MixedPrecision, MixedPrecisionConfig, Wrapped, backward_shared};
+pub use recompute::{Arguments, recompute};
 #[cfg(feature = "serve")]
 pub use remote::{Autocast, Server, connect};
 pub use scale::{

@@ -6,6 +6,7 @@ use burn::module::{Flag, Module, ModuleMapper, Param, RunningState};
 use burn::tensor::{DType, Tensor};
 use burn_amp_core::KeepF32;
 use burn_amp_core::norms::{Exchange, Layer, Size, exchange_for, note_shared_values};
+use burn_amp_core::tape::once;
 
 use crate::error::Error;
 use crate::history::History;
@@ -78,7 +79,7 @@ impl BatchNorm {
     pub fn try_forward<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>, Error> {
         let size = self.size_of(&input)?;
         let training = input.is_autodiff() && self.training.is_enabled();
-        if training && let Some(exchange) = exchange_for(self.gamma.id) {
+        if training && let Some(exchange) = once(|| exchange_for(self.gamma.id)) {
             return Ok(self.in_group(exchange, input, size));
         }
         Ok(if !training || size.values == 0 {
@@ -235,8 +236,11 @@ impl BatchNorm {
             id: self.gamma.id,
             address: std::ptr::from_ref::<Tensor<1>>(&self.gamma).addr(),
         };
-        note_shared_values(own.values > 0);
-        let Some(batch) = exchange.clone().forward(layer, own, ops::totals(&input)) else {
+        let meet = || {
+            note_shared_values(own.values > 0);
+            exchange.clone().forward(layer, own, ops::totals(&input))
+        };
+        let Some(batch) = once(meet) else {
             return self.spoiled(input);
         };
         let values = batch.size.values;

@@ -11,6 +11,7 @@ mod idx;
 mod images;
 mod losses;
 mod optimizer;
+mod peak;
 mod plot;
 mod program;
 mod progress;
@@ -24,7 +25,7 @@ mod text;
 mod trainer;
 
 pub use classifier::{Classifier, Classify};
-pub use flags::{Flags, fraction};
+pub use flags::{Flags, Mode, fraction};
 pub use hardware::Hardware;
 pub use images::{Data, Images};
 pub use optimizer::Decay;

@@ -38,6 +38,8 @@ pub struct Results {
     pub audit_findings: Option<usize>,
     /// The masters and the moments in this process.
     pub state_bytes: usize,
+    /// The most that the first device's pool had in use during one step.
+    pub peak_bytes: Option<u64>,
 }
 
 /// The closing summary of a run.
@@ -136,6 +138,13 @@ impl Report {
             "test accuracy  {:.2}%",
             100.0 * self.results.evaluation.test_accuracy
         )?;
+        if let Some(bytes) = self.results.peak_bytes {
+            writeln!(
+                out,
+                "peak memory    {:.1} MiB",
+                bytes as f64 / f64::from(1 << 20)
+            )?;
+        }
         writeln!(
             out,
             "speed          {:.0} samples/s",

@@ -70,9 +70,18 @@ pub trait Task<N>: Sync {
     fn logits(&self, net: &N, input: Self::Input, manner: Manner) -> Tensor<2>;
 
     /// The mean loss in f32.
-    fn loss(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+    fn loss(&self, net: &N, (input, targets): Loaded<Self::Input>, manner: Manner) -> Tensor<1> {
+        self.loss_of_logits(self.logits(net, input, manner), targets)
+    }
+
+    fn loss_of_logits(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
         let cross_entropy = CrossEntropyLossConfig::new().init(&logits.device());
         cross_entropy.forward(logits.cast(DType::F32), targets)
+    }
+
+    /// Off if a run that resumes loads them again from where they came.
+    fn saves_frozen_weights(&self) -> bool {
+        true
     }
 
     /// From what the flags have set.
@@ -129,12 +138,12 @@ pub fn loss<N>(
 pub fn loss_of_loaded<N, T: Task<N>>(
     task: &T,
     net: &N,
-    (input, targets): Loaded<T::Input>,
+    loaded: Loaded<T::Input>,
     dtype: DType,
     corruption: Option<Corruption>,
 ) -> Tensor<1> {
     let corrupt = corruption == Some(Corruption::Loss);
-    let loss = task.loss(task.logits(net, input, Manner { dtype, corrupt }), targets);
+    let loss = task.loss(net, loaded, Manner { dtype, corrupt });
     match corruption {
         // The logarithm's slope at zero is infinite, and the clamp multiplies that by zero.
         Some(Corruption::Gradient) => loss.clone() + (loss * 0.0).log().clamp_min(0.0),

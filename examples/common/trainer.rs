@@ -7,14 +7,15 @@ use anyhow::{Result, anyhow, bail, ensure};
 use burn::module::Module;
 use burn::tensor::DType;
 use burn_amp::{
-    Cause, DataParallel, Distributed, Divergence, Error, LossScaler, MixedPrecision,
-    MixedPrecisionConfig, Schedule,
+    Cause, CheckpointWriter, DataParallel, Distributed, Divergence, Error, LossScaler,
+    MixedPrecision, MixedPrecisionConfig, Schedule,
 };
 
 use super::batches::{Batches, derived_seed};
 use super::flags::Mode;
 use super::losses;
 use super::optimizer;
+use super::peak;
 use super::plot::Plot;
 use super::program::{say, without_panic};
 use super::progress::Progress;
@@ -55,6 +56,7 @@ struct Outputs {
     progress: Progress,
     plot: Option<Plot>,
     losses: Option<File>,
+    peak_bytes: Option<u64>,
 }
 
 impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
@@ -169,6 +171,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             progress: Progress::new(self.steps.clone())?,
             plot,
             losses,
+            peak_bytes: None,
         };
         let trained = self.run_steps(&mut outputs);
         let diverged =
@@ -226,6 +229,7 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             norm_fallbacks,
             audit_findings,
             state_bytes,
+            peak_bytes: outputs.peak_bytes,
         };
         self.task.show(&model, &self.hardware.devices[0])?;
         Report::new(
@@ -292,11 +296,21 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
 
     /// Returns whether a signal has stopped it.
     fn run_steps(&mut self, outputs: &mut Outputs) -> Result<bool> {
+        // The first step also has autotune's trials. A replay has no launches to read the pool at.
+        let measured = self.steps.start + usize::from(self.steps.len() > 1 && !self.flags.capture);
         for step in self.steps.clone() {
             let seed = derived_seed(!self.flags.seed, step) ^ (self.hardware.rank() as u64) << 40;
             self.hardware.devices[0].seed(seed);
             let (samples, corruption) = (self.batches.at(step), self.flags.corruption(step));
-            let loss = self.stepper.step(samples, corruption, &mut self.schedule)?;
+            let mut take = || self.stepper.step(samples, corruption, &mut self.schedule);
+            let loss = if step == measured {
+                let (loss, bytes) =
+                    peak::measure(&self.hardware.world.device(), &self.hardware.devices, take)?;
+                outputs.peak_bytes = bytes;
+                loss
+            } else {
+                take()?
+            };
             let scaler = self.stepper.scaler();
             if let Some(plot) = &mut outputs.plot {
                 plot.add(step, &loss, scaler.report()?)?;
@@ -336,7 +350,13 @@ impl<'a, N: Module, T: Task<N>> Run<'a, N, T> {
             norm_fallbacks: self.start.norm_fallbacks + self.task.norm_fallbacks(model),
             ..self.start.clone()
         };
-        Ok(model.save_checkpoint(&checkpoints.path, optim, &place)?)
+        let writer = match self.task.saves_frozen_weights() {
+            true => CheckpointWriter::new().part("model", model),
+            false => CheckpointWriter::new().part_without_frozen("model", model),
+        };
+        Ok(writer
+            .part("optimizer", optim)
+            .save(&checkpoints.path, &place)?)
     }
 }
 

@@ -105,7 +105,7 @@ impl Task<Net> for NextCharacter {
         manner.spoil(net.forward(tokens).flatten(0, 1))
     }
 
-    fn loss(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
+    fn loss_of_logits(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
         CrossEntropyLoss::new(None, &logits.device()).forward(logits, targets)
     }
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 PRECISIONS = ["f16", "bf16", "f32"]
 MODELS = ["resnet50", "gpt2"]
+LLAMAS = ["llama", "llama-lean", "llama-lean-long", "llama-lora"]
+SAVERS = [f"saver-{it}" for it in ["attention", "attention-long", "head", "adapter"]]
 HOSTS = ["host", "host-48"]
 UPDATES = ["resnet50", "gpt2", "small", "large", "resnet50-channels-last"]
 NORMS = [
@@ -94,6 +96,11 @@ class Planner:
         ]
         return Stage(2, jobs)
 
+    def llamas(self, backend: str) -> Stage:
+        # On the CPU, PyTorch takes minutes over the long one.
+        theirs = self.pytorch("train", "llamas", LLAMAS[:1] if self.small else LLAMAS)
+        return Stage(3, [theirs, *(self.benchmark(backend, "train", f"llamas {it}", [it]) for it in LLAMAS)])
+
     def parts(self, backend: str) -> Stage:
         updates, norms = (["small"], ["mlp-f16", "layer-norm-f16"]) if self.small else (UPDATES, NORMS)
         jobs = [
@@ -124,6 +131,7 @@ class Planner:
                 self.pytorch("train", "networks", networks),
                 self.benchmark(backend, "step", "compact state", ["large-compact", "gpt2-compact"]),
                 self.benchmark(backend, "train", "passes", PASSES),
+                self.benchmark(backend, "train", "savers", SAVERS),
                 self.benchmark(backend, "train", "socket", ["deep"]),
                 self.benchmark(backend, "parallel", "devices", DEVICES),
             ]
@@ -132,7 +140,13 @@ class Planner:
     def phases(self, backends: list[str]) -> list[list[Stage]]:
         """A phase starts when the one before it is over. A job of PyTorch's that comes twice runs once."""
         main = [
-            [self.testing(it), *self.whole_steps(it), self.captured_steps(it), self.parts(it)]
+            [
+                self.testing(it),
+                *self.whole_steps(it),
+                self.llamas(it),
+                self.captured_steps(it),
+                self.parts(it),
+            ]
             for it in backends
         ]
         return [*main, [self.others(it) for it in backends]]

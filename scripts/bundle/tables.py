@@ -82,6 +82,18 @@ class Report:
             for head, rows in [(time_head, times), (peak_head, peaks)]
         ]
 
+    def llamas(self, backend: str) -> str:
+        rows, theirs = [], self.cases("pytorch llamas")
+        for case, own in self.cases(f"{backend} llamas").items():
+            other = rival(own, theirs.get(case, {}))
+            peaks, ms = [own["peak_bytes"], other.get("peak_bytes")], [own["ours_ms"], other.get("ms")]
+            sizes = [number(it, 1 << 20) for it in peaks]
+            rows.append(
+                [f"`{case}`", *sizes, ratio(peaks[0], peaks[1]), *map(number, ms), ratio(ms[1], ms[0], "×")]
+            )
+        head = ["Our peak, MiB", "PyTorch's", "Over PyTorch's", "Ours, ms", "PyTorch", "Speedup over PyTorch"]
+        return table(["Llama in f16", *head], 1, rows)
+
     def captured_steps(self, backend: str) -> str:
         times: dict[str, list[float | None]] = {}
         for case, own in self.cases(f"{backend} host").items():
@@ -130,7 +142,8 @@ class Report:
         blocks = [f"{about} PyTorch ran on {self.adapters('pytorch')}.{sizes}"]
         for backend in report["backends"]:
             blocks += [f"### {backend}, on {self.adapters(backend)}", self.tests(backend)]
-            blocks += [*self.whole_steps(backend), self.captured_steps(backend), self.parts(backend)]
+            blocks += [*self.whole_steps(backend), self.llamas(backend), self.captured_steps(backend)]
+            blocks.append(self.parts(backend))
         if failed := [name for name, it in self.results.items() if it["status"] == "failed"]:
             blocks += ["### Failed", "\n".join(f"- `{name}`" for name in failed)]
         return "\n\n".join(blocks) + "\n"

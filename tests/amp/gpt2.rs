@@ -22,14 +22,18 @@ fn run(model: impl AsRef<Path>, output: &Path, flags: &str) -> Run {
     )
 }
 
-/// A copy of the tiny model, with other settings.
 fn changed(settings: Value) -> tempfile::TempDir {
+    changed_copy(TINY, settings)
+}
+
+/// A copy of a `model`, with other settings.
+pub fn changed_copy(model: &str, settings: Value) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     for file in ["tokenizer.json", "model.safetensors"] {
-        fs::copy(Path::new(TINY).join(file), folder.path().join(file)).unwrap();
+        fs::copy(Path::new(model).join(file), folder.path().join(file)).unwrap();
     }
     let mut config: Value =
-        serde_json::from_slice(&fs::read(Path::new(TINY).join("config.json")).unwrap()).unwrap();
+        serde_json::from_slice(&fs::read(Path::new(model).join("config.json")).unwrap()).unwrap();
     config
         .as_object_mut()
         .unwrap()
@@ -42,7 +46,7 @@ fn changed(settings: Value) -> tempfile::TempDir {
     folder
 }
 
-fn tensor_names(folder: &Path) -> Vec<String> {
+pub fn tensor_names(folder: &Path) -> Vec<String> {
     let bytes = fs::read(folder.join("model.safetensors")).unwrap();
     let header: Value = serde_json::Deserializer::from_slice(&bytes[8..])
         .into_iter()
@@ -107,7 +111,7 @@ fn on_the_gpu_it_passes_its_check_of_the_logits_and_trains() {
     assert_says(&trained.err, &["on the CPU, the logits are within"]);
 }
 
-fn short_text(folder: &Path) -> String {
+pub fn short_text(folder: &Path) -> String {
     let path = folder.join("text");
     fs::write(&path, "Light of the Sun, refracted in a Prism.\n".repeat(9)).unwrap();
     path.display().to_string()

@@ -223,10 +223,11 @@ fn on_an_f32_device_they_are_refused_unless_kept_in_f32() {
             message.starts_with(&format!("the {name} at `1` cannot run in f16")),
             "{message}"
         );
-        assert!(
-            message.contains("device.configure(FloatDType::F16)"),
-            "{message}"
-        );
+        let advice = match name.ends_with("Encoding") {
+            true => format!("`burn_amp::layers::{name}`"),
+            false => "device.configure(FloatDType::F16)".into(),
+        };
+        assert!(message.contains(&advice), "{message}");
 
         let kept = config.with_f32_group(ParamGroup::from_regex(r"^1(\.|$)").unwrap());
         assert_eq!(kept.init(net.clone()).unwrap().0.weight.dtype(), DType::F16);

@@ -14,6 +14,7 @@ pub mod norms;
 #[cfg(feature = "serve")]
 pub mod served;
 mod stopwatch;
+pub mod tape;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -4,7 +4,7 @@
 //! backward pass interleaves branches. Whatever is computed from a tensor inside it is inside too.
 
 use burn::tensor::Tensor;
-use burn_amp_core::extension::autodiff::attach;
+use burn_amp_core::extension::autodiff::Node;
 
 use crate::device::host::Crossing;
 
@@ -44,10 +44,5 @@ fn cross<const D: usize>(tensor: Tensor<D>, [forward, backward]: [Crossing; 2]) 
         return tensor;
     }
     let output = forward.of(tensor.clone().without_autodiff().into_dispatch());
-    let Some(strategy) = tensor.gradient_checkpointing_strategy() else {
-        return Tensor::from_dispatch(output);
-    };
-    let backward = move |_, grad| vec![backward.of(grad)];
-    let output = attach(output, ([tensor.into_dispatch()], 0), strategy, backward);
-    Tensor::from_dispatch(output.expect("an autocast device is remote"))
+    Node::of([tensor.into_dispatch()]).attach(output, move |_, grad| [backward.of(grad)])
 }

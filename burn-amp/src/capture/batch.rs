@@ -3,19 +3,33 @@
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::ParamId;
 use burn::tensor::{Bool, Int, Tensor};
+use burn_amp_core::extension::autodiff::rankless;
 use burn_amp_core::extension::{Tensors, plain};
 
 use crate::params::walk::Tracking;
+use crate::recompute::{Arguments, Each};
 
 /// A tensor, or a tuple, an array, a `Vec` or an `Option` of batches. It cannot be implemented outside this crate, since a graph would
 /// keep the first value of any other field.
 #[diagnostic::on_unimplemented(
     note = "a captured step takes tensors, or tuples, arrays, `Vec`s and `Option`s of them. Pass a number as a tensor of one element"
 )]
-pub trait Batch: Clone + Send + Sync {
-    #[doc(hidden)]
-    fn map_tensors(self, contents: &mut Contents) -> Self;
+pub trait Batch: Arguments {}
+
+impl<const D: usize> Batch for Tensor<D> {}
+impl<const D: usize> Batch for Tensor<D, Int> {}
+impl<const D: usize> Batch for Tensor<D, Bool> {}
+impl<B: Batch> Batch for Vec<B> {}
+impl<B: Batch> Batch for Option<B> {}
+impl<B: Batch, const N: usize> Batch for [B; N] {}
+
+macro_rules! tuples {
+    ($(($($name:ident),*))+) => {$(impl<$($name: Batch),*> Batch for ($($name,)*) {})+};
 }
+
+tuples!(()(A)(A, B)(A, B, C)(A, B, C, D)(A, B, C, D, E)(
+    A, B, C, D, E, F
+));
 
 /// Collects a batch's tensors, and puts others in their places while it has any.
 #[derive(Default)]
@@ -39,6 +53,31 @@ impl Contents {
     }
 }
 
+impl Each for Contents {
+    fn float(&mut self, tensor: DispatchTensor) -> DispatchTensor {
+        let old = rankless(&tensor);
+        match self.exchange(plain(&old), old.is_autodiff()) {
+            Some(other) => Tracking::of(&old)
+                .apply::<1>(ParamId::from(0), other)
+                .into_dispatch(),
+            None => tensor,
+        }
+    }
+
+    fn other(&mut self, mut tensor: DispatchTensor) -> DispatchTensor {
+        let autodiff = std::mem::take(&mut tensor.autodiff);
+        let other = self.exchange(tensor.clone(), autodiff != Default::default());
+        DispatchTensor {
+            autodiff,
+            ..other.unwrap_or(tensor)
+        }
+    }
+
+    fn list(&mut self, len: usize) {
+        self.marks.push(len);
+    }
+}
+
 pub fn contents(batch: &impl Batch) -> Contents {
     let mut contents = Contents::default();
     batch.clone().map_tensors(&mut contents);
@@ -52,70 +91,4 @@ pub fn refilled<B: Batch>(batch: &B, tensors: Tensors) -> B {
         replacements: tensors.into_iter(),
         ..Contents::default()
     })
-}
-
-impl<const D: usize> Batch for Tensor<D> {
-    fn map_tensors(self, contents: &mut Contents) -> Self {
-        match contents.exchange(plain(&self), self.is_autodiff()) {
-            Some(other) => Tracking::of(&self).apply(ParamId::from(0), other),
-            None => self,
-        }
-    }
-}
-
-macro_rules! without_gradients {
-    ($($kind:ident),+) => {$(
-        impl<const D: usize> Batch for Tensor<D, $kind> {
-            fn map_tensors(self, contents: &mut Contents) -> Self {
-                let mut tensor = self.into_dispatch();
-                let autodiff = std::mem::take(&mut tensor.autodiff);
-                let other = contents.exchange(tensor.clone(), autodiff != Default::default());
-                Self::from_dispatch(DispatchTensor { autodiff, ..other.unwrap_or(tensor) })
-            }
-        }
-    )+};
-}
-
-without_gradients!(Int, Bool);
-
-impl<B: Batch> Batch for Vec<B> {
-    fn map_tensors(self, contents: &mut Contents) -> Self {
-        contents.marks.push(self.len());
-        self.into_iter()
-            .map(|it| it.map_tensors(contents))
-            .collect()
-    }
-}
-
-impl<B: Batch> Batch for Option<B> {
-    fn map_tensors(self, contents: &mut Contents) -> Self {
-        Vec::from_iter(self).map_tensors(contents).pop()
-    }
-}
-
-impl<B: Batch, const N: usize> Batch for [B; N] {
-    fn map_tensors(self, contents: &mut Contents) -> Self {
-        self.map(|it| it.map_tensors(contents))
-    }
-}
-
-macro_rules! tuples {
-    ($(($($name:ident $at:tt),*))+) => {$(
-        impl<$($name: Batch),*> Batch for ($($name,)*) {
-            #[allow(clippy::unused_unit, unused_variables, reason = "one tuple is empty")]
-            fn map_tensors(self, contents: &mut Contents) -> Self {
-                ($(self.$at.map_tensors(contents),)*)
-            }
-        }
-    )+};
-}
-
-tuples! {
-    ()
-    (A 0)
-    (A 0, B 1)
-    (A 0, B 1, C 2)
-    (A 0, B 1, C 2, D 3)
-    (A 0, B 1, C 2, D 3, E 4)
-    (A 0, B 1, C 2, D 3, E 4, F 5)
 }

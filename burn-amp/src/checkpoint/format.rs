@@ -12,7 +12,7 @@
 //!
 //! [`Names`] has the rest.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::File;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -26,6 +26,7 @@ use serde::{Deserialize, Serialize};
 
 use super::container::{Container, Stretch};
 use super::file::Problem;
+use super::frozen::Marks;
 use crate::optim::record::{Entries, numbers};
 use crate::optim::{SavedState, Sharding};
 use crate::settings::Listed;
@@ -86,6 +87,12 @@ pub struct Details {
     pub averaged_steps: Option<u32>,
     /// For each of its tensors that lags behind those, the last step that has moved it.
     pub moved_by: BTreeMap<u64, u32>,
+    /// The frozen weights that it has left out.
+    #[serde(default, skip_serializing_if = "Marks::is_empty")]
+    pub frozen: Marks,
+    /// The ids of those of its weights that the run has not changed.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub unchanged: BTreeSet<u64>,
 }
 
 /// [`Details`], and all of [`Part::moments`] but the tensors.

@@ -3,6 +3,7 @@
 mod container;
 mod file;
 mod format;
+mod frozen;
 mod parts;
 mod weights;
 
@@ -17,6 +18,7 @@ use serde::de::DeserializeOwned;
 pub use file::Problem;
 #[cfg_attr(not(feature = "train"), allow(unused_imports))]
 pub use format::{Checkpoint, Kind, Named, PIECE_BYTES, Part};
+pub use frozen::Marks;
 pub use parts::{CheckpointPart, Loaded, Role};
 
 use crate::error::{Error, Result, panic_text};
@@ -96,6 +98,17 @@ impl<'a> CheckpointWriter<'a> {
             part.settings(),
             Box::new(|| part.to_part()),
         )
+    }
+
+    /// As [`part`](Self::part) for a model, without the weights that are frozen and still as they were before the first step. So a
+    /// checkpoint of LoRA has only the adapters. After a mapper that may have changed values since then, it has all weights.
+    ///
+    /// The file holds a checksum of each of those weights. It loads as any other does, into a model that has the same ones, so keep
+    /// what they came from.
+    pub fn part_without_frozen<P: CheckpointPart>(mut self, name: &str, model: &'a P) -> Self {
+        self.world = self.world.or(model.world());
+        let work = || Ok(parts::leave_out(model.to_part()?, model.frozen_marks()?));
+        self.with(name, model.kind(), model.settings(), Box::new(work))
     }
 
     /// Adds a module's weights and running statistics.

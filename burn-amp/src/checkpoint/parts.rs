@@ -1,14 +1,16 @@
 //! What each kind of part puts into a checkpoint, and takes from it.
 
 use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
 
-use burn::module::Module;
+use burn::module::{Module, ParamId};
 use burn::optim::ModuleOptimizer;
 use burn::tensor::Bytes;
 use burn_pack::Reader;
 
 use super::file::Problem;
 use super::format::{Kind, Named, Part};
+use super::frozen::{self, Marks};
 use super::weights;
 use crate::error::Result;
 use crate::optim::any::{AmpOptimizer, Averaged, OptimizerMut, Plain};
@@ -25,6 +27,7 @@ use crate::world::World;
 
 /// An average of an earlier format began at the initial weights. After this many steps, a new one moves as that did.
 const UNCORRECTED: u32 = 1 << 30;
+const NO_MODEL: &str = "`part_without_frozen` takes a model. Add any other part with `part`";
 const OTHER_OPTIMIZER: &str = "it is from another kind of optimizer";
 
 /// What a checkpoint can hold beside plain modules: a model under any driver, a [`LossScaler`], a [`Schedule`], and any
@@ -48,6 +51,12 @@ pub trait CheckpointPart: Sized {
     /// Its tensors are read when they are written. With sharded state, every rank must keep the part until then.
     #[doc(hidden)]
     fn to_part(&self) -> Result<Part, Problem>;
+
+    /// Those of its frozen weights. Only a model has any.
+    #[doc(hidden)]
+    fn frozen_marks(&self) -> Result<Marks, Problem> {
+        Err(NO_MODEL.into())
+    }
 
     /// A copy that has the saved state. What is large may still be in the file.
     #[doc(hidden)]
@@ -116,6 +125,15 @@ pub fn check_owners(parts: &[Named]) -> Result<(), String> {
     }
 }
 
+/// Takes the weights with these `marks` out of a model's part.
+pub fn leave_out(mut part: Part, marks: Marks) -> Part {
+    part.tensors.retain(|it| !marks.contains_key(&it.name));
+    let saved: HashSet<_> = part.tensors.iter().filter_map(|it| it.param_id).collect();
+    part.details.unchanged.retain(|id| saved.contains(id));
+    part.details.frozen = marks;
+    part
+}
+
 pub fn of_module(module: &impl Module) -> Result<Part, Problem> {
     let table = Table::of(module);
     let mut halves = table
@@ -135,7 +153,14 @@ pub fn of_module(module: &impl Module) -> Result<Part, Problem> {
 }
 
 pub fn with_weights<M: Module>(module: &M, part: Part) -> Result<M, Problem> {
-    Ok(weights::load(walk::with_own_states(module), part.tensors, None)?.0)
+    let saved = (part.tensors, part.details.frozen);
+    Ok(weights::load(
+        walk::with_own_states(module),
+        saved,
+        &Masters::default(),
+        None,
+    )?
+    .0)
 }
 
 impl<M: Module> CheckpointPart for MixedPrecision<M> {
@@ -156,16 +181,40 @@ impl<M: Module> CheckpointPart for MixedPrecision<M> {
             .iter()
             .map(|it| it.id)
             .chain(self.scaler().stepper.stepped_ids());
-        Ok(Part {
+        let mut part = Part {
             tensors: weights::stored(&**self, Some(self.master_store()?)),
             ids: ids.map(|id| id.val()).collect(),
             ..self.scaler().to_part()?
-        })
+        };
+        let changed = &self.scaler().stepper.changed;
+        let saved = part.tensors.iter().filter_map(|it| it.param_id);
+        part.details.unchanged = saved
+            .filter(|id| !changed.contains(&ParamId::from(*id)))
+            .collect();
+        Ok(part)
+    }
+
+    fn frozen_marks(&self) -> Result<Marks, Problem> {
+        Ok(frozen::marks(
+            &**self,
+            self.master_store()?,
+            &self.scaler().stepper.changed,
+        )?)
     }
 
     fn with_part(&self, part: Part) -> Result<Self, Problem> {
+        let ids = part.tensors.iter().filter_map(|it| it.param_id);
+        let changed: Vec<_> = ids
+            .filter(|id| !part.details.unchanged.contains(id))
+            .map(ParamId::from)
+            .collect();
+        let (saved, now) = (
+            (part.tensors, part.details.frozen),
+            self.masters_as_they_are(),
+        );
         let mut model =
-            self.reloaded(|working, halves| weights::load(working, part.tensors, Some(halves)))?;
+            self.reloaded(|working, halves| weights::load(working, saved, now, Some(halves)))?;
+        Arc::make_mut(&mut model.scaler_mut().stepper.changed).extend(changed);
         let record = serde_json::from_str(&part.text)?;
         model.scaler_mut().load_record(record)?;
         Ok(model)

@@ -7,9 +7,11 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::kind::Basic;
 use burn::tensor::{Bool, DType, Device, Int, Shape, Tensor, TensorData};
+use burn_amp_core::extension::plain;
 use burn_pack::Tensor as Stored;
 
 use super::file::Problem;
+use super::frozen::{Mark, Marks};
 use crate::device::queue::verify;
 use crate::device::tensor::{cast, device_of, for_half_module, make_room};
 use crate::error::{Error, Result};
@@ -99,16 +101,21 @@ impl ModuleVisitor for Collect {
 /// Tells from its path which half type a weight of a working copy has, if any.
 pub type Halves<'a> = &'a dyn Fn(&str) -> Option<DType>;
 
-/// `module` with the `saved` tensors and their ids. With `halves` it is a working copy, whose masters stay in the file.
+/// `module` with the `saved` tensors and their ids. With `halves` it is a working copy, whose masters stay in the file. The `frozen`
+/// weights stay as they are, with the masters that they have `now`.
 pub fn load<M: Module>(
     module: M,
-    saved: Vec<Stored>,
+    (saved, frozen): (Vec<Stored>, Marks),
+    now: &Masters,
     halves: Option<Halves>,
 ) -> Result<(M, Masters), Problem> {
     let ties = check_ties(&module, &saved);
     let mut load = Load {
         path: Path::default(),
         saved: saved.into_iter().map(|it| (it.name.clone(), it)).collect(),
+        frozen,
+        now,
+        changed: Vec::new(),
         halves,
         leaves: HashMap::new(),
         masters: Masters::default(),
@@ -123,6 +130,7 @@ pub fn load<M: Module>(
     let mut unused: Vec<_> = load
         .saved
         .keys()
+        .chain(load.frozen.keys())
         .map(|path| format!("this model has no `{path}`"))
         .collect();
     unused.sort_unstable();
@@ -131,6 +139,14 @@ pub fn load<M: Module>(
         return Err(format!("it is from another model: {}", abridged(&load.misfits)).into());
     }
     ties?;
+    if !load.changed.is_empty() {
+        return Err(format!(
+            "it has left out the frozen weights, and this model's are not those that the run had: {}. Load the same pretrained \
+             weights in the same type first, into a model with autodiff",
+            abridged(&load.changed)
+        )
+        .into());
+    }
     load.failure
         .map_or(Ok((module, load.masters)), |error| Err(error.into()))
 }
@@ -139,6 +155,10 @@ struct Load<'a> {
     path: Path,
     /// Those that have found no place yet.
     saved: HashMap<String, Stored>,
+    frozen: Marks,
+    now: &'a Masters,
+    /// The frozen weights that do not have their marks.
+    changed: Vec<String>,
     halves: Option<Halves<'a>>,
     /// The places of a working copy's tied parameter share one.
     leaves: HashMap<ParamId, DispatchTensor>,
@@ -168,14 +188,27 @@ impl Load<'_> {
             self.misfits.push(format!("the file has no `{path}`"));
             return None;
         };
-        if stored.shape != shape {
-            let (there, here) = (stored.shape.as_slice(), shape.as_slice());
+        self.expect_shape(&stored.shape, &shape);
+        let id = stored.param_id.map_or_else(ParamId::new, ParamId::from);
+        (self.misfits.is_empty() && self.failure.is_none()).then_some((stored, id))
+    }
+
+    fn expect_shape(&mut self, there: &[usize], here: &[usize]) {
+        if there != here {
+            let path = self.path.as_str();
             self.misfits.push(format!(
                 "`{path}` has the shape {there:?} in the file and {here:?} in this model"
             ));
         }
-        let id = stored.param_id.map_or_else(ParamId::new, ParamId::from);
-        (self.misfits.is_empty() && self.failure.is_none()).then_some((stored, id))
+    }
+
+    /// Keeps a weight that the file has only this `mark` of.
+    fn keep<const D: usize>(&mut self, param: &Param<Tensor<D>>, mark: Mark) -> Result<()> {
+        self.expect_shape(&mark.shape, &param.dims());
+        if self.misfits.is_empty() && Mark::of(param, self.now)? != mark {
+            self.changed.push(format!("`{}`", self.path.as_str()));
+        }
+        self.masters.adopt(param.id, self.now, plain(&param.base()))
     }
 
     fn or_fail<T>(&mut self, result: Result<T>) -> Option<T> {
@@ -256,6 +289,11 @@ impl ModuleMapper for Load<'_> {
     }
 
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        if let Some(mark) = self.frozen.remove(self.path.as_str()) {
+            let kept = self.keep(&param, mark);
+            self.or_fail(kept);
+            return param;
+        }
         let Some((stored, id)) = self.take(param.transform_for_save().shape()) else {
             return param;
         };

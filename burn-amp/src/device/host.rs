@@ -64,6 +64,25 @@ pub fn is_lost(device: &Device) -> bool {
     as_remote(device).is_some_and(|device| verify(Vec::new(), &device).is_err())
 }
 
+/// Gives a word as [`VERIFY`] does. It fails if the stream has drawn random numbers since the last time, other than a seed of ours.
+pub const DRAWN: &str = "burn_amp::drawn";
+
+/// Asks that of a device of this crate's server, about all that this thread has queued. It does not wait for the GPU.
+pub fn has_drawn(device: &Device) -> bool {
+    let ask = |device: &RemoteDevice| {
+        let word = send(
+            device,
+            DRAWN,
+            &[],
+            Vec::new(),
+            vec![(Shape::new([1]), DType::I32)],
+        );
+        read_sync(Dispatch::int_into_data(word[0].clone())).is_err()
+    };
+    // The first question may pass a draw in Fusion's queue.
+    as_remote(device).is_some_and(|device| ask(&device) | ask(&device))
+}
+
 /// Changes how many f32 regions a tensor is inside, or says that it is a loss scale. Its scalar is a [`Crossing`].
 pub const CROSS: &str = "burn_amp::cross";
 

@@ -9,10 +9,12 @@ use crate::error::Result;
 
 static RANK: AtomicI32 = AtomicI32::new(0);
 
+/// Up to 2^30. The quarter changes no draw, and tells a backend that this is no draw of the user's.
+pub const SEED_WORDS: Distribution = Distribution::Uniform(0.0, 1_073_741_824.25);
+
 /// Two words from the device's generator, which differ between ranks even if those have just been seeded alike.
 pub fn seed_words(device: &Device) -> Tensor<1, Int> {
-    let range = Distribution::Uniform(0.0, 2f64.powi(30));
-    let words = Tensor::<1, Int>::random([2], range, (device, DType::I32));
+    let words = Tensor::<1, Int>::random([2], SEED_WORDS, (device, DType::I32));
     match RANK.load(Ordering::Relaxed) {
         0 => words,
         rank => words + rank,

@@ -151,7 +151,10 @@ impl<M: Module> Distributed<M> {
         if origin == Origin::OneFile {
             lock(&ranks.lenders).shards.remove(&self.number);
         } else {
+            // This is a mapper that changes nothing on rank 0, which writes the checkpoints.
+            let changed = self.model.scaler().stepper.changed.clone();
             self.model = alike::like_first_rank(self.model.clone(), &ranks)?;
+            self.model.scaler_mut().stepper.changed = changed;
         }
         let table = Table::of(&*self.model);
         ranks.learn_paths(&table);

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::checks;
 use super::model::{Distributed, Origin};
-use crate::checkpoint::{self, CheckpointPart, Kind, Loaded, Part, Problem, Role};
+use crate::checkpoint::{self, CheckpointPart, Kind, Loaded, Marks, Part, Problem, Role};
 use crate::error::{Error, Result};
 use crate::ops::decision::checksum;
 use crate::optim::any::{AmpOptimizer, OptimizerMut, Rule};
@@ -103,6 +103,10 @@ impl<M: Module> CheckpointPart for Distributed<M> {
     fn to_part(&self) -> Result<Part, Problem> {
         self.world.agree(Call::Gather, self.check_in_sync())?;
         self.model.to_part()
+    }
+
+    fn frozen_marks(&self) -> Result<Marks, Problem> {
+        self.model.frozen_marks()
     }
 
     fn with_part(&self, part: Part) -> Result<Self, Problem> {

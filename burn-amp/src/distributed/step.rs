@@ -96,6 +96,7 @@ impl<M: Module> Distributed<M> {
         let (mut optim, mut rate) = (optim.parts(), lr.into_rate());
         // Another rank may be in `unscale`. If this one has gradients, that mean would lack them, so it must fail.
         ranks.set_awaiting_step(self.number, !grads.losses.is_empty());
+        self.model.note_step();
         let (weights, stepper) = self.model.parts_mut();
         stepper.statistics.repair(
             weights.module,

@@ -2,56 +2,111 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
+use burn::backend::DispatchTensor;
 use burn::module::Module;
-use burn::tensor::{AsIndex, DType, Tensor, activation};
-use burn_amp_core::extension::autodiff::{attach, can_attach};
-use burn_amp_core::extension::{Tensors, plain};
+use burn::tensor::{AsIndex, DType, GradientCheckpointingStrategy, Tensor, activation};
+use burn_amp_core::extension::autodiff::{Node, can_attach, strategy_of};
+use burn_amp_core::extension::{Tensors, counted, plain};
+use burn_amp_core::or_panic;
 
 pub use super::dropout::Dropout;
+use super::{expect, wide};
 
-/// `function`, computed in f32, with a gradient by hand. That gets the `Kept` tensor and the output's gradient, both in f32.
-fn in_f32<const D: usize>(
-    input: Tensor<D>,
-    function: impl FnOnce(Tensor<D>) -> Tensor<D>,
+/// `function`, computed in f32, with gradients by hand. `grads` gets the `Kept` tensors and the output's gradient, all in f32.
+fn in_f32<const D: usize, const N: usize>(
+    inputs: [Tensor<D>; N],
+    function: impl Fn([Tensor<D>; N]) -> Tensor<D> + Copy + Send + Sync + 'static,
     kept: Kept,
-    grad: impl Fn(Tensor<D>, Tensor<D>) -> Tensor<D> + Send + Sync + 'static,
+    grads: impl FnOnce([Tensor<D>; N], Tensor<D>) -> [Tensor<D>; N] + Send + 'static,
 ) -> Tensor<D> {
-    let dtype = input.dtype();
-    let is_double = dtype == DType::F64;
-    let wide = if is_double { dtype } else { DType::F32 };
-    let is_ours =
-        input.is_tracked() && input.shape().num_elements() > 0 && can_attach(&plain(&input));
-    let Some(strategy) = input.gradient_checkpointing_strategy().filter(|_| is_ours) else {
-        return function(input.cast(wide)).cast(dtype);
+    let (first, dtype) = (&inputs[0], inputs[0].dtype());
+    let is_ours = inputs.iter().any(Tensor::is_tracked)
+        && first.shape().num_elements() > 0
+        && can_attach(&plain(first));
+    if !is_ours {
+        return function(inputs.map(wide)).cast(dtype);
+    }
+    let widened = |it: DispatchTensor| wide(Tensor::<D>::from_dispatch(it));
+    let forward = move |inputs: Tensors| {
+        let output = function(counted(inputs).map(widened));
+        output.cast(dtype).into_dispatch()
     };
-    let output = plain(&function(input.clone().without_autodiff().cast(wide)).cast(dtype));
-    let own = (kept == Kept::Output).then(|| output.clone());
-    let backward = move |mut inputs: Tensors, upstream| {
-        let kept = own.clone().unwrap_or_else(|| inputs.remove(0));
-        let [kept, upstream] = [kept, upstream].map(|it| Tensor::<D>::from_dispatch(it).cast(wide));
-        vec![grad(kept, upstream).cast(dtype).into_dispatch()]
+    let output = forward(inputs.iter().map(plain).collect());
+    let inputs = inputs.map(Tensor::into_dispatch);
+    // Checkpointing holds on to the input, from which the output can be made again.
+    let is_checkpointed = strategy_of(&inputs) == Some(GradientCheckpointingStrategy::Balanced);
+    let own = (kept == Kept::Output && !is_checkpointed).then(|| output.clone());
+    let node = Node::of(inputs).keeping(if own.is_some() { 0 } else { N });
+    let backward = move |inputs: Tensors, upstream| {
+        let kept = match kept {
+            Kept::Inputs => inputs,
+            Kept::Output => vec![own.unwrap_or_else(|| forward(inputs))],
+        };
+        let grads = grads(counted(kept).map(widened), widened(upstream));
+        grads.map(|it| it.cast(dtype).into_dispatch())
     };
-    let parents = ([input.into_dispatch()], usize::from(kept == Kept::Input));
-    let output = attach(output, parents, strategy, backward);
-    Tensor::from_dispatch(output.expect("the backend has a name"))
+    node.remade_by(forward).attach(output, backward)
 }
 
-/// The one tensor that a backward pass needs. It stays in its own type.
+/// What a backward pass needs. It stays in its own type.
 #[derive(Clone, Copy, PartialEq)]
 enum Kept {
-    Input,
+    Inputs,
+    /// Of a function with one input.
     Output,
 }
 
 /// Burn's `softmax`, computed in f32. The output has the input's type, and is all that the backward pass keeps.
 pub fn softmax<const D: usize>(input: Tensor<D>, dim: impl AsIndex) -> Tensor<D> {
     let dim = dim.as_index();
-    let grad = move |output: Tensor<D>, upstream: Tensor<D>| {
-        // Rounded, the output does not sum to 1, and a common part of `upstream` would not cancel.
-        let mean = (upstream.clone() * output.clone()).sum_dim(dim) / output.clone().sum_dim(dim);
-        (upstream - mean) * output
-    };
-    in_f32(input, |it| activation::softmax(it, dim), Kept::Output, grad)
+    let function = move |[input]: [_; 1]| activation::softmax(input, dim);
+    in_f32(
+        [input],
+        function,
+        Kept::Output,
+        move |[output], upstream| [softmax_grad(|| output.clone(), || upstream.clone(), dim)],
+    )
+}
+
+/// Each closure gives its tensor in f32. One that widens it anew at each call leaves no copy in memory.
+pub(super) fn softmax_grad<const D: usize>(
+    output: impl Fn() -> Tensor<D>,
+    upstream: impl Fn() -> Tensor<D>,
+    dim: isize,
+) -> Tensor<D> {
+    // Rounded, the output does not sum to 1, and a common part of `upstream` would not cancel. A row that is all masked sums to 0.
+    let total = output().sum_dim(dim).clamp_min(f32::MIN_POSITIVE);
+    let mean = (upstream() * output()).sum_dim(dim) / total;
+    (upstream() - mean) * output()
+}
+
+/// `silu(gate) * values`, as in Llama's feed-forward layer, computed in f32. The backward pass keeps only the two inputs, where Burn's
+/// operations keep two more tensors of that size.
+///
+/// # Panics
+///
+/// If the inputs differ in shape or type.
+#[doc(alias = "swiglu")]
+#[track_caller]
+pub fn gated_silu<const D: usize>(gate: Tensor<D>, values: Tensor<D>) -> Tensor<D> {
+    let [ours, theirs] = [&gate, &values].map(|it| (it.dims(), it.dtype().name()));
+    or_panic(expect("gated_silu", ours == theirs, || {
+        format!("takes two tensors of one shape and type, but got {ours:?} and {theirs:?}")
+    }));
+    let function = |[gate, values]: [Tensor<D>; 2]| activation::silu(gate) * values;
+    in_f32(
+        [gate, values],
+        function,
+        Kept::Inputs,
+        |[gate, values], upstream| {
+            let share = activation::sigmoid(gate.clone());
+            let (passed, rest) = (upstream * share.clone(), -share + 1.0);
+            [
+                passed.clone() * values * (gate.clone() * rest + 1.0),
+                passed * gate,
+            ]
+        },
+    )
 }
 
 /// Burn's `Gelu`, computed in f32. The backward pass keeps only the input, in its own type.
@@ -80,12 +135,12 @@ impl Gelu {
             // This is one operation of Burn's, which keeps no more.
             return activation::gelu(input);
         }
-        let function = |it| match approximate {
+        let function = move |[it]: [_; 1]| match approximate {
             true => activation::gelu_approximate(it),
             false => activation::gelu(it),
         };
-        in_f32(input, function, Kept::Input, move |input, upstream| {
-            upstream * gelu_slope(input, approximate)
+        in_f32([input], function, Kept::Inputs, move |[input], upstream| {
+            [upstream * gelu_slope(input, approximate)]
         })
     }
 }

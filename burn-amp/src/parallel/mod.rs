@@ -19,7 +19,7 @@ use serde::de::DeserializeOwned;
 pub use replica::Replica;
 
 use crate::buckets::{Collective, Copies, among_devices, changed};
-use crate::checkpoint::{self, CheckpointPart, Kind, Part, Problem, Role};
+use crate::checkpoint::{self, CheckpointPart, Kind, Marks, Part, Problem, Role};
 use crate::device::tensor::{reshaped, unflatten};
 use crate::device::transfer::transfer;
 use crate::device::{autocast, check_precision};
@@ -369,6 +369,10 @@ impl<M: Module> CheckpointPart for DataParallel<M> {
 
     fn to_part(&self) -> Result<Part, Problem> {
         self.model.to_part()
+    }
+
+    fn frozen_marks(&self) -> Result<Marks, Problem> {
+        self.model.frozen_marks()
     }
 
     fn role(&mut self) -> Role<'_> {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::module::{Module, ParamId};
@@ -11,11 +11,14 @@ use burn_amp_core::extension::{Fallible, pass};
 
 use super::filling::Filling;
 use super::flat::Flat;
+use super::offloaded::{self, Home, Offloaded, Upload};
 use super::plane::Plane;
 use super::widen::Widen;
 use super::{Parameter, Source, Values, compact, walk};
 use crate::device::queue::{release, verify};
-use crate::device::tensor::{bytes_of, cast, device_of, flatten, from_words, read_floats};
+use crate::device::tensor::{
+    bytes_of, cast, device_of, flatten, from_words, read_floats, unshared,
+};
 use crate::error::{Error, Result};
 use crate::notice::warn;
 
@@ -33,7 +36,7 @@ pub struct Masters {
     corrections: Flat,
     /// Parameters whose master is the half weight plus a correction.
     corrected: HashSet<ParamId>,
-    /// Masters that wait on the host, or in a file. They are in none of the other fields.
+    /// Masters that are not on the device. They are in none of the other fields.
     offloaded: HashMap<ParamId, Arc<Offloaded>>,
     fetching_steps: u32,
     has_warned: bool,
@@ -49,27 +52,6 @@ pub trait ShardedMasters: std::fmt::Debug + Send + Sync {
     fn fetch(&self, id: ParamId) -> Option<Result<DispatchTensor>>;
 }
 
-/// Brings a master to its device.
-pub trait Upload: Fn() -> Result<DispatchTensor> + Send + Sync + 'static {}
-impl<F: Fn() -> Result<DispatchTensor> + Send + Sync + 'static> Upload for F {}
-
-struct Offloaded {
-    upload: Box<dyn Upload>,
-    /// It is still in the checkpoint that is being loaded.
-    is_in_file: bool,
-    /// It has been copied to the device since the latest step.
-    fetched: AtomicBool,
-}
-
-burn_amp_core::debug_as_name!(Offloaded);
-
-impl Offloaded {
-    fn fetch(&self) -> Result<DispatchTensor> {
-        self.fetched.store(true, Ordering::Relaxed);
-        (self.upload)()
-    }
-}
-
 impl Masters {
     pub fn new(unpacked: Values) -> Self {
         Self {
@@ -78,52 +60,80 @@ impl Masters {
         }
     }
 
-    /// Moves an unpacked master to the host, and waits for the device. If that has failed, the master stays.
-    pub fn offload(&mut self, id: ParamId) {
-        let has_values = |master: &&DispatchTensor| master.shape().num_elements() > 0;
-        let Some(master) = self.unpacked.get(&id).filter(has_values) else {
-            return;
-        };
-        let (shape, device) = (master.shape(), device_of(master));
-        if let Ok(values) = read_floats(flatten(master.clone())) {
-            // What Burn reads may hold on to the device's buffer, or to pinned memory.
-            self.set_on_host(id, values.to_vec(), shape, device);
+    /// Takes the master of a frozen weight off the device. It has this `value`, in any float type, and is `half` in the working copy. If
+    /// the device has failed, the master stays there.
+    pub fn offload(&mut self, id: ParamId, value: DispatchTensor, half: DispatchTensor) {
+        let has_values = value.shape().num_elements() > 0;
+        match has_values
+            .then(|| Offloaded::of_frozen(value.clone(), half))
+            .flatten()
+        {
+            Some(master) => self.set_offloaded(id, Arc::new(master)),
+            None => _ = self.set(id, cast(value, DType::F32)),
         }
     }
 
     /// For a parameter that has no place in a store.
     pub fn set_on_host(&mut self, id: ParamId, values: Vec<f32>, shape: Shape, device: Device) {
         let values = Source::Held(Arc::new(values));
-        self.set_offloaded(id, false, move || values.upload(&shape, &device));
+        self.set_offloaded(id, Arc::new(Offloaded::on_host(values, shape, device)));
     }
 
     /// The same for a master that stays in a file until [`settle`](Self::settle), unless a store or a shard takes it before.
     pub fn set_in_file(&mut self, id: ParamId, upload: impl Upload) {
-        self.set_offloaded(id, true, upload);
+        self.set_offloaded(id, Arc::new(Offloaded::new(Home::File, upload)));
     }
 
-    fn set_offloaded(&mut self, id: ParamId, is_in_file: bool, upload: impl Upload) {
-        let offloaded = Offloaded {
-            upload: Box::new(upload),
-            is_in_file,
-            fetched: AtomicBool::new(false),
-        };
-        self.offloaded.insert(id, Arc::new(offloaded));
+    fn set_offloaded(&mut self, id: ParamId, master: Arc<Offloaded>) {
+        self.offloaded.insert(id, master);
         self.unpacked.remove(&id);
     }
 
-    /// Reads the masters that are still in a file. Those that belong `on_host` go there.
-    pub fn settle(&mut self, on_host: impl Fn(ParamId) -> bool) -> Result<()> {
-        let in_file = self.offloaded.iter().filter(|(_, it)| it.is_in_file);
+    /// Takes over a master that `other` has for the same `working` copy, if there is one.
+    pub fn adopt(&mut self, id: ParamId, other: &Self, working: DispatchTensor) -> Result<()> {
+        match other.offloaded.get(&id) {
+            Some(master) => self.set_offloaded(id, master.clone()),
+            None if other.unpacked.contains_key(&id) => {
+                _ = self.set(id, other.unpacked[&id].clone())
+            }
+            None if other.contains(id) => _ = self.set(id, other.peek(id, working, unshared)?),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// The [checksum](offloaded::checksum) of a parameter with this `working` copy.
+    pub fn checksum(&self, id: ParamId, working: DispatchTensor) -> Result<u32> {
+        match self.offloaded.get(&id) {
+            Some(master) => master.checksum(),
+            None => self.peek(id, working, offloaded::checksum)?,
+        }
+    }
+
+    /// Reads the masters that are still in a file. Those of the `frozen` working weights leave the device again.
+    pub fn settle(&mut self, mut frozen: Values) -> Result<()> {
+        let in_file = self
+            .offloaded
+            .iter()
+            .filter(|(_, it)| it.home == Home::File);
         for id in Vec::from_iter(in_file.map(|(id, _)| *id)) {
             let master = self.offloaded[&id].fetch()?;
             verify(vec![master.clone()], &device_of(&master))?;
-            self.set(id, master);
-            if on_host(id) {
-                self.offload(id);
+            match frozen.remove(&id) {
+                Some(half) => self.offload(id, master, half),
+                None => _ = self.set(id, master),
             }
         }
         Ok(())
+    }
+
+    /// Offloads those masters of the `frozen` working weights that are tensors of their own.
+    pub fn offload_all(&mut self, frozen: Values) {
+        for (id, half) in frozen {
+            if let Some(master) = self.unpacked.get(&id).cloned() {
+                self.offload(id, master, half);
+            }
+        }
     }
 
     /// Gives up a master that has no place in a store.
@@ -159,7 +169,7 @@ impl Masters {
         if self.fetching_steps == FETCHING_STEPS && !std::mem::replace(&mut self.has_warned, true) {
             warn(
                 "the frozen weights are being copied from the host at every step, since `masters` or a visitor is \
-                 called that often, as by `Learner` or for a weight penalty. Turn `with_frozen_on_host` off",
+                 called that often, as for a weight penalty. Set `with_frozen_on_host(false)`",
             );
         }
     }

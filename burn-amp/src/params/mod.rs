@@ -5,6 +5,7 @@ pub mod filling;
 pub mod flat;
 pub mod groups;
 mod masters;
+pub mod offloaded;
 pub mod plane;
 pub mod reader;
 mod source;
@@ -20,7 +21,8 @@ use std::collections::HashMap;
 use burn::backend::DispatchTensor;
 use burn::module::ParamId;
 
-pub use masters::{Masters, ShardedMasters, Upload};
+pub use masters::{Masters, ShardedMasters};
+pub use offloaded::Upload;
 pub use source::Source;
 pub use table::{Parameter, Params, Table};
 

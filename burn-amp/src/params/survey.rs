@@ -46,6 +46,9 @@ const USE_DEFAULT_TYPE: [(&str, &[&str]); 6] = [
     ("GaussianNoise", &["training"]),
 ];
 
+/// The field by which a visitor tells this crate's `Dropout` from Burn's.
+const OWN_SEED: &str = "own_seed";
+
 /// One place of a float parameter or running state.
 pub struct Visited {
     pub id: ParamId,
@@ -216,14 +219,34 @@ impl Survey {
         Ok(Device::new(device))
     }
 
-    /// Whether it has Burn's or this crate's dropout, or another layer with such a name.
+    /// Burn's and this crate's dropout, and other layers with such a name.
+    fn random_layers(&self) -> impl Iterator<Item = &Layer> {
+        let words = ["Drop", "Noise", "Stochastic", "RRelu"];
+        self.layers
+            .iter()
+            .filter(move |layer| words.iter().any(|it| layer.name.contains(it)))
+    }
+
     pub fn draws_random_numbers(&self) -> bool {
-        let is_random = |name: &str| {
-            ["Drop", "Noise", "Stochastic"]
-                .iter()
-                .any(|it| name.contains(it))
+        self.random_layers().next().is_some()
+    }
+
+    /// Whether it has such a layer that is not this crate's, and holds none that is.
+    pub fn uses_burns_generator(&self) -> bool {
+        let is_ours = |layer: &Layer| layer.fields.iter().any(|it| it == OWN_SEED);
+        let holds_ours = |outer: &Layer| {
+            let mut inside =
+                self.layers
+                    .iter()
+                    .filter(|it| match it.path.strip_prefix(&outer.path) {
+                        Some(rest) => {
+                            outer.path.is_empty() || rest.is_empty() || rest.starts_with('.')
+                        }
+                        None => false,
+                    });
+            inside.any(is_ours)
         };
-        self.layers.iter().any(|layer| is_random(&layer.name))
+        !self.random_layers().all(holds_ours)
     }
 
     pub fn has_autodiff(&self) -> bool {
@@ -345,6 +368,12 @@ impl Survey {
 
             let advice = if uses_default && precision.dtype() != default {
                 let fix = match default {
+                    DType::F32 if layer.name.ends_with("Encoding") => {
+                        format!(
+                            "Use `burn_amp::layers::{}`, which has the same settings",
+                            layer.name
+                        )
+                    }
                     DType::F32 => format!(
                         "Use `device.amp(..)`, or {KEEP_ADVICE}. `device.configure(FloatDType::{:?})` is a \
                          poor way out: the module from `finish` and some losses then fail on that device",

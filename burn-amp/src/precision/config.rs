@@ -16,11 +16,11 @@ config! {
     /// Settings of a [`MixedPrecision`] wrapper, which runs the whole module in `precision`.
     MixedPrecisionConfig(precision: Precision) version 3 {
         /// Keeps the f32 values of frozen weights on the host, so that the device holds them only in half: 2 bytes each, and
-        /// not 6. That suits LoRA and a frozen backbone. Default: off.
+        /// not 6. A weight that comes in the half type needs no copy at all. Default: on.
         ///
-        /// Whatever needs those values copies them to the device for as long as it does: `finish`, `masters`, a checkpoint,
-        /// and any visitor or mapper. It changes nothing where the module is in f32, since there is no second copy.
-        frozen_on_host: bool = false => with_frozen_on_host; since 2,
+        /// Whatever needs those values copies them to the device for as long as it does: `finish`, `masters`, and any visitor or
+        /// mapper. Turn it off if each step calls `masters`. It changes nothing where the module is in f32, since there is no second copy.
+        frozen_on_host: bool = true => with_frozen_on_host; since 2,
         /// Keeps the working copy in half on Burn's CPU backend, where it is f32 otherwise. Default: off.
         ///
         /// That shows whether a run's values fit the precision, without a GPU. It is not for training: that backend also sums in half,
@@ -69,6 +69,7 @@ impl MixedPrecisionConfig {
             groups: self.f32_groups.clone(),
             kept: HashSet::new(),
             frozen_on_host: self.frozen_on_host,
+            is_mapped_often: false,
             half_on_cpu: self.half_on_cpu,
             inference: !survey.has_autodiff(),
             refusal: None,

@@ -57,11 +57,15 @@ pub struct MixedPrecision<M> {
     failed_mapper: Option<Error>,
     /// Burn's own loop has been tried on it since its latest step.
     is_bypassed: Arc<AtomicBool>,
+    steps_since_mapper: u32,
 }
+
+/// Where mappers come at shorter intervals than this, frozen masters stay on the device between them.
+const CALM_STEPS: u32 = 10;
 
 impl<M: Module> MixedPrecision<M> {
     fn narrow(module: M, survey: Survey, policy: Policy, mut scaler: LossScaler) -> Self {
-        let (mut masters, mut working) = (Values::new(), Values::new());
+        let (mut masters, mut working, mut frozen) = (Values::new(), Values::new(), Vec::new());
         let (stored, mut seen, mut narrowed) = (
             policy.stored.dtype(),
             HashSet::new(),
@@ -85,24 +89,28 @@ impl<M: Module> MixedPrecision<M> {
             if found.is_running_state && !(wide && dtype.size() < DType::F32.size()) {
                 continue;
             }
-            let master = cast(value, DType::F32);
             if wide {
-                working.insert(found.id, master);
-            } else {
-                seen.insert(found.id);
-                // The first step frees those that it replaces, unless frozen ones share their memory.
-                narrowed[usize::from(found.trained_on.is_some())].push((found.id, master.clone()));
-                masters.extend((!policy.inference).then_some((found.id, master)));
+                working.insert(found.id, cast(value, DType::F32));
+                continue;
             }
+            seen.insert(found.id);
+            let is_trained = found.trained_on.is_some();
+            if !policy.inference && policy.offloads() && !is_trained {
+                frozen.push((found.id, value.clone()));
+            } else if !policy.inference {
+                masters.insert(found.id, cast(value.clone(), DType::F32));
+            }
+            // The first step frees those that it replaces, unless frozen ones share their memory.
+            let value = masters.get(&found.id).cloned().unwrap_or(value);
+            narrowed[usize::from(is_trained)].push((found.id, value));
         }
         for group in narrowed {
             let (ids, wide): (Vec<_>, _) = group.into_iter().unzip();
             working.extend(ids.into_iter().zip(cast_all(wide, stored)));
         }
         let mut masters = Masters::new(masters);
-        if policy.frozen_on_host {
-            let frozen = survey.found.iter().filter(|it| it.trained_on.is_none());
-            frozen.for_each(|it| masters.offload(it.id));
+        for (id, value) in frozen {
+            masters.offload(id, value, working[&id].clone());
         }
         // The first forward pass then has the same segments as any later one.
         if let Some(weight) = working.values().next() {
@@ -124,10 +132,11 @@ impl<M: Module> MixedPrecision<M> {
             }),
             failed_mapper: None,
             is_bypassed: Arc::default(),
+            steps_since_mapper: 0,
         }
     }
 
-    /// The same wrapper around other weights. `load` gets the working copy with running states of its own, and tells from a path
+    /// The same wrapper around other weights. `load` gets the working copy with running states of its own, and a way to tell from a path
     /// which half type a weight is to have, if any. It returns the new working copy, and its masters.
     pub(crate) fn reloaded<E>(
         &self,
@@ -153,19 +162,29 @@ impl<M: Module> MixedPrecision<M> {
             policy: self.policy.clone(),
             failed_mapper: None,
             is_bypassed: Arc::default(),
+            steps_since_mapper: 0,
         })
     }
 
     /// Reads the masters that [`reloaded`](Self::reloaded) has left in their file.
     pub(crate) fn settle(&mut self) -> Result<()> {
+        self.masters.settle(self.to_offload())
+    }
+
+    /// The working weights whose masters belong on the host.
+    fn to_offload(&self) -> Values {
         let mut frozen = self.survey().found;
         frozen.retain(|it| self.policy.frozen_on_host && it.trained_on.is_none());
-        let on_host: HashSet<_> = frozen.iter().map(|it| it.id).collect();
-        self.masters.settle(|id| on_host.contains(&id))
+        frozen.into_iter().map(|it| (it.id, it.value)).collect()
     }
 
     pub(crate) fn survey(&self) -> Survey {
         Survey::of(&self.working, &self.policy.groups, &self.policy.kept)
+    }
+
+    /// The store of the masters, whatever a mapper has done.
+    pub(crate) fn masters_as_they_are(&self) -> &Masters {
+        &self.masters
     }
 
     /// The store of the masters, or the reason why the model is not what its user takes it for.
@@ -257,6 +276,14 @@ impl<M: Module> MixedPrecision<M> {
         self.check_trainable()
     }
 
+    pub(crate) fn note_step(&mut self) {
+        self.masters.note_step();
+        self.steps_since_mapper = self.steps_since_mapper.saturating_add(1);
+        if self.steps_since_mapper == CALM_STEPS && self.policy.is_mapped_often {
+            self.masters.offload_all(self.to_offload());
+        }
+    }
+
     /// Scales `loss` and runs the backward pass. A term that is computed from the
     /// [`masters`](Self::masters), such as a weight penalty, counts too. For a loss that feeds several
     /// wrappers, use [`backward_shared`].
@@ -299,7 +326,7 @@ impl<M: Module> MixedPrecision<M> {
         grads: impl Into<ScaledGradients>,
     ) -> Result<()> {
         self.check_ready()?;
-        self.masters.note_step();
+        self.note_step();
         let (weights, stepper) = self.parts_mut();
         stepper.step(optim.parts(), lr.into_rate(), weights, grads.into(), None)
     }

@@ -2,13 +2,14 @@
 
 use std::any::type_name;
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor};
 use burn::tensor::Device;
 
-use super::MixedPrecision;
 use super::policy::Policy;
+use super::{CALM_STEPS, MixedPrecision};
 use crate::device::ordered;
 use crate::diagnose::Warning;
 use crate::error::Error;
@@ -51,18 +52,20 @@ impl<M: Module> Module for MixedPrecision<M> {
             }
             masters.map(mapper)
         });
-        let sets_flags = |name: &&str| type_name::<Mapper>().contains(name);
-        let mut mapped = match mapped.failed_mapper.is_some() && FLAG_SETTERS.iter().any(sets_flags)
-        {
-            true => mapped.with_flags(mapper),
-            false => mapped,
+        let sets_flags = FLAG_SETTERS
+            .iter()
+            .any(|name| type_name::<Mapper>().contains(name));
+        let mut mapped = match (sets_flags, &mapped.failed_mapper) {
+            (true, Some(_)) => mapped.with_flags(mapper),
+            (false, None) => mapped.with_all_changed(),
+            _ => mapped,
         };
         mapped.failed_mapper = mapped.failed_mapper.or(earlier);
         mapped
     }
 
     fn materialize(self) -> Self {
-        self.through_masters(M::materialize)
+        self.through_masters(M::materialize).with_all_changed()
     }
 
     fn fork(self, device: &Device) -> Self {
@@ -100,6 +103,15 @@ impl<M: Module> Module for MixedPrecision<M> {
 }
 
 impl<M: Module> MixedPrecision<M> {
+    /// Before the first step, a mapper is part of building the model, which a program that resumes does again.
+    fn with_all_changed(mut self) -> Self {
+        let changed = &mut self.scaler.stepper.changed;
+        if !changed.is_empty() {
+            Arc::make_mut(changed).extend(walk::values(&self.working).keys());
+        }
+        self
+    }
+
     /// Runs one of [`FLAG_SETTERS`] on the working copy, which takes no memory.
     fn with_flags(self, mapper: &mut impl ModuleMapper) -> Self {
         let working = self.working.map(mapper);
@@ -124,6 +136,9 @@ impl<M: Module> MixedPrecision<M> {
         // The old working copy need not meet the new one in memory.
         drop((self.working, self.masters, self.leaves));
         let (mut module, mut policy) = (change(masters.clone()), Policy::clone(&self.policy));
+        if self.steps_since_mapper > 0 {
+            policy.is_mapped_often = self.steps_since_mapper < CALM_STEPS;
+        }
         let mut survey = Survey::of(&module, &policy.groups, &policy.kept);
         let (parted, failed_mapper) = match survey.verify().and_then(|()| survey.parted_ties()) {
             Ok(parted) => (parted, None),

@@ -21,6 +21,8 @@ pub struct Policy {
     /// ids matches.
     pub kept: HashSet<String>,
     pub frozen_on_host: bool,
+    /// The latest mapper came a few steps after the one before it, as when a loop freezes a model in turns.
+    pub is_mapped_often: bool,
     pub half_on_cpu: bool,
     /// The module came without autodiff, so no masters are kept.
     pub inference: bool,
@@ -35,6 +37,11 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// Whether frozen masters leave the device as soon as the working copy is made.
+    pub fn offloads(&self) -> bool {
+        self.frozen_on_host && !self.is_mapped_often && !self.is_replay
+    }
+
     fn obstacle_on(&self, device: &Device) -> Option<Obstacle> {
         let saturates = || self.precision == Precision::F16 && crate::device::f16_saturates(device);
         let found = obstacle(device).filter(|it| *it != Obstacle::Cpu || !self.half_on_cpu);

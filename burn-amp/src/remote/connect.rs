@@ -17,7 +17,7 @@ use crate::device::tensor::read_words;
 pub const DESCRIBE: &str = "burn_amp::describe";
 pub const DESCRIPTION_BYTES: usize = 8192;
 /// Changes whenever an operation's scalars or tensors do.
-pub const PROTOCOL: u32 = 8;
+pub const PROTOCOL: u32 = 9;
 
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 

@@ -18,7 +18,7 @@ use crate::autocast::handle::Handle;
 use crate::autocast::tensor::{Carried, Descent, Form, Mark};
 use crate::autocast::watch::{self, Kept, Repeatable, Swap, Watch};
 use crate::autocast::{Amp, AmpDevice, AmpTensor};
-use crate::device::host::{CROSS, Command, Crossing, Host, VERIFY, WATCH};
+use crate::device::host::{CROSS, Command, Crossing, DRAWN, Host, VERIFY, WATCH};
 use crate::device::queue::verify;
 use crate::device::tensor::device_of;
 use crate::device::{DeviceError, Obstacle};
@@ -159,6 +159,12 @@ pub fn server<B: Hostable>(
                 Some(Err(error)) => without_values::<B>(Slot::Failed(error.reason().into())),
                 _ => without_values::<B>(Slot::Receipt),
             }
+        });
+    });
+    let server = server.with_custom_op(DRAWN, |handles, ir, _| {
+        answer::<B>(handles, ir, |_| match watch::take_has_drawn() {
+            true => without_values::<B>(Slot::Failed("it has drawn random numbers".into())),
+            false => without_values::<B>(Slot::Receipt),
         });
     });
     let server = server.with_custom_op(WATCH, |handles, ir, device| {

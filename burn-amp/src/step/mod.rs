@@ -13,7 +13,7 @@ mod replayed;
 mod sharded;
 mod stock;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use burn::module::{Module, ParamId};
@@ -47,6 +47,9 @@ pub struct Stepper {
     pub statistics: Statistics,
     /// The plan of each optimizer's latest step.
     plans: BTreeMap<u64, Arc<StepPlan>>,
+    /// The parameters whose values the program cannot make again by building the model anew: those that a step has had a gradient for,
+    /// and all that a mapper has met since the first step. A checkpoint hands them on.
+    pub changed: Arc<HashSet<ParamId>>,
     /// Set only during a captured step.
     pub runner: Option<Runner>,
 }
@@ -57,6 +60,7 @@ impl Stepper {
             scaler,
             statistics: Statistics::default(),
             plans: BTreeMap::new(),
+            changed: Arc::default(),
             runner: None,
         }
     }
@@ -142,6 +146,12 @@ impl Stepper {
         if !coverage.iter().any(|it| it.has_gradient) {
             scaler.note_gradients(coverage, grads.reached_any);
             return scaler.pass_over();
+        }
+
+        for it in coverage.iter().filter(|it| it.has_gradient) {
+            if !self.changed.contains(&it.param.id) {
+                Arc::make_mut(&mut self.changed).insert(it.param.id);
+            }
         }
 
         let portion = grads.portion();

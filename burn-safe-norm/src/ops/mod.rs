@@ -15,7 +15,7 @@ mod types;
 
 use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Device, Tensor};
-use burn_amp_core::extension::autodiff::attach;
+use burn_amp_core::extension::autodiff::{Node, can_attach};
 use burn_amp_core::extension::{self, Route, Tensors, counted, pass, plain, without_nan};
 use burn_amp_core::norms::is_weightless;
 
@@ -33,35 +33,28 @@ pub fn train<const D: usize>(
     running: Running,
 ) -> (Tensor<D>, Running) {
     let mut inputs = vec![plain(&input), plain(&gamma), plain(&beta)];
-    let strategy = input.gradient_checkpointing_strategy();
-    let Some(strategy) = strategy.filter(|_| extension::route(&op, &inputs[0]) != Route::Fallback)
-    else {
+    if extension::route(&op, &inputs[0]) == Route::Fallback {
         // Burn differentiates each operation.
         warn_if_gpu(&running.mean.device());
         let (output, _, running) = portable::forward(op, input, [gamma, beta], running);
         return (output, running);
-    };
+    }
     inputs.extend(running.into_tensors());
     let [output, mean, inv_std, running @ ..] = pass::<6>(op, inputs);
 
     let backward = move |mut kept: Tensors, upstream| {
         kept.insert(1, upstream);
-        kept.extend([mean.clone(), inv_std.clone()]);
-        pass::<3>(Backward, kept).into()
+        kept.extend([mean, inv_std]);
+        pass::<3>(Backward, kept)
     };
-    let output = attach(output, parents(input, gamma, beta), strategy, backward);
-    let output = Tensor::from_dispatch(output.expect("a backend with a route has a name"));
+    let output = node(input, gamma, beta).attach(output, backward);
     (output, Running::from_tensors(running))
 }
 
-/// A pass's parents in the graph, and how many of them its backward pass reads.
-fn parents<const D: usize>(
-    input: Tensor<D>,
-    gamma: Tensor<1>,
-    beta: Tensor<1>,
-) -> ([DispatchTensor; 3], usize) {
+/// A pass's place in the graph.
+fn node<const D: usize>(input: Tensor<D>, gamma: Tensor<1>, beta: Tensor<1>) -> Node {
     let [gamma, beta] = [gamma, beta].map(Tensor::into_dispatch);
-    ([input.into_dispatch(), gamma, beta], 2)
+    Node::of([input.into_dispatch(), gamma, beta]).keeping(2)
 }
 
 /// A replica's [totals](shared) of the forward pass.
@@ -107,15 +100,14 @@ pub fn normalize<const D: usize>(
         if is_weightless() {
             upstream = without_nan(upstream);
         }
-        let ([input, gamma], [mean, inv_std]) = (counted(kept), statistics.clone());
+        let ([input, gamma], [mean, inv_std]) = (counted(kept), statistics);
         let summed = vec![input.clone(), upstream.clone(), mean.clone()];
         let [own] = pass(types::Totals, summed);
         let all = exchange(Tensor::from_dispatch(own.clone())).into_dispatch();
         let inputs = vec![input, upstream, gamma, mean, inv_std, own, all];
-        pass::<3>(types::Gradients { values }, inputs).into()
+        pass::<3>(types::Gradients { values }, inputs)
     };
-    let strategy = input.gradient_checkpointing_strategy()?;
-    attach(output, parents(input, gamma, beta), strategy, backward).map(Tensor::from_dispatch)
+    can_attach(&output).then(|| node(input, gamma, beta).attach(output, backward))
 }
 
 fn warn_if_gpu(device: &Device) {

@@ -16,6 +16,7 @@ use super::{assert_alike, on_ranks, on_ranks_of};
 struct Net {
     linear: Linear,
     norms: [BatchNorm; 2],
+    recomputes: bool,
 }
 
 impl Net {
@@ -23,6 +24,7 @@ impl Net {
         let net = Self {
             linear: seeded(LinearConfig::new(2, 3).init(device)),
             norms: [layer(3, device), layer(3, device)],
+            recomputes: false,
         };
         in_half(Precision::F32).init(net).unwrap()
     }
@@ -40,7 +42,12 @@ impl Net {
         } else {
             self.linear.forward(x)
         };
-        let output = self.norms[1].forward(self.norms[0].forward(x).tanh());
+        let both =
+            |norms: &[BatchNorm; 2], x: Tensor<2>| norms[1].forward(norms[0].forward(x).tanh());
+        let output = match self.recomputes {
+            true => recompute(&self.norms, x, both),
+            false => both(&self.norms, x),
+        };
         if samples.is_empty() {
             Tensor::zeros([1], &output.device())
         } else {
@@ -65,10 +72,14 @@ fn ranks_with_unequal_empty_and_no_batches_normalize_as_one_process() {
     on_ranks(3, |world| {
         let device = world.device().autodiff();
         world.sync_norms();
-        for sharded in [false, true] {
+        for (sharded, recomputes) in [(false, false), (true, false), (true, true)] {
             let (mut one, mut its) = (Net::wrapped(&device), FusedSgdConfig::new().init());
+            let net = Net {
+                recomputes,
+                ..Net::wrapped(&device).masters()
+            };
             let (mut model, mut optim) = (
-                spread(Net::wrapped(&device), sharded, &world),
+                spread(in_half(Precision::F32).init(net).unwrap(), sharded, &world),
                 FusedSgdConfig::new().init(),
             );
             // Each rank's micro-batches.

@@ -403,3 +403,30 @@ fn on_cuda_the_buffers_go_through_nccl_and_never_through_the_host() {
         }
     });
 }
+
+#[test]
+fn a_checkpoint_without_frozen_weights_keeps_those_that_other_shards_have_trained() {
+    on_ranks_of(&[BackendChoice::Cpu], 2, |world| {
+        let (device, folder) = (world.device().autodiff(), tempfile::tempdir().unwrap());
+        let path = world
+            .all_gather(folder.path().join("run"))
+            .unwrap()
+            .remove(0);
+        let mut saved = spread(model(0, modest(), &device), true, &world);
+        let grads = saved.backward(loss(&saved, &[world.rank() as u64], 4), 1);
+        saved
+            .step(&mut FusedSgdConfig::new().init(), 0.1, grads)
+            .unwrap();
+        let expected = all_values(&saved, Weights::values);
+        let saved = saved.freeze().unfreeze_group(ParamGroup::from_path("w.0"));
+        let writer = CheckpointWriter::new().part_without_frozen("model", &saved);
+        writer.save(&path, &()).unwrap();
+
+        let mut resumed = spread(model(0, modest(), &device), false, &world);
+        CheckpointReader::new()
+            .part("model", &mut resumed)
+            .load::<()>(&path)
+            .unwrap();
+        assert!(all_values(&resumed, Weights::values) == expected);
+    });
+}

@@ -2,7 +2,7 @@
 
 mod cases;
 #[path = "../../../benches/common/mod.rs"]
-mod common;
+pub mod common;
 mod graphs;
 mod in_charge;
 #[path = "../../../benches/train/passes/mod.rs"]

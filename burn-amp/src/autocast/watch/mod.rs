@@ -8,6 +8,7 @@ mod shadow;
 mod values;
 
 use std::cell::RefCell;
+use std::collections::HashSet;
 use std::marker::PhantomData;
 
 use burn::backend::{Backend, Distribution, StreamId};
@@ -78,12 +79,25 @@ pub fn end() {
     take_current();
 }
 
-/// In a replay, numbers that leave the device's own generator as it is.
+thread_local! {
+    /// The streams that have drawn, until they ask.
+    static HAVE_DRAWN: RefCell<HashSet<StreamId>> = RefCell::default();
+}
+
+/// Whether this stream has drawn anything but a seed since it last asked.
+pub fn take_has_drawn() -> bool {
+    HAVE_DRAWN.with_borrow_mut(|all| all.remove(&StreamId::current()))
+}
+
+/// Notes a draw. In a replay, gives numbers that leave the device's own generator as it is.
 pub fn random<E: Element>(
     shape: &Shape,
     distribution: Distribution,
     dtype: DType,
 ) -> Option<TensorData> {
+    if distribution != crate::device::random::SEED_WORDS {
+        HAVE_DRAWN.with_borrow_mut(|all| all.insert(StreamId::current()));
+    }
     with_current(|Replay { rng, .. }| {
         TensorData::random::<E, _, _>(shape.clone(), distribution, rng).convert_dtype(dtype)
     })

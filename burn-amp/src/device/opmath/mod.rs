@@ -22,7 +22,7 @@ use super::error::{DeviceError, Obstacle};
 #[cfg(feature = "kernels")]
 pub use {
     kernels::random::scramble,
-    provider::{Draws, random_settings},
+    provider::{Draws, Recording, random_settings},
 };
 
 static IS_REGISTERED: OnceLock<bool> = OnceLock::new();

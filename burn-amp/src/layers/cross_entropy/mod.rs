@@ -1,5 +1,6 @@
 //! Cross-entropy on half logits.
 
+mod head;
 #[cfg(feature = "kernels")]
 pub mod kernels;
 mod ops;
@@ -8,14 +9,17 @@ pub mod types;
 
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Shape, Tensor};
-use burn_amp_core::extension::autodiff::attach;
+use burn_amp_core::extension::autodiff::{Node, can_attach};
 use burn_amp_core::extension::{Route, Tensors, pass, plain, route};
 use burn_amp_core::{config, or_panic};
 
+use super::expect;
 use crate::device::tensor::from_floats;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::settings::checked;
 use types::{Loss, LossGrad, UNLABELLED};
+
+const LAYER: &str = "CrossEntropyLoss";
 
 config! {
     /// Settings of a [`CrossEntropyLoss`]. They are those of Burn's config, and a file that it saved loads too.
@@ -119,7 +123,7 @@ impl CrossEntropyLoss {
     /// [`Error::Input`] if the shapes, the number of class weights or the devices do not agree, if the logits are
     /// f64, or on the CPU if a target is no class.
     pub fn try_forward(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Result<Tensor<1>> {
-        self.check(&logits, &targets)?;
+        self.check(logits.dims(), &logits, &targets)?;
         let ([rows, classes], device) = (logits.dims(), logits.device().without_autodiff());
         if rows == 0 {
             return Ok(of_no_rows(logits));
@@ -139,17 +143,14 @@ impl CrossEntropyLoss {
         let mut labels = vec![targets.into_dispatch()];
         labels.extend(weights.map(Tensor::into_dispatch));
         let [loss, statistics] = pass(op.clone(), [vec![first], labels.clone()].concat());
-        let Some(strategy) = logits.gradient_checkpointing_strategy() else {
-            return Ok(Tensor::from_dispatch(loss));
-        };
         let backward = move |mut kept: Tensors, upstream| {
-            kept.extend([upstream, statistics.clone()]);
-            kept.extend(labels.clone());
-            pass::<1>(LossGrad(op.clone()), kept).into()
+            kept.extend([upstream, statistics]);
+            kept.extend(labels);
+            pass::<1>(LossGrad(op), kept)
         };
-        let loss = attach(loss, ([logits.into_dispatch()], 1), strategy, backward);
-        let loss = loss.expect("a backend with a route has a name");
-        Ok(Tensor::from_dispatch(loss))
+        Ok(Node::of([logits.into_dispatch()])
+            .keeping(1)
+            .attach(loss, backward))
     }
 
     /// The mean loss of logits with the classes on their second axis, such as `[batch, classes, height, width]`, and targets without
@@ -183,7 +184,7 @@ impl CrossEntropyLoss {
     ) -> Tensor<E> {
         let shape = targets.shape();
         let (logits, targets) = or_panic(as_rows(logits, targets));
-        or_panic(self.check(&logits, &targets));
+        or_panic(self.check(logits.dims(), &logits, &targets));
         let ([rows, classes], device) = (logits.dims(), logits.device());
         if rows == 0 {
             return Tensor::zeros(shape, (&device, DType::F32));
@@ -206,9 +207,15 @@ impl CrossEntropyLoss {
         (op, self.weights.clone().map(|it| from_floats(it, device)))
     }
 
-    fn check(&self, logits: &Tensor<2>, targets: &Tensor<1, Int>) -> Result<()> {
-        let ([rows, classes], [labels], dtype) = (logits.dims(), targets.dims(), logits.dtype());
-        let [device, other] = [logits.device(), targets.device()].map(Device::without_autodiff);
+    /// For logits of this shape, with the type and the device of `like`.
+    fn check(
+        &self,
+        [rows, classes]: [usize; 2],
+        like: &Tensor<2>,
+        targets: &Tensor<1, Int>,
+    ) -> Result<()> {
+        let ([labels], dtype) = (targets.dims(), like.dtype());
+        let [device, other] = [like.device(), targets.device()].map(Device::without_autodiff);
         let weights = self.weights.as_ref().map_or(classes, Vec::len);
         let problem = if rows != labels || classes == 0 {
             format!(
@@ -227,8 +234,7 @@ impl CrossEntropyLoss {
         } else {
             return Ok(());
         };
-        let layer = "CrossEntropyLoss";
-        Err(Error::Input { layer, problem })
+        expect(LAYER, false, || problem)
     }
 
     /// The first target that is neither a class nor ignored, where looking costs no wait.
@@ -250,15 +256,12 @@ fn as_rows<const D: usize, const E: usize>(
     targets: Tensor<E, Int>,
 ) -> Result<(Tensor<2>, Tensor<1, Int>)> {
     let (shape, of_targets) = (logits.dims(), targets.dims());
-    if D != E + 1 || shape[0] != of_targets[0] || shape[2..] != of_targets[1..] {
-        let problem = format!(
+    let fits = D == E + 1 && shape[0] == of_targets[0] && shape[2..] == of_targets[1..];
+    expect(LAYER, fits, || {
+        format!(
             "takes logits of shape [batch, classes, ...] and targets of shape [batch, ...], but got {shape:?} and {of_targets:?}"
-        );
-        return Err(Error::Input {
-            layer: "CrossEntropyLoss",
-            problem,
-        });
-    }
+        )
+    })?;
     let (rows, pixels) = (
         of_targets.iter().product(),
         shape[2..].iter().product::<usize>(),
@@ -271,11 +274,10 @@ fn as_rows<const D: usize, const E: usize>(
 /// Zero, with the logits in the graph so that `backward` runs. Under Fusion, Burn's sum of nothing can spoil other gradients.
 fn of_no_rows(logits: Tensor<2>) -> Tensor<1> {
     let zero = Tensor::<1>::zeros([1], (&logits.device().without_autodiff(), DType::F32));
-    let Some(strategy) = logits.gradient_checkpointing_strategy() else {
-        return zero;
-    };
+    if logits.is_autodiff() && !can_attach(&plain(&logits)) {
+        return logits.cast(DType::F32).sum();
+    }
     // The empty logits serve as their own gradient.
-    let parents = ([logits.clone().into_dispatch()], 1);
-    let loss = attach(zero.into_dispatch(), parents, strategy, |logits, _| logits);
-    loss.map_or_else(|| logits.cast(DType::F32).sum(), Tensor::from_dispatch)
+    let node = Node::of([logits.into_dispatch()]).keeping(1);
+    node.attach(zero.into_dispatch(), |logits, _| logits)
 }

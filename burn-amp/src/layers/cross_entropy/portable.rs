@@ -1,9 +1,15 @@
 //! The passes in plain tensor operations: the CPU's version, and the reference for the kernels.
 
-use burn::tensor::{Bool, DType, IndexingUpdateOp, Int, Tensor};
+use std::ops::Range;
+
+use burn::tensor::{Bool, DType, Int, Tensor};
 use burn_amp_core::extension::sum_along;
 
 use super::types::{Loss, UNLABELLED};
+use crate::layers::chunks::positions;
+
+/// Each row's largest logit, and the logarithm of its sum of exponentials relative to that.
+pub type Statistics = [Tensor<2>; 2];
 
 /// What the targets say. All but the class weights have the shape `[rows, 1]`.
 pub struct Labels {
@@ -13,6 +19,8 @@ pub struct Labels {
     /// That of each target: 0 where it is ignored, and NaN where it is no class.
     weights: Tensor<2>,
     class_weights: Option<Tensor<2>>,
+    /// Of all classes.
+    count: usize,
     smoothing: f32,
     mean_weight: f32,
 }
@@ -22,7 +30,7 @@ impl Labels {
         op: &Loss,
         targets: Tensor<1, Int>,
         class_weights: Option<Tensor<1>>,
-        classes: usize,
+        count: usize,
     ) -> Self {
         // As floats, since a scalar need not fit the targets' own type.
         let wide = |it: &Tensor<1, Int>| it.clone().cast(burn::tensor::FloatDType::F32);
@@ -30,7 +38,7 @@ impl Labels {
         let is = |token: &i32| numbers.clone().equal_scalar(*token as f32);
         let tokens = op.ignored.iter().map(is);
         let ignored = tokens.fold(is(&UNLABELLED), Tensor::bool_or);
-        let too_high = numbers.clone().greater_equal_scalar(classes as f32);
+        let too_high = numbers.clone().greater_equal_scalar(count as f32);
         let stray = numbers.clone().lower_scalar(0.0).bool_or(too_high);
 
         let classes = targets.mask_fill(stray.clone(), 0);
@@ -46,6 +54,7 @@ impl Labels {
             ignored: ignored.unsqueeze_dim(1),
             weights: weights.unsqueeze_dim(1),
             class_weights: class_weights.map(Tensor::unsqueeze),
+            count,
             smoothing: op.smoothing,
             mean_weight: op.mean_weight.unwrap_or(1.0),
         }
@@ -78,8 +87,7 @@ impl Labels {
         )
     }
 
-    /// With each row's largest logit, and the logarithm of its sum.
-    fn log_softmax(&self, logits: Tensor<2>) -> (Tensor<2>, [Tensor<2>; 2]) {
+    fn log_softmax(&self, logits: Tensor<2>) -> (Tensor<2>, Statistics) {
         let logits = self.counted(logits.cast(DType::F32), 0.0);
         let top = logits.clone().detach().max_dim(1);
         let shifted = logits - top.clone();
@@ -88,45 +96,81 @@ impl Labels {
     }
 
     pub fn grad(&self, logits: Tensor<2>, [upstream, statistics]: [Tensor<1>; 2]) -> Tensor<2> {
-        let ([rows, classes], dtype) = (logits.dims(), logits.dtype());
+        let [rows, classes] = logits.dims();
         let statistics = statistics.reshape([rows + 1, 2]).narrow(0, 0, rows);
-        let [top, log_sum] = [0, 1].map(|at| statistics.clone().narrow(1, at, 1));
-        let hard = self.weights.clone() * (1.0 - self.smoothing);
-        let mass = hard.clone() + self.smoothing * self.mean_weight;
+        let statistics = [0, 1].map(|at| statistics.clone().narrow(1, at, 1));
+        let is_target = self.is_target(positions(classes, &logits.device()).unsqueeze(), 0);
+        self.grad_of(
+            logits,
+            (&(0..classes), is_target),
+            &statistics,
+            &self.gain(upstream),
+        )
+    }
 
-        let mut grad = (logits.cast(DType::F32) - top - log_sum).exp() * mass;
-        grad = grad.scatter(1, self.classes.clone(), -hard, IndexingUpdateOp::Add);
-        if self.smoothing > 0.0 {
-            let soft = self.smoothing / classes as f32;
-            grad = match &self.class_weights {
-                Some(weights) => grad - weights.clone() * soft,
-                None => grad - soft,
-            };
+    /// From the gradient of the mean to that of each row's loss.
+    pub fn gain(&self, upstream: Tensor<1>) -> Tensor<2> {
+        (upstream * self.share()).unsqueeze()
+    }
+
+    /// The gradient of the logits of some `classes`, in their type.
+    pub fn grad_of(
+        &self,
+        logits: Tensor<2>,
+        (classes, is_target): (&Range<usize>, Tensor<2, Bool>),
+        [top, log_sum]: &Statistics,
+        gain: &Tensor<2>,
+    ) -> Tensor<2> {
+        let (hard, dtype) = (
+            self.weights.clone() * (1.0 - self.smoothing),
+            logits.dtype(),
+        );
+        let mass = hard.clone() + self.smoothing * self.mean_weight;
+        let grad = (logits.cast(DType::F32) - top.clone() - log_sum.clone()).exp() * mass;
+        let mut grad = grad.clone().mask_where(is_target, grad - hard);
+        if self.is_smoothed() {
+            grad = grad - self.class_weights(classes) * (self.smoothing / self.count as f32);
         }
-        self.counted(grad * (upstream * self.share()).unsqueeze(), 0.0)
-            .cast(dtype)
+        self.counted(grad * gain.clone(), 0.0).cast(dtype)
+    }
+
+    /// For each row, and for each class that lies one of these `numbers` past `first`.
+    pub fn is_target(&self, numbers: Tensor<2, Int>, first: usize) -> Tensor<2, Bool> {
+        let own = self.classes.clone().cast(numbers.dtype()) - first as i32;
+        numbers.equal(own)
+    }
+
+    pub fn is_smoothed(&self) -> bool {
+        self.smoothing > 0.0
+    }
+
+    /// As a row.
+    pub fn class_weights(&self, classes: &Range<usize>) -> Tensor<2> {
+        match self.class_weights.clone() {
+            Some(weights) => weights.narrow(1, classes.start, classes.len()),
+            None => Tensor::ones([1, classes.len()], (&self.weights.device(), DType::F32)),
+        }
     }
 
     fn losses(&self, logarithms: Tensor<2>) -> Tensor<2> {
-        let [_, classes] = logarithms.dims();
         let own = logarithms.clone().gather(1, self.classes.clone());
-        let mut rows = own * self.weights.clone() * (1.0 - self.smoothing);
-        if self.smoothing > 0.0 {
-            let weighted = match &self.class_weights {
-                Some(weights) => logarithms * weights.clone(),
-                None => logarithms,
-            };
-            rows = rows + sum_along(weighted, 1) * (self.smoothing / classes as f32);
-        }
-        self.counted(-rows, 0.0)
+        let all = || sum_along(logarithms * self.class_weights(&(0..self.count)), 1);
+        self.losses_from(own, self.is_smoothed().then(all))
     }
 
-    fn mean(&self, losses: Tensor<2>) -> Tensor<1> {
+    /// From the logarithm of the target's probability and, with smoothing, the weighted sum of `all` the logarithms.
+    pub fn losses_from(&self, own: Tensor<2>, all: Option<Tensor<2>>) -> Tensor<2> {
+        let hard = own * self.weights.clone() * (1.0 - self.smoothing);
+        let soft = all.map(|it| it * (self.smoothing / self.count as f32));
+        self.counted(-soft.into_iter().fold(hard, Tensor::add), 0.0)
+    }
+
+    pub fn mean(&self, losses: Tensor<2>) -> Tensor<1> {
         sum_along(losses, 0).flatten(0, 1) * self.share()
     }
 
     /// With `filler` in the rows that are ignored, whatever they held.
-    fn counted(&self, rows: Tensor<2>, filler: f32) -> Tensor<2> {
+    pub fn counted(&self, rows: Tensor<2>, filler: f32) -> Tensor<2> {
         let mask = self.ignored.clone().expand(rows.shape());
         rows.mask_fill(mask, filler)
     }

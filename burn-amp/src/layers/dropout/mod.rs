@@ -7,9 +7,10 @@ pub mod types;
 
 use burn::module::{Flag, Module, Param};
 use burn::nn;
-use burn::tensor::{DType, Tensor};
-use burn_amp_core::extension::autodiff::attach;
-use burn_amp_core::extension::{Route, pass, plain, route};
+use burn::tensor::{DType, Int, Tensor};
+use burn_amp_core::extension::autodiff::Node;
+use burn_amp_core::extension::{Route, Tensors, pass, plain, route};
+use burn_amp_core::tape::once;
 
 use crate::device::random::seed_words;
 use types::Mask;
@@ -22,32 +23,65 @@ use types::Mask;
 pub struct Dropout {
     prob: f64,
     training: Param<Flag>,
+    /// Holds nothing. Visitors see its name.
+    own_seed: Option<Param<Flag>>,
 }
 
 impl From<nn::Dropout> for Dropout {
     fn from(nn::Dropout { prob, training }: nn::Dropout) -> Self {
-        Self { prob, training }
+        Self {
+            prob,
+            training,
+            own_seed: None,
+        }
     }
 }
 
 impl Dropout {
     /// The output has the input's type. Without autodiff, or after `freeze`, it is the input.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let is_on =
-            self.training.is_enabled() && self.prob != 0.0 && input.shape().num_elements() > 0;
-        let Some(strategy) = input.gradient_checkpointing_strategy().filter(|_| is_on) else {
+        if !self.is_on(&input) {
             return input;
-        };
-        let (op, values) = (Mask::new(self.prob), plain(&input));
-        if input.dtype() == DType::F64 || route(&op, &values) == Route::Fallback {
+        }
+        if input.dtype() == DType::F64
+            || route(&Mask::new(self.prob), &plain(&input)) == Route::Fallback
+        {
             let (prob, training) = (self.prob, self.training.clone());
             return nn::Dropout { prob, training }.forward(input);
         }
+        self.draw(&input).apply(input)
+    }
 
-        let seed = seed_words(&input.device().without_autodiff()).into_dispatch();
-        let [output] = pass(op, vec![values, seed.clone()]);
-        let backward = move |_, upstream| pass::<1>(op, vec![upstream, seed.clone()]).into();
-        let output = attach(output, ([input.into_dispatch()], 0), strategy, backward);
-        Tensor::from_dispatch(output.expect("a backend with a route has a name"))
+    pub(super) fn is_on<const D: usize>(&self, input: &Tensor<D>) -> bool {
+        let is_training = self.training.is_enabled() && input.is_autodiff();
+        is_training && self.prob != 0.0 && input.shape().num_elements() > 0
+    }
+
+    /// A new mask, on the device of `input`.
+    pub(super) fn draw<const D: usize>(&self, input: &Tensor<D>) -> Drawn {
+        let seed = once(|| seed_words(&input.device().without_autodiff()));
+        Drawn(Mask::new(self.prob), seed)
+    }
+}
+
+/// A mask for a tensor of any shape, as its settings and its seed.
+#[derive(Clone)]
+pub struct Drawn(Mask, Tensor<1, Int>);
+
+impl Drawn {
+    /// Another mask for each `number`.
+    pub fn numbered(&self, number: usize) -> Self {
+        Self(self.0, self.1.clone() + number as i32)
+    }
+
+    pub fn apply<const D: usize>(self, input: Tensor<D>) -> Tensor<D> {
+        let masked = move |mut inputs: Tensors| {
+            inputs.push(self.1.clone().into_dispatch());
+            let [output] = pass(self.0, inputs);
+            output
+        };
+        let output = masked(vec![plain(&input)]);
+        let node = Node::of([input.into_dispatch()]).remade_by(masked.clone());
+        node.attach(output, move |_, upstream| [masked(vec![upstream])])
     }
 }

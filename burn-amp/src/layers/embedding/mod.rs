@@ -7,12 +7,13 @@ pub mod ops;
 use burn::backend::TensorMetadata;
 use burn::module::{Module, Param};
 use burn::nn::{self, Initializer};
-use burn::tensor::module::embedding;
+use burn::tensor::module::{embedding, linear};
 use burn::tensor::{DType, Device, FloatDType, Int, Tensor};
 use burn_amp_core::config;
-use burn_amp_core::extension::autodiff::attach;
+use burn_amp_core::extension::autodiff::Node;
 use burn_amp_core::extension::{Route, pass, plain, route};
 
+use super::linear::dense;
 use crate::device::is_cpu;
 use ops::TableGrad;
 
@@ -39,6 +40,7 @@ impl EmbeddingConfig {
 
 /// Burn's `Embedding`, with a faster backward pass that takes less memory. Burn's own adds the lookups one after another, into a whole
 /// table in f32. This one adds them in parallel and in a fixed order, and writes the gradient in half.
+/// A LoRA adapter is a side path, as in [`Linear`](super::Linear).
 #[derive(Module, Debug)]
 #[non_exhaustive]
 pub struct Embedding {
@@ -60,7 +62,15 @@ impl Embedding {
     ///
     /// On the CPU, if an index is no row, as Burn's does.
     pub fn forward(&self, input: Tensor<2, Int>) -> Tensor<3> {
-        let table = self.weight.val();
+        let Some(adapter) = self.weight.adapter() else {
+            return Self::rows_of(self.weight.val(), input);
+        };
+        let low = Self::rows_of(adapter.a.val(), input.clone()) * adapter.scale;
+        let side = linear(low, adapter.b.val(), None);
+        Self::rows_of(dense(self.weight.base(), side.dtype()), input) + side
+    }
+
+    fn rows_of(table: Tensor<2>, input: Tensor<2, Int>) -> Tensor<3> {
         if is_cpu(&table.device()) || input.shape().num_elements() == 0 {
             return Self::look_up(table, input);
         }
@@ -78,9 +88,9 @@ impl Embedding {
 
     fn look_up(table: Tensor<2>, input: Tensor<2, Int>) -> Tensor<3> {
         let is_ours = matches!(table.dtype(), DType::F16 | DType::BF16) && table.is_tracked();
-        let Some(strategy) = table.gradient_checkpointing_strategy().filter(|_| is_ours) else {
+        if !is_ours {
             return embedding(table, input);
-        };
+        }
         let ([rows, _], indices) = (table.dims(), input.clone().without_autodiff());
         let (op, values) = (TableGrad { rows }, table.clone().without_autodiff());
         let output = plain(&embedding(values, indices.clone()));
@@ -90,8 +100,7 @@ impl Embedding {
             return embedding(table.cast(DType::F32), input).cast(half);
         }
         let indices = indices.into_dispatch();
-        let backward = move |_, upstream| pass::<1>(op, vec![upstream, indices.clone()]).into();
-        let output = attach(output, ([table.into_dispatch()], 0), strategy, backward);
-        Tensor::from_dispatch(output.expect("a backend with a route has a name"))
+        let backward = move |_, upstream| pass::<1>(op, vec![upstream, indices]);
+        Node::of([table.into_dispatch()]).attach(output, backward)
     }
 }

@@ -16,7 +16,7 @@ use burn::tensor::{DType, Device, Shape, Tensor};
 
 pub use types::{RowBackward, RowForward};
 
-use burn_amp_core::extension::autodiff::{attach, can_attach};
+use burn_amp_core::extension::autodiff::{Node, can_attach};
 #[cfg(feature = "serve")]
 use burn_amp_core::extension::remote::{conform, leading};
 use burn_amp_core::extension::{
@@ -42,28 +42,28 @@ pub fn normalize<const D: usize>(
     }
     inputs.extend(beta.as_ref().map(plain));
     let [output, statistics] = pass(op, inputs);
-    let Some(strategy) = input.gradient_checkpointing_strategy() else {
-        return Tensor::from_dispatch(output);
+    let forward = move |inputs| {
+        let [output, _] = pass(op, inputs);
+        output
     };
 
     let op = RowBackward {
         centred: op.centred,
         of_parameters: gamma.is_tracked() || beta.as_ref().is_some_and(Tensor::is_tracked),
     };
-    let backward = move |mut kept: Tensors, upstream| {
+    let backward = move |mut kept: Tensors, upstream| -> Tensors {
         kept.insert(1, upstream);
-        kept.push(statistics.clone());
+        kept.push(statistics);
         match op.of_parameters {
             true => pass::<3>(op, kept).into(),
             false => pass::<1>(op, kept).into(),
         }
     };
-    let (input, gamma) = (input.into_dispatch(), gamma.into_dispatch());
-    let output = match beta.map(Tensor::into_dispatch) {
-        Some(beta) => attach(output, ([input, gamma, beta], 2), strategy, backward),
-        None => attach(output, ([input, gamma], 2), strategy, backward),
-    };
-    Tensor::from_dispatch(output.expect("the backend has a name"))
+    let parameters = [Some(gamma), beta].into_iter().flatten();
+    let parents =
+        std::iter::once(input.into_dispatch()).chain(parameters.map(Tensor::into_dispatch));
+    let node = Node::of(parents).keeping(2).remade_by(forward);
+    node.attach(output, backward)
 }
 
 fn len(shape: &Shape) -> usize {

@@ -5,6 +5,7 @@ use burn::tensor::DType;
 use cubecl::prelude::Sequence;
 use offline_cuda::*;
 
+use super::bits::{pack_bits, unpack_bits};
 use super::conv::{Layout, Steps, Window, convolution, layout, weight_sums};
 use super::random::{Law, draw};
 use super::sum::{self, Axis, strided_sum};
@@ -50,4 +51,15 @@ fn the_kernels_of_a_graph_become_cuda() {
         kernel!(crate::device::graph::touch::Touch: BUFFER, ()),
         DType::U32,
     );
+}
+
+#[test]
+fn masks_as_bits_become_cuda() {
+    for dtype in [DType::F16, DType::BF16, DType::F32, DType::I32] {
+        let (elem, name) = (dtype_to_storage_type(dtype), dtype.name());
+        let pack = kernel!(pack_bits::PackBits: BUFFER, BUFFER, (), (), elem);
+        emit(&format!("pack_bits-scalar-{name}"), pack, dtype);
+        let unpack = kernel!(unpack_bits::UnpackBits: BUFFER, BUFFER, (), (), elem);
+        emit(&format!("unpack_bits-scalar-{name}"), unpack, dtype);
+    }
 }

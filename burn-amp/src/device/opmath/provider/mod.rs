@@ -14,6 +14,7 @@ mod ledger;
 mod plan;
 mod products;
 mod random;
+mod recording;
 mod rewrite;
 mod rounding;
 mod schedule;
@@ -27,6 +28,7 @@ use burn_cubecl::fusion::{self, CubeFuser, OptimizationProvider, RegistryError};
 #[cfg(feature = "serve")]
 pub use ledger::Observation;
 pub use random::{Draws, random_settings};
+pub use recording::Recording;
 
 struct Provider;
 

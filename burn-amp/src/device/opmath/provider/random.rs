@@ -89,22 +89,28 @@ impl Draws {
     }
 }
 
-/// The result of `op`, if that is random and a graph is being made.
-pub fn served(op: &Op, device: &CubeDevice, context: &Context) -> Option<CubeTensor> {
+/// The result of a random `op`, if its values are `repeated` ones or a graph is being made.
+pub fn served(
+    op: &Op,
+    device: &CubeDevice,
+    context: &Context,
+    repeated: Option<CubeTensor>,
+) -> Option<CubeTensor> {
     let (distribution, stream) = (random_settings(op)?, StreamId::current());
     let is_ours = |it: &&(StreamId, Draws)| it.0 == stream && it.1.key.device == *device;
-    let draws = lock(&IN_CHARGE).iter().find(is_ours)?.1.clone();
+    let Some(draws) = lock(&IN_CHARGE).iter().find(is_ours).map(|it| it.1.clone()) else {
+        return repeated;
+    };
     let mut state = lock(&draws.state);
     if !std::mem::replace(&mut state.is_fresh, true) {
         burn_amp_core::or_panic(draws.draw_key());
     }
-    let declared = op.outputs().next()?;
-    let output = blank(
-        &draws.key,
-        context.tensors[&declared.id].shape.clone(),
-        declared.dtype,
-    );
-    fill(&output, distribution, &draws.key, state.count);
-    (state.count, state.is_used) = (state.count + 1, true);
-    Some(output)
+    let (declared, number) = (op.outputs().next()?, state.count);
+    (state.count, state.is_used) = (number + 1, true);
+    Some(repeated.unwrap_or_else(|| {
+        let shape = context.tensors[&declared.id].shape.clone();
+        let output = blank(&draws.key, shape, declared.dtype);
+        fill(&output, distribution, &draws.key, number);
+        output
+    }))
 }

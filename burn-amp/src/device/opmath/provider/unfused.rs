@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use super::kinds::lacking_interpolation;
 use super::rewrite::{Node, Work};
-use super::tensors::{Context, Fallbacks, fetch, store, take};
-use super::{interpolation, products, random};
+use super::tensors::{Context, Fallbacks, fetch, real_id, store, take};
+use super::{interpolation, products, random, recording};
 use crate::device::opmath::kernels::sum::sum;
 
 /// A segment as Burn saves it.
@@ -72,8 +72,13 @@ impl FallbackOperation for Unfused {
             return original.closure.run(context);
         }
         let inputs: Vec<_> = op.inputs().map(|it| fetch(it, context)).collect();
+        let drawn = random::random_settings(op).zip(op.outputs().next());
+        let drawn = drawn.map(|(distribution, it)| (real_id(it.id, context), distribution));
+        let repeated = drawn.and_then(|(result, _)| recording::repeated(result));
         let outputs = match (work, &self.original) {
-            _ if let Some(drawn) = random::served(op, &self.device, context) => vec![drawn],
+            _ if let Some(values) = random::served(op, &self.device, context, repeated) => {
+                vec![values]
+            }
             _ if let Some(options) = lacking_interpolation(op) => {
                 vec![interpolation::backward(
                     &inputs[0].shape(),
@@ -94,6 +99,9 @@ impl FallbackOperation for Unfused {
             }
             _ => unreachable!("a guard is always fused"),
         };
+        if let Some((result, distribution)) = drawn {
+            recording::keep(result, distribution, &outputs[0]);
+        }
         for (declared, tensor) in op.outputs().zip(outputs) {
             store(declared.id, in_type(tensor, declared.dtype), context);
         }

@@ -3,13 +3,12 @@
 //! It runs on the CPU, since a GPU's f32 products may be TF32.
 
 use std::collections::HashMap;
-use std::fs::File;
 
 use anyhow::{Result, ensure};
 use burn::tensor::{Device, Tensor, TensorData};
-use sha2::{Digest, Sha256};
 
 use super::common::say;
+use super::family::Family;
 use super::folder::Folder;
 
 const LENGTH: usize = 16;
@@ -17,28 +16,26 @@ const LENGTH: usize = 16;
 const KEPT: usize = 16;
 const TOLERANCE: f32 = 2e-3;
 
-pub fn check(folder: &Folder) -> Result<()> {
-    // By the SHA-256 of the weights' file.
+pub fn check<F: Family>(folder: &Folder<F>) -> Result<()> {
+    // By the digest of the weights.
     let mut known: HashMap<String, Vec<f32>> =
         serde_json::from_str(include_str!("reference.json"))?;
-    let mut digest = Sha256::new();
-    std::io::copy(&mut File::open(folder.weights())?, &mut digest)?;
-    let Some(expected) = known.remove(&format!("{:x}", digest.finalize())) else {
+    let Some(expected) = known.remove(&folder.weights.digest) else {
         say("PyTorch's logits are not on record for these weights, so they are not compared");
         return Ok(());
     };
 
     let device = &Device::flex();
-    let net = folder.load(device)?;
-    let vocabulary = folder.sizes.vocab_size;
+    let net = folder.load(LENGTH, device, |_| false)?;
+    let vocabulary = folder.family.extent().vocabulary;
     let tokens = (0..LENGTH)
         .map(|at| (at * 7919 % vocabulary) as i32)
         .collect();
-    let hidden = net.hidden(Tensor::from_data(
-        TensorData::new(tokens, [1, LENGTH]),
-        device,
-    ));
-    let logits = net.logits(hidden.flatten(0, 1)).try_into_vec_as::<f32>()?;
+    let hidden = F::hidden(
+        &net,
+        Tensor::from_data(TensorData::new(tokens, [1, LENGTH]), device),
+    );
+    let logits = F::logits(&net, hidden.flatten(0, 1)).try_into_vec_as::<f32>()?;
     let kept = logits
         .chunks(vocabulary)
         .flat_map(|row| row.iter().step_by(vocabulary / KEPT).take(KEPT));

@@ -4,21 +4,20 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use burn::module::ParamGroup;
+use burn::module::{Module, ParamGroup};
 use burn::tensor::activation::softmax;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData, s};
-use burn_amp::{CrossEntropyLoss, LossScalerConfig};
+use burn_amp::LossScalerConfig;
 use rand::SeedableRng;
 use rand::distr::{Distribution, weighted::WeightedIndex};
 use rand::rngs::StdRng;
 use tokenizers::{DecodeOptions, EncodeOptions, Override};
 
 use super::common::{
-    Batch, Digest, Flags, Loaded, Manner, OPTICKS, Part, Task, digest, digest_of_file, harmless,
-    read_text, say,
+    Batch, Digest, Flags, Loaded, Manner, OPTICKS, Part, Task, digest, harmless, read_text, say,
 };
+use super::family::Family;
 use super::folder::Folder;
-use super::net::Net;
 
 /// The end of the text is held out: a tenth of it, up to this many windows.
 const MAX_TEST_WINDOWS: usize = 16;
@@ -26,8 +25,8 @@ const PROMPT_TOKENS: usize = 8;
 const SAMPLE_TOKENS: usize = 32;
 const TEMPERATURE: f64 = 0.7;
 
-pub struct NextToken {
-    pub folder: Folder,
+pub struct NextToken<F> {
+    pub folder: Folder<F>,
     output: PathBuf,
     receipt: Option<PathBuf>,
     tokens: Vec<u32>,
@@ -36,13 +35,13 @@ pub struct NextToken {
     digests: Vec<Digest>,
 }
 
-impl NextToken {
-    pub fn new(folder: Folder, output: PathBuf, context: usize, flags: &Flags) -> Result<Self> {
-        let sizes = &folder.sizes;
+impl<F: Family> NextToken<F> {
+    pub fn new(folder: Folder<F>, output: PathBuf, context: usize, flags: &Flags) -> Result<Self> {
+        let extent = folder.family.extent();
         ensure!(
-            context <= sizes.n_positions,
+            context <= extent.positions,
             "--context is {context}, but this model has only {} positions",
-            sizes.n_positions
+            extent.positions
         );
         let tokenize = |text: &str| {
             let mut options = EncodeOptions::default();
@@ -58,11 +57,11 @@ impl NextToken {
                 count >= least,
                 "it is too short: it has {count} tokens, and needs {least} with this --context"
             );
-            let foreign = tokens.iter().find(|it| **it as usize >= sizes.vocab_size);
+            let foreign = tokens.iter().find(|it| **it as usize >= extent.vocabulary);
             ensure!(
                 foreign.is_none(),
                 "the tokenizer gives tokens beyond the model's {}, so it is another model's",
-                sizes.vocab_size
+                extent.vocabulary
             );
             Ok(tokens)
         };
@@ -75,7 +74,7 @@ impl NextToken {
         let bytes: Vec<_> = tokens.iter().flat_map(|it| it.to_le_bytes()).collect();
         Ok(Self {
             digests: vec![
-                digest_of_file("--model", &folder.weights())?,
+                ("--model".to_owned(), folder.weights.digest.clone()),
                 digest("--data", &[&bytes]),
             ],
             folder,
@@ -103,7 +102,7 @@ fn upload(tokens: impl Iterator<Item = u32>, length: usize, device: &Device) -> 
     Tensor::from_data(TensorData::new(tokens, shape), device)
 }
 
-impl Task<Net> for NextToken {
+impl<F: Family> Task<F::Net> for NextToken<F> {
     type Input = Tensor<2, Int>;
 
     const TEST_BATCH: usize = 2;
@@ -131,7 +130,11 @@ impl Task<Net> for NextToken {
     }
 
     fn learning_rate(&self) -> f64 {
-        1e-4
+        if self.folder.family.has_adapters() {
+            1e-3
+        } else {
+            1e-4
+        }
     }
 
     fn load(&self, batch: Batch) -> Loaded<Tensor<2, Int>> {
@@ -145,12 +148,25 @@ impl Task<Net> for NextToken {
         (inputs, targets.flatten(0, 1))
     }
 
-    fn logits(&self, net: &Net, tokens: Tensor<2, Int>, manner: Manner) -> Tensor<2> {
-        manner.spoil(net.logits(net.hidden(tokens).flatten(0, 1)))
+    fn logits(&self, net: &F::Net, tokens: Tensor<2, Int>, manner: Manner) -> Tensor<2> {
+        manner.spoil(F::logits(net, F::hidden(net, tokens).flatten(0, 1)))
     }
 
-    fn loss(&self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
-        CrossEntropyLoss::new(None, &logits.device()).forward(logits, targets)
+    fn loss(
+        &self,
+        net: &F::Net,
+        (tokens, targets): Loaded<Self::Input>,
+        manner: Manner,
+    ) -> Tensor<1> {
+        F::loss(
+            net,
+            manner.spoil(F::hidden(net, tokens).flatten(0, 1)),
+            targets,
+        )
+    }
+
+    fn saves_frozen_weights(&self) -> bool {
+        !self.folder.family.has_adapters()
     }
 
     /// From the usual scale, a short run would spend its first steps on backing off.
@@ -163,15 +179,17 @@ impl Task<Net> for NextToken {
         Some((ParamGroup::from_predicate(".weight"), 0.01))
     }
 
-    fn show(&self, net: &Net, device: &Device) -> Result<()> {
+    fn show(&self, net: &F::Net, device: &Device) -> Result<()> {
         let mut rng = StdRng::seed_from_u64(self.seed);
         let mut tokens = self.window(Part::Test, 0)[..PROMPT_TOKENS.min(self.context)].to_vec();
         for _ in 0..SAMPLE_TOKENS {
             let seen = &tokens[tokens.len().saturating_sub(self.context)..];
-            let last = net
-                .hidden(upload(seen.iter().copied(), seen.len(), device))
-                .slice(s![.., -1, ..]);
-            let logits = net.logits(last.flatten(0, 1)).cast(DType::F32) / TEMPERATURE;
+            let last = F::hidden(net, upload(seen.iter().copied(), seen.len(), device)).slice(s![
+                ..,
+                -1,
+                ..
+            ]);
+            let logits = F::logits(net, last.flatten(0, 1)).cast(DType::F32) / TEMPERATURE;
             let odds = WeightedIndex::new(softmax(logits, 1).try_into_vec_as::<f32>()?);
             tokens.push(
                 odds.context("the model's predictions are not finite")?
@@ -187,9 +205,12 @@ impl Task<Net> for NextToken {
         Ok(writeln!(std::io::stdout(), "{}\n", harmless(text.chars()))?)
     }
 
-    fn keep(&self, net: Net) -> Result<()> {
-        self.folder
-            .save(&net, &self.output, self.receipt.as_deref())?;
+    fn keep(&self, net: F::Net) -> Result<()> {
+        self.folder.save(
+            &net.valid().materialize(),
+            &self.output,
+            self.receipt.as_deref(),
+        )?;
         say(format_args!(
             "the model is saved in {}",
             self.output.display()
