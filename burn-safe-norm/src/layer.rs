@@ -1,6 +1,6 @@
 //! BatchNorm, and the normalization rule.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use burn::module::{Flag, Module, ModuleMapper, Param, RunningState};
 use burn::tensor::{DType, Tensor};
@@ -79,8 +79,10 @@ impl BatchNorm {
     pub fn try_forward<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>, Error> {
         let size = self.size_of(&input)?;
         let training = input.is_autodiff() && self.training.is_enabled();
-        if training && let Some(exchange) = once(|| exchange_for(self.gamma.id)) {
-            return Ok(self.in_group(exchange, input, size));
+        // Burn may keep a graph, and a tape in it, until the process ends. That must not keep MPI from ending.
+        let exchange = || exchange_for(self.gamma.id).as_ref().map(Arc::downgrade);
+        if training && let Some(exchange) = once(exchange) {
+            return Ok(self.in_group(&exchange, input, size));
         }
         Ok(if !training || size.values == 0 {
             self.with_running_statistics(input)
@@ -225,7 +227,7 @@ impl BatchNorm {
     /// The same rule, on the values of the whole group.
     fn in_group<const D: usize>(
         &self,
-        exchange: Arc<dyn Exchange>,
+        exchange: &Weak<dyn Exchange>,
         input: Tensor<D>,
         own: Size,
     ) -> Tensor<D> {
@@ -238,7 +240,7 @@ impl BatchNorm {
         };
         let meet = || {
             note_shared_values(own.values > 0);
-            exchange.clone().forward(layer, own, ops::totals(&input))
+            exchange.upgrade()?.forward(layer, own, ops::totals(&input))
         };
         let Some(batch) = once(meet) else {
             return self.spoiled(input);
@@ -278,7 +280,9 @@ impl BatchNorm {
         };
         let output = ops::normalize(input.clone(), parameters, statistics, values, backward);
         output.unwrap_or_else(|| {
-            exchange.fail("is on a backend whose feature burn-safe-norm was built without");
+            if let Some(exchange) = exchange.upgrade() {
+                exchange.fail("is on a backend whose feature burn-safe-norm was built without");
+            }
             self.spoiled(input)
         })
     }
