@@ -79,7 +79,8 @@ impl BatchNorm {
     pub fn try_forward<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>, Error> {
         let size = self.size_of(&input)?;
         let training = input.is_autodiff() && self.training.is_enabled();
-        // Burn may keep a graph, and a tape in it, until the process ends. That must not keep MPI from ending.
+        // In a recomputed block, `once` stores this in the autodiff graph, which Burn may keep until the process ends.
+        // The reference is weak, since MPI is finalized only when the last strong one is dropped.
         let exchange = || exchange_for(self.gamma.id).as_ref().map(Arc::downgrade);
         if training && let Some(exchange) = once(exchange) {
             return Ok(self.in_group(&exchange, input, size));
